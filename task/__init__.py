@@ -1,0 +1,1 @@
+"""What is learned: data, splits, models, local training and scoring. Knows nothing of Flower."""

@@ -1,0 +1,34 @@
+"""Errors whose text is written for the user, and is shown without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class NovalayerError(Exception):
+    """A failure that names its cause."""
+
+
+class SettingsError(NovalayerError, ValueError):
+    """A setting is unknown, out of range, or at odds with another."""
+
+
+class DataError(NovalayerError):
+    """Data is missing or unusable. The text may quote a file, so it never leaves a site."""
+
+
+class StorageError(NovalayerError):
+    """A file could not be written."""
+
+
+class DamagedFileError(NovalayerError):
+    """A file that novalayer wrote is missing or no longer what was written."""
+
+
+class RefusalError(NovalayerError):
+    """A client cannot do what it was asked. The text is safe to send to the server."""
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """Return " Did you mean X?", or nothing if no known name is close."""
+    close = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0.5)
+    return f" Did you mean {close[0]}?" if close else ""

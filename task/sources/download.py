@@ -1,0 +1,35 @@
+"""Fetches a published file and verifies it."""
+
+import hashlib
+import http.client
+import io
+import urllib.request
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import DownloadColumn, Progress
+
+from task.errors import DataError
+from task.storage import write_atomically
+
+_TIMEOUT_SECONDS = 30
+
+
+def download(url: str, md5: str, target: Path) -> None:
+    """Save `url` as `target`, whole and with the published checksum, or not at all."""
+    content, console = io.BytesIO(), Console(stderr=True)
+    console.print(f"Downloading {url}", markup=False, highlight=False, soft_wrap=True)
+    columns = (*Progress.get_default_columns(), DownloadColumn())
+    try:
+        with (
+            urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response,
+            Progress(*columns, console=console, disable=not console.is_terminal) as progress,
+        ):
+            bar = progress.add_task(target.name, total=response.length)
+            while chunk := response.read(1 << 16):
+                progress.advance(bar, content.write(chunk))
+    except (OSError, http.client.HTTPException) as error:
+        raise DataError(f"Cannot download {url}: {getattr(error, 'reason', error)}.") from error
+    if hashlib.md5(content.getbuffer(), usedforsecurity=False).hexdigest() != md5:
+        raise DataError(f"The download from {url} does not have the published checksum.")
+    write_atomically(target, content.getvalue())
