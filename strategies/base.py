@@ -1,0 +1,240 @@
+"""The Flower strategy that every algorithm extends."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Result, Strategy
+
+from strategies.algorithm import Aggregator, ClientRule
+from strategies.engine import log
+from strategies.engine.federation import Federation
+from strategies.engine.round import Round
+from strategies.engine.scoring import Scoring
+from strategies.engine.watchdog import Watchdog
+from strategies.protocol import EVALUATE
+from strategies.selection import SELECTORS, Selector
+from strategies.settings.training import TrainingSettings
+from strategies.state import Row, ServerState
+from strategies.wire import pack_model, unpack_model
+from task.errors import SettingsError
+
+_TRAIN_METRICS = ("train_loss", "bytes_up", "bytes_down")
+_EVALUATE_METRICS = ("global_accuracy", "personal_accuracy", "global_loss", "personal_loss")
+
+
+class FederatedStrategy(Strategy):
+    """Pairs an algorithm's client rule and aggregator with the messaging that they share.
+
+    Args:
+        select: Chooses each round's clients, in place of the `selection` setting. It maps
+            (round, candidates, count, rng) to client ids.
+        **settings: Any training setting of docs/settings.md, with underscores for hyphens.
+    """
+
+    name: ClassVar[str]
+    settings_type: ClassVar[type[TrainingSettings]] = TrainingSettings
+    rule_type: ClassVar[type[ClientRule[Any]]]
+    aggregator_type: ClassVar[type[Aggregator[Any]]]
+    two_uploads: ClassVar[bool] = False
+    """Whether a client sends its scalars first, and its tensors in a second message."""
+
+    _federation: Federation
+    _round: Round
+
+    def __init__(self, *, select: Selector | None = None, **settings: object) -> None:
+        self.settings = self.settings_type.parse(settings)
+        if select is not None and "selection" in settings:
+            raise SettingsError("Give only one of select and selection.")
+        self._select = select or SELECTORS[self.settings.selection]
+        self._scoring: Scoring | None = None
+        self._evaluations: dict[str, Message] = {}
+        self._finished: list[Row] = []
+        self._final = False
+        self._running = False
+
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord,
+        num_rounds: int = 3,
+        timeout: float | None = None,
+        train_config: ConfigRecord | None = None,
+        evaluate_config: ConfigRecord | None = None,
+        evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
+    ) -> Result:
+        """Run as Flower's `Strategy.start` does. `timeout` overrides `round_timeout`.
+
+        Unlike Flower's loop, this one folds each reply as it comes, and lets a round's
+        evaluation ride on the next round's messages.
+        """
+        if num_rounds < 1:
+            raise SettingsError(f"num_rounds must be at least 1; got {num_rounds}.")
+        self.summary()
+        settings = self.settings
+        if timeout is not None:
+            settings = settings.parse(settings.flat() | {"round-timeout": timeout})
+        state, result = ServerState(unpack_model(initial_arrays)), Result(initial_arrays)
+        config = train_config or ConfigRecord()
+
+        def evaluate_centrally() -> None:
+            number = state.ledger.round
+            if evaluate_fn and (metrics := evaluate_fn(number, result.arrays)) is not None:
+                result.evaluate_metrics_serverapp[number] = metrics
+
+        evaluate_centrally()
+        federation = Federation(grid, self.name, settings, state, config)
+        for rows in self.run(federation, num_rounds, config, evaluate_config):
+            if (trained := state.ledger.pending) is not None:
+                result.arrays = pack_model(state.model)
+                result.train_metrics_clientapp[trained.round] = _metrics(trained, _TRAIN_METRICS)
+                evaluate_centrally()
+            for row in rows:
+                log.info("%s", row.summary(num_rounds))
+                if row.evaluated:
+                    result.evaluate_metrics_clientapp[row.round] = _metrics(row, _EVALUATE_METRICS)
+        return result
+
+    def run(
+        self,
+        federation: Federation,
+        last_round: int,
+        config: ConfigRecord,
+        evaluate_config: ConfigRecord | None = None,
+    ) -> Iterator[list[Row]]:
+        """Advance the federation's state to `last_round`, and score that round.
+
+        Yields the newly finished rows at each point where the state can be saved.
+        """
+        self._federation, self._running, self._finished = federation, True, []
+        state, grid, watchdog = federation.state, federation.grid, Watchdog(federation.settings)
+        ledger, clock = state.ledger, time.monotonic()
+
+        def charge(row: Row | None) -> None:
+            nonlocal clock
+            before, clock = clock, time.monotonic()
+            if row is not None:
+                row.seconds += clock - before
+
+        try:
+            while (number := ledger.round + 1) <= last_round:
+                requests = list(self.configure_train(number, pack_model(state.model), config, grid))
+                self.aggregate_train(number, federation.exchange(requests, self._round.deadline))
+                del requests
+                charge(ledger.pending)
+                yield self._take_finished()
+                charge(ledger.pending)
+                watchdog.check(self._round.row, simulated=self._round.losses_were_simulated)
+            watchdog.check_progress(ledger)
+
+            self._final, last = True, ledger.pending
+            model, config = pack_model(state.model), evaluate_config or config
+            requests = list(self.configure_evaluate(ledger.round, model, config, grid))
+            self.aggregate_evaluate(
+                ledger.round, federation.exchange(requests, federation.deadline())
+            )
+            charge(last)
+            yield self._take_finished()
+        finally:
+            self._final = self._running = False
+            federation.roster.close()
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        model = unpack_model(arrays)
+        if server_round == 1 and not self._running:  # Someone else's loop drives the hooks.
+            self._federation = Federation(
+                grid, self.name, self.settings, ServerState(model), config
+            )
+        federation, state = self._federation, self._federation.state
+        state.model, self._scoring = model, self._scoring_if_due()
+        buffers = [name for name in federation.roster.buffers if name in model]
+        self._round = Round(
+            federation,
+            server_round,
+            self.aggregator_type(federation.settings, model, buffers, state.memory),
+            two_uploads=self.two_uploads,
+            select=self._select,
+            scoring=self._scoring,
+        )
+        return self._round.requests(arrays, config)
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        self._round.fold(replies)
+        self._finish_pending()
+        state, row = self._federation.state, self._round.row
+        state.ledger.round, state.ledger.pending = server_round, row
+        arrays = None if row.skipped else pack_model(state.model)
+        return arrays, _metrics(row, _TRAIN_METRICS)
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        federation, final = self._federation, self._final
+        online = federation.roster.online()
+        scoring = self._scoring = self._scoring_if_due()
+        deadline = federation.deadline()
+        # A personal model is built with the next round's randomness, as training would build it.
+        self._evaluations = {
+            client: federation.request(
+                member,
+                EVALUATE,
+                server_round + 1,
+                deadline,
+                config,
+                arrays,
+                score=True,
+                final=final,
+            )
+            for client, member in online.items()
+            if final or (scoring and scoring.wants(client))
+        }
+        return list(self._evaluations.values())
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        row = self._federation.state.ledger.pending
+        for client, answer in self._federation.answers(
+            self._evaluations, replies, server_round + 1
+        ):
+            if self._scoring:
+                self._scoring.take(client, answer)
+        self._evaluations = {}
+        self._finish_pending()
+        return _metrics(row, _EVALUATE_METRICS) if row and row.evaluated else None
+
+    def summary(self) -> None:
+        given = self.settings.model_dump(by_alias=True, exclude_defaults=True)
+        listed = ", ".join(f"{name} = {value}" for name, value in given.items())
+        log.info("%s with %s.", type(self).__name__, listed or "its default settings")
+
+    def _scoring_if_due(self) -> Scoring | None:
+        ledger, every = self._federation.state.ledger, self.settings.eval_every
+        if ledger.pending and (self._final or (every and ledger.pending.round % every == 0)):
+            return Scoring(ledger.pending, ledger.clients)
+        return None
+
+    def _finish_pending(self) -> None:
+        ledger = self._federation.state.ledger
+        if self._scoring:
+            self._scoring.finish()
+        if ledger.pending and self._running:
+            self._finished.append(ledger.pending)
+        ledger.pending = self._scoring = None
+
+    def _take_finished(self) -> list[Row]:
+        rows, self._finished = self._finished, []
+        return rows
+
+
+def _metrics(row: Row, names: tuple[str, ...]) -> MetricRecord:
+    values = {name: getattr(row, name) for name in names}
+    if names is _TRAIN_METRICS:
+        values |= {"aggregated": len(row.aggregated), "dropped": len(row.dropped), **row.server}
+    return MetricRecord({name: value for name, value in values.items() if value is not None})

@@ -1,0 +1,75 @@
+"""One exchange of messages: replies come back in the order of the requests, by a deadline."""
+
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from strategies.engine.inbox import Inbox
+from strategies.protocol import EVALUATE
+
+_UNFOLDED_BYTES = 64 << 20
+_RECENT_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Window:
+    """Bounds what a simulation has in flight. Sites need no bound: each is its own machine."""
+
+    workers: int
+    model_bytes: int
+
+    @property
+    def unfolded(self) -> int:
+        """The most updates that may be requested and not yet folded."""
+        return max(2 * self.workers, _UNFOLDED_BYTES // max(self.model_bytes, 1))
+
+    def unanswered(self, recent_replies: int) -> int:
+        """The most requests that may be queued.
+
+        Flower starts queued messages in its own order, so a short queue is what lets the
+        largest clients go first. Quick replies lengthen it, or the workers would starve.
+        """
+        return 2 * self.workers + 2 * recent_replies
+
+
+def exchange(
+    grid: Grid, requests: Sequence[Message], deadline: float, window: Window | None
+) -> Iterator[Message]:
+    """Yield the replies that arrive before `deadline`, a time on the monotonic clock."""
+    arrived: dict[str, Message] = {}
+    recent: deque[float] = deque()
+    sent = answered = 0
+    poll_seconds = 0.02 if window else min(0.1 + 0.01 * len(requests), 1.0)
+
+    def sendable(folded: int) -> int:
+        if window is None:
+            return len(requests)
+        while recent and recent[0] < time.monotonic() - _RECENT_SECONDS:
+            recent.popleft()
+        end = min(answered + window.unanswered(len(recent)), len(requests))
+        beyond = range(max(sent, folded + window.unfolded), end)
+        return next((i for i in beyond if requests[i].metadata.message_type != EVALUATE), end)
+
+    with closing(Inbox(grid, poll_seconds)) as inbox:
+        for folded, request in enumerate(requests):
+            while True:
+                left = deadline - time.monotonic()
+                if left > 0 and (end := sendable(folded)) > sent:
+                    inbox.send(requests[sent:end], separately=window is None)
+                    sent = end
+                ready = request.metadata.message_id in arrived
+                for reply in inbox.collect(wait=0 if ready else min(left, _RECENT_SECONDS)):
+                    arrived[reply.metadata.reply_to_message_id] = reply
+                    recent.append(time.monotonic())
+                    answered += 1
+                if left <= 0:
+                    inbox.close()
+                if left <= 0 or request.metadata.message_id in arrived:
+                    break
+            if request.metadata.message_id in arrived:
+                yield arrived.pop(request.metadata.message_id)

@@ -1,0 +1,47 @@
+"""Reports dropped clients, and ends a run that is getting nowhere."""
+
+from collections import defaultdict
+
+from strategies.engine import log
+from strategies.engine.failures import RunError
+from strategies.settings.training import TrainingSettings
+from strategies.state import Ledger, Row
+
+
+class Watchdog:
+    def __init__(self, settings: TrainingSettings) -> None:
+        self._limit = settings.max_skipped_rounds
+        self._skipped_in_a_row = 0
+        self._warned: dict[str, str] = {}
+
+    def check(self, row: Row, *, simulated: bool) -> None:
+        """Look at a round that has been saved. `simulated` excuses a skip."""
+        real = {c: why for c, why in row.dropped.items() if not why.startswith("simulated")}
+        if news := {c: why for c, why in real.items() if self._warned.get(c) != why}:
+            log.warning("Round %d dropped %s", row.round, _reasons(news))
+        self._warned = real
+        if not row.skipped:
+            self._skipped_in_a_row = 0
+        elif not simulated:
+            self._skipped_in_a_row += 1
+        if self._skipped_in_a_row >= self._limit:
+            raise RunError(
+                f"{self._limit} rounds in a row were skipped. In round {row.round}, "
+                f"{row.skipped}. It dropped {_reasons(row.dropped)}"
+            )
+
+    def check_progress(self, ledger: Ledger) -> None:
+        if not ledger.rounds_aggregated:
+            last = _reasons(ledger.pending.dropped if ledger.pending else {})
+            raise RunError(f"No round aggregated anything. The last one dropped {last}")
+
+
+def _reasons(dropped: dict[str, str]) -> str:
+    clients = defaultdict(list)
+    for client, reason in dropped.items():
+        clients[reason].append(client)
+    groups = [
+        f"client {', '.join(ids[:5])}{' and others' * (len(ids) > 5)}: {reason.rstrip('.')}"
+        for reason, ids in list(clients.items())[:5]
+    ]
+    return "; ".join(groups or ["nobody"]) + "."

@@ -1,0 +1,40 @@
+"""FedAvg (McMahan et al., AISTATS 2017): x = Σ p_i y_i, with p_i = n_i / Σ n_j."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+from strategies.algorithm import Aggregate, Aggregator, ClientRule, Update, Upload
+from strategies.base import FederatedStrategy
+from strategies.settings.training import MomentumSettings, TrainingSettings
+from strategies.sums import WeightedSums
+
+
+class FedAvgRule(ClientRule[TrainingSettings]):
+    def train(self) -> Update:
+        self.learner.load(self.model)
+        fit = self.learner.fit(self.plan, self.rng("train"))
+        return Update(fit, self.learner.weights())
+
+
+class MeanAggregator(Aggregator[TrainingSettings]):
+    """Each entry becomes the mean, weighted by sample count, over the clients that sent it."""
+
+    @cached_property
+    def _sums(self) -> WeightedSums:
+        return WeightedSums()
+
+    def add(self, samples: int, tensors: Upload, scalars: Mapping[str, float]) -> None:
+        for name, tensor in tensors.items():
+            self._sums.add(name, tensor, samples)
+
+    def finish(self) -> Aggregate:
+        return Aggregate(self._sums.means(self.model))
+
+
+class FedAvg(FederatedStrategy):
+    """Averages the clients' models, weighted by their sample counts."""
+
+    name = "fedavg"
+    settings_type = MomentumSettings
+    rule_type = FedAvgRule
+    aggregator_type = MeanAggregator

@@ -1,0 +1,169 @@
+"""The settings that every strategy takes, and that travel to the clients."""
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator
+
+from strategies.settings.schema import Section, setting, split_list
+from strategies.settings.work import WORK_FORM, Work, checked_work, parse_work
+from task.client_data import NAME_PATTERN
+from task.errors import SettingsError
+from task.plan import Plan
+from task.seeds import derive_rng
+
+SITE_ROUND_TIMEOUT = 3600.0
+
+
+def _rounds_list(text: str) -> str:
+    if any(int(item) < 1 for item in split_list(text)):
+        raise ValueError("rounds count from 1")
+    return text
+
+
+def _names_list(text: str) -> str:
+    if not all(re.fullmatch(NAME_PATTERN, name) for name in split_list(text)):
+        raise ValueError("not a name")
+    return text
+
+
+def _probability(help: str) -> Any:
+    return setting(0.0, help, ge=0, le=1)
+
+
+LocalWork = Annotated[int | str | None, BeforeValidator(checked_work)]
+
+
+class TrainingSettings(Section):
+    alternatives = (
+        ("local-epochs", "local-steps", "local-seconds"),
+        ("fraction", "clients-per-round"),
+    )
+
+    seed: int = setting(0, "The source of all randomness.", ge=0, lt=2**63)
+    lr: float = setting(0.01, "The local learning rate.", auto="by data set and model.", gt=0)
+    lr_milestones: Annotated[str, AfterValidator(_rounds_list)] = setting(
+        "", "Rounds from which the rate is multiplied by lr-decay.", form="rounds such as 50,75"
+    )
+    lr_decay: float = setting(0.1, "The factor at each of lr-milestones.", gt=0, le=1)
+    weight_decay: float = setting(0.0, "The L2 penalty that is added to each gradient.", ge=0)
+    batch_size: int = setting(10, "Samples per step.", auto="by model.", ge=1)
+    local_epochs: LocalWork = setting(
+        None,
+        "Passes over a client's data per round.",
+        auto="1, unless steps or seconds are given.",
+        form=WORK_FORM,
+    )
+    local_steps: LocalWork = setting(None, "Steps per round, instead of epochs.", form=WORK_FORM)
+    local_seconds: float | None = setting(
+        None, "Train for this long each round, instead of epochs. Not repeatable.", gt=0
+    )
+    batch_order: Literal["shuffled", "file"] = setting("shuffled", "The order of each epoch.")
+    last_batch: Literal["keep", "drop"] = setting("keep", "What to do with a partial last batch.")
+
+    fraction: float | None = setting(
+        None,
+        "The share of the clients that trains in each round.",
+        auto="1, unless clients-per-round is given.",
+        gt=0,
+        le=1,
+    )
+    clients_per_round: int | None = setting(None, "How many train, instead of a share.", ge=1)
+    selection: Literal["uniform", "size", "least-selected", "highest-loss"] = setting(
+        "uniform", "How each round's clients are chosen."
+    )
+    eval_every: int = setting(
+        1, "Score every so many rounds, and the last. 0: only the last.", ge=0
+    )
+
+    min_clients: int = setting(1, "A round with fewer accepted updates is skipped.", ge=1)
+    max_skipped_rounds: int = setting(
+        3, "So many skipped rounds in a row end the run, unless the losses were simulated.", ge=1
+    )
+    round_timeout: float | None = setting(
+        None,
+        "Seconds until a round goes on with the replies that it has. 0: no deadline.",
+        auto=f"0 in simulation, {SITE_ROUND_TIMEOUT:g} across sites.",
+        ge=0,
+        le=1e7,
+    )
+    join_timeout: float = setting(600.0, "Seconds to wait for missing clients.", gt=0, le=1e7)
+    sites: Annotated[str, AfterValidator(_names_list)] = setting(
+        "", "The sites to wait for. Without any, the run is a simulation.", form="names such as a,b"
+    )
+
+    availability: float = setting(
+        1.0, "Simulated: the chance that a client can be chosen.", gt=0, le=1
+    )
+    drop_broadcast: float = _probability("Simulated: the chance that the global model is lost.")
+    drop_upload: float = _probability("Simulated: the chance that a first or only upload is lost.")
+    burst_start: float = _probability("Simulated: the chance per round that a good link turns bad.")
+    burst_end: float = setting(0.5, "The chance per round that a bad link recovers.", gt=0, le=1)
+    burst_drop: float = setting(1.0, "The chance that a bad link loses a message.", gt=0, le=1)
+
+    def unused(self) -> dict[str, str]:
+        unused = super().unused()
+        if not split_list(self.lr_milestones):
+            unused["lr-decay"] = "no lr-milestones are given"
+        if not self.burst_start:
+            unused |= dict.fromkeys(("burst-end", "burst-drop"), "burst-start is 0")
+        return unused
+
+    def rate(self, round: int) -> float:
+        passed = sum(round >= int(milestone) for milestone in split_list(self.lr_milestones))
+        return self.lr * self.lr_decay**passed
+
+    def plan(self, round: int, client: str) -> Plan:
+        """Return what `client` is to do in `round`. Server and client both work it out."""
+        amount = self._work.amount(client, derive_rng(self.seed, "work", round, client))
+        by_epochs = self.local_steps is None and self.local_seconds is None
+        return Plan(
+            lr=self.rate(round),
+            batch_size=self.batch_size,
+            epochs=amount if by_epochs else None,
+            steps=None if self.local_steps is None else amount,
+            seconds=self.local_seconds,
+            weight_decay=self.weight_decay,
+            shuffle=self.batch_order == "shuffled",
+            drop_last=self.last_batch == "drop",
+        )
+
+    def drop_rates(self) -> dict[str, float]:
+        """Return the simulated loss rate on a good link, for each message of a round in turn."""
+        return {"broadcast": self.drop_broadcast, "upload": self.drop_upload}
+
+    def count(self, clients: int) -> int:
+        """Return how many of `clients` a round selects."""
+        return self.clients_per_round or max(1, int((self.fraction or 1) * clients + 0.5))
+
+    def check_work_covers(self, clients: Collection[str], *, and_no_others: bool = False) -> None:
+        listed = self._work.per_client
+        if listed is None:
+            return
+        name = "local-epochs" if self.local_steps is None else "local-steps"
+        if missing := [client for client in clients if client not in listed]:
+            raise SettingsError(f"{name} has no value for client {', '.join(missing[:10])}.")
+        if and_no_others and (others := [client for client in listed if client not in clients]):
+            raise SettingsError(
+                f"{name} lists {', '.join(others[:10])}, but no client has that id."
+            )
+
+    def check_count(self, clients: int) -> None:
+        count = self.count(clients)
+        if count > clients:
+            raise SettingsError(f"clients-per-round is {count}, but there are {clients} clients.")
+        if self.min_clients > count:
+            raise SettingsError(f"min-clients is {self.min_clients}, but a round selects {count}.")
+
+    @property
+    def _work(self) -> Work:
+        return parse_work(str(self.local_steps or self.local_epochs or 1))
+
+
+class MomentumSettings(TrainingSettings):
+    momentum: float = setting(0.0, "Local momentum β, which restarts every round.", ge=0, lt=1)
+
+    def plan(self, round: int, client: str) -> Plan:
+        return replace(super().plan(round, client), momentum=self.momentum)
