@@ -1,0 +1,1 @@
+"""The ClientApp: message handlers, and a node's own data and stored state."""

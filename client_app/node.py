@@ -1,0 +1,57 @@
+"""What the handlers need to know about the node that they run on."""
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from flwr.app import Context
+
+from task.client_data import NAME_PATTERN
+from task.definition import Task
+from task.errors import RefusalError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Node:
+    name: str
+    client: str
+    simulated: bool
+    federation_size: int | None
+    folder: Callable[[str], Path]
+    """Maps a run's id to this client's folder for it."""
+    load_task: Callable[[], Task]
+    device: str = "auto"
+    threads: int | None = None
+    label_counts: Callable[[], list[int]] | None = None
+    """Given only where the counts may leave the node."""
+    model_info: dict[str, Any] = field(default_factory=dict)
+    """What a site stores beside the final model, in order to rebuild it."""
+
+
+def in_ray_worker() -> bool:
+    """Tell a simulated node from a SuperNode, without asking the server."""
+    ray = sys.modules.get("ray")
+    return ray is not None and bool(ray.is_initialized())
+
+
+def node_name(context: Context) -> str:
+    name = context.node_config.get("name", context.node_config.get("partition-id"))
+    if name is None or not re.fullmatch(NAME_PATTERN, str(name)):
+        raise RefusalError(
+            "its --node-config needs a name or a partition-id, made of letters, digits, . _ and -"
+        )
+    return str(name)
+
+
+def federation_size(context: Context) -> int | None:
+    size = context.node_config.get("num-partitions")
+    return None if size is None else int(size)
+
+
+def state_root(context: Context, default: str | Path | None = None) -> Path:
+    home = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "novalayer"
+    return Path(str(context.node_config.get("state-dir") or default or home)).expanduser()

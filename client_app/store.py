@@ -1,0 +1,88 @@
+"""One client's files for one run.
+
+`context.state` is lost on restart and races with the next message, so state lives here. A
+version is never overwritten, and counts only once the server names it in a later message.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from task.errors import DamagedFileError, RefusalError
+from task.storage import PARTIAL_SUFFIX, Tensors, load_tensors, save_tensors, write_atomically
+
+PERSONAL, GLOBAL = "personal.safetensors", "global.safetensors"
+
+_RESET = "reset"
+
+
+@dataclass(frozen=True)
+class ClientStore:
+    folder: Path
+
+    def state_path(self, version: str) -> Path:
+        return self.folder / f"state-{version}.safetensors"
+
+    def load_state(self, version: str | None) -> Tensors:
+        if version is None:
+            return {}
+        try:
+            return load_tensors(self.state_path(version))[0]
+        except DamagedFileError:
+            if not self.is_reset:
+                raise RefusalError(
+                    f"its stored state {self.state_path(version).name} is missing or damaged; "
+                    "restore the file, or let the client start afresh with `novalayer reset`"
+                ) from None
+        self.save_state(version, {})
+        (self.folder / _RESET).unlink(missing_ok=True)
+        return {}
+
+    def save_state(self, version: str, state: Tensors) -> None:
+        save_tensors(self.state_path(version), state)
+
+    def reset(self) -> None:
+        """Allow one lost version to be replaced by a newcomer's empty state."""
+        write_atomically(self.folder / _RESET, b"")
+
+    @property
+    def is_reset(self) -> bool:
+        return (self.folder / _RESET).exists()
+
+    def park_update(self, token: str, update: Tensors) -> None:
+        save_tensors(self._update_path(token), update, durable=False)
+
+    def take_update(self, token: str) -> Tensors:
+        try:
+            return load_tensors(self._update_path(token))[0]
+        except DamagedFileError:
+            raise RefusalError("it no longer has the update that it announced") from None
+        finally:
+            self._update_path(token).unlink(missing_ok=True)
+
+    def save_personal(self, personal: Tensors, shared: Tensors, round: int) -> None:
+        """Keep the tensors in which the personal model differs from the global one."""
+        own = {n: t for n, t in personal.items() if not np.array_equal(t, shared[n])}
+        save_tensors(self.folder / PERSONAL, own, {"round": round})
+
+    def save_global(self, shared: Tensors, info: Mapping[str, Any]) -> None:
+        save_tensors(self.folder / GLOBAL, shared, info)
+
+    def prune(self, token: str, keep: Collection[str]) -> None:
+        """Delete what is older than `token` and not in `keep`.
+
+        Newer files stay, so a straggler that works through a stale message does no harm.
+        """
+        for path in (*self.folder.glob("state-*"), *self.folder.glob("update-*")):
+            kind, _, version = path.stem.partition("-")
+            if version < token and (kind == "update" or version not in keep):
+                path.unlink(missing_ok=True)
+        for path in self.folder.glob(f".*-*{PARTIAL_SUFFIX}"):
+            if path.name.partition("-")[2] < token:
+                path.unlink(missing_ok=True)
+
+    def _update_path(self, token: str) -> Path:
+        return self.folder / f"update-{token}.safetensors"

@@ -1,0 +1,76 @@
+"""The built-in ServerApp."""
+
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+
+from server_app.events import Ending, Event, emit, recording
+from server_app.job import run_job
+from server_app.preparation import with_changes
+from server_app.run_directory import RunDirectory, default_path
+from strategies.engine import log
+from strategies.engine.failures import DivergedError, WorkerLostError
+from strategies.settings.run import RunSettings, without_defaults
+from strategies.settings.schema import AUTO
+from task.errors import NovalayerError
+
+Finisher = Callable[[RunDirectory], None]
+
+_QUIET = {"quiet": True}
+_ENDINGS: dict[type[Exception], Ending] = {WorkerLostError: "crashed", DivergedError: "diverged"}
+
+
+def serve(grid: Grid, run_config: Mapping[str, object], finish: Finisher) -> RunDirectory:
+    """Start the run that `run_config` describes, or continue the one that `resume` names."""
+    given = without_defaults(run_config)
+    out, resume = str(given.pop("out", AUTO)), str(given.pop("resume", ""))
+    if resume:
+        directory = RunDirectory.open(Path(resume))
+    else:
+        algorithm = RunSettings.resolve(given).job.algorithm
+        directory = RunDirectory.create(
+            default_path(algorithm) if out == AUTO else Path(out), given
+        )
+    log.info("Writing the run to %s", directory.path)
+
+    with directory.locked("server"), recording(directory):
+        emit(directory, Event(kind="started"))
+        try:
+            if resume and given:
+                values = with_changes(directory.config(), given)
+                RunSettings.resolve(values)
+                directory.write_config(values)
+            run_job(grid, directory)
+            finish(directory)
+        except Exception as error:
+            _record_failure(directory, error)
+            raise
+        log.info("Finished. The run is in %s", directory.path, extra=_QUIET)
+        emit(directory, Event(kind="finished"))
+    return directory
+
+
+def _record_failure(directory: RunDirectory, error: Exception) -> None:
+    cause, trace = str(error), directory.logs / "traceback.txt"
+    kind = _ENDINGS.get(type(error), "failed" if isinstance(error, NovalayerError) else "broke")
+    if kind == "broke":
+        cause = f"{type(error).__name__}: {error}. The traceback is in {trace}."
+        with suppress(OSError):
+            trace.write_text(traceback.format_exc())
+    log.error("%s", cause, extra=_QUIET)
+    emit(directory, Event(kind=kind, text=cause))
+
+
+def build_app(finish: Finisher) -> ServerApp:
+    """Return the ServerApp. `finish` is given the directory of a run that has succeeded."""
+    app = ServerApp()
+
+    @app.main()
+    def main(grid: Grid, context: Context) -> None:
+        serve(grid, context.run_config, finish)
+
+    return app

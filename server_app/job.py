@@ -1,0 +1,157 @@
+"""Takes a run directory from its last checkpoint to its last round."""
+
+from flwr.serverapp import Grid
+
+from server_app import simulated_data
+from server_app.checkpoints import (
+    Checkpoint,
+    load_checkpoint,
+    rewind_to,
+    save_checkpoint,
+    save_model,
+    show_unscored,
+)
+from server_app.events import Event, emit
+from server_app.preparation import (
+    check_continues,
+    first_checkpoint,
+    initial_model,
+    with_absolute_paths,
+)
+from server_app.run_directory import ClientFacts, RunDirectory, installed_versions
+from server_app.survey import agree_on_data, probe_simulation
+from strategies.engine import log
+from strategies.engine.failures import RunError
+from strategies.engine.federation import Federation
+from strategies.protocol import Brief
+from strategies.registry import find_algorithm
+from strategies.settings.run import RunSettings
+from strategies.settings.schema import AUTO
+from strategies.state import Row, id_order
+from strategies.wire import pack_header
+from task.errors import SettingsError
+from task.samples import DataSpec
+
+
+def run_job(grid: Grid, directory: RunDirectory) -> None:
+    try:
+        settings, spec = _settle(grid, directory)
+        checkpoint = load_checkpoint(directory)
+        if checkpoint is None:
+            model = initial_model(settings, spec)
+            checkpoint = first_checkpoint(directory.info().id, settings, model)
+            save_checkpoint(directory, checkpoint)
+        check_continues(checkpoint, settings)
+        checkpoint.settings = settings.flat()
+        directory.write_config(checkpoint.settings)
+        rewind_to(directory, checkpoint)
+        if checkpoint.is_finished(settings.job.rounds):
+            save_model(directory, checkpoint.state.model)
+        else:
+            _train(grid, directory, settings, spec, checkpoint)
+    finally:
+        simulated_data.clear(directory)
+
+
+def _settle(grid: Grid, directory: RunDirectory) -> tuple[RunSettings, DataSpec]:
+    """Resolve the settings that depend on the federation and on the data."""
+    values = directory.config()
+    settings = RunSettings.resolve(values)
+    if settings.split is None or settings.machine is None:
+        spec = directory.info().spec or agree_on_data(grid, settings.training)
+        directory.update_info(spec=spec)
+        return RunSettings.resolve(values, spec), spec
+
+    node = probe_simulation(grid, settings.training, settings.machine.device)
+    if values.get("clients", AUTO) != AUTO and settings.split.clients != node.federation_size:
+        raise SettingsError(
+            f"clients is {settings.split.clients}, but the federation has {node.federation_size} "
+            f"nodes. Add --federation-config num-supernodes={settings.split.clients}."
+        )
+    values |= {"clients": node.federation_size, "device": node.device}
+    values = with_absolute_paths({"data-dir": settings.split.data_dir, **values})
+    settings = RunSettings.resolve(values)
+    if settings.split and not simulated_data.is_laid_out(directory):
+        data = simulated_data.SplitData.load(settings.split, settings.training.seed)
+        settings.check_clients(data.ids)
+        simulated_data.lay_out(directory, data)
+    recorded = directory.info().spec
+    assert recorded is not None  # Laying out the data records it.
+    return RunSettings.resolve(values, recorded), recorded
+
+
+def _train(
+    grid: Grid,
+    directory: RunDirectory,
+    settings: RunSettings,
+    spec: DataSpec,
+    checkpoint: Checkpoint,
+) -> None:
+    job, machine, state = settings.job, settings.machine, checkpoint.state
+    info = directory.update_info(attempts=directory.info().attempts + 1)
+    _introduce(settings, spec, state.ledger.round, info.versions)
+    brief = Brief(
+        model=job.model,
+        spec=spec,
+        threads=job.threads,
+        run_directory=str(directory.path) if machine else None,
+        device=machine.device if machine else AUTO,
+    )
+    config, strategy = (
+        pack_header(brief),
+        find_algorithm(job.algorithm)(select=None, **settings.training.flat()),
+    )
+    federation = Federation(
+        grid,
+        job.algorithm,
+        settings.training,
+        state,
+        config,
+        attempt=info.attempts,
+        simulated=machine is not None,
+        workers=machine.workers if machine else None,
+    )
+    emit(directory, Event(kind="trained", round=state.ledger.round, rounds=job.rounds))
+    try:
+        for rows in strategy.run(federation, job.rounds, config):
+            if len(info.clients) != len(state.ledger.clients):
+                info = directory.update_info(clients=_facts(checkpoint))
+            if checkpoint.is_finished(job.rounds):
+                save_model(directory, state.model)
+            save_checkpoint(directory, checkpoint, rows)
+            for row in rows:
+                _announce(directory, row, job.rounds)
+            emit(directory, Event(kind="trained", round=state.ledger.round, rounds=job.rounds))
+    except RunError:
+        if (last := state.ledger.pending) and last.skipped:
+            show_unscored(directory, last)
+        raise
+
+
+def _introduce(settings: RunSettings, spec: DataSpec, done: int, versions: dict[str, str]) -> None:
+    job = settings.job
+    span = f"rounds {done + 1} to {job.rounds}" if 0 < done < job.rounds else f"{job.rounds} rounds"
+    data = f"{settings.split.dataset}" if settings.split else spec.name or "the sites' data"
+    log.info("%s with %s on %s, %s.", job.algorithm, job.model, data, span)
+    if settings.training.local_seconds:
+        log.info("With local-seconds, the steps depend on the clock: this run is not repeatable.")
+    now = installed_versions()
+    if changed := [f"{name} {was}" for name, was in versions.items() if now.get(name) != was]:
+        log.warning(
+            "This run began with %s, so its weights may differ in the last bits.",
+            ", ".join(changed),
+        )
+
+
+def _facts(checkpoint: Checkpoint) -> dict[str, ClientFacts]:
+    records = checkpoint.state.ledger.clients
+    return {c: ClientFacts(**records[c].model_dump()) for c in sorted(records, key=id_order)}
+
+
+def _announce(directory: RunDirectory, row: Row, rounds: int) -> None:
+    log.info("%s", row.summary(rounds), extra={"quiet": True})
+    figures = row.model_dump(include={"round", "global_accuracy", "personal_accuracy"})
+    emit(directory, Event(kind="row", text=row.summary(rounds), rounds=rounds, **figures))
+    if row.not_evaluated and row.round == rounds:
+        absent = "; ".join(f"{c}: {why}" for c, why in list(row.not_evaluated.items())[:5])
+        log.warning("The last round's scores leave out client %s.", absent)
