@@ -1,0 +1,56 @@
+"""The commands, and how their failures become exit codes."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from novalayer import __version__
+from novalayer.cli import deploy, runs, split
+from novalayer.cli.options import with_settings
+from novalayer.launch.display import showing_log
+from server_app.preparation import CHANGEABLE
+from strategies.settings.run import all_declarations
+from task.errors import NovalayerError, SettingsError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
+app.command(cls=with_settings(all_declarations().keys() - {"sites"}))(runs.run)
+app.command(cls=with_settings(CHANGEABLE))(runs.resume)
+app.command()(runs.report)
+app.command()(runs.reset)
+app.command(cls=with_settings(split.SETTINGS))(split.partition)
+app.add_typer(deploy.app, name="deploy")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"novalayer {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _main(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Federated learning for clients that differ: FedNova and FLAYER on Flower."""
+
+
+def run_cli() -> None:
+    """Exit with 0 on success, 1 on failure, 2 on bad settings and 130 when interrupted."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        with showing_log():
+            app(prog_name="novalayer")
+    except (NovalayerError, OSError) as error:
+        typer.secho(f"Error: {error}", err=True, fg="red")
+        sys.exit(2 if isinstance(error, SettingsError) else 1)

@@ -1,0 +1,117 @@
+"""Turns the declared settings into flags, and merges them with a settings file."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import click
+import typer
+from typer.core import TyperCommand, TyperOption
+
+from novalayer.launch.display import say
+from server_app.run_directory import read_settings_file
+from strategies.registry import ALGORITHMS
+from strategies.settings.job import SplitSettings
+from strategies.settings.run import algorithms_using, all_declarations
+from strategies.settings.schema import AUTO, Declaration, flat_name
+from strategies.settings.training import TrainingSettings
+from task.errors import SettingsError, nearest
+
+ConfigArgument = Annotated[
+    Path | None,
+    typer.Argument(metavar="[CONFIG.toml]", help="A file of settings. Flags override it."),
+]
+OutOption = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="A new folder for the run. The default is one under runs/."),
+]
+
+
+def with_settings(names: Collection[str]) -> type[TyperCommand]:
+    """Return a command class that takes the named settings as flags."""
+
+    class Command(TyperCommand):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            self.params += [
+                _flag(d, hidden=d.name not in names) for d in all_declarations().values()
+            ]
+
+        def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+            try:
+                return super().parse_args(ctx, args)
+            except click.NoSuchOption as error:
+                name = error.option_name.lstrip("-")
+                known = [
+                    opt.lstrip("-") for param in self.params for opt in param.opts if opt[0] == "-"
+                ]
+                raise SettingsError(f"Unknown setting {name}.{nearest(name, known)}") from None
+
+    return Command
+
+
+def flag_values(context: click.Context) -> dict[str, object]:
+    return dict(context.meta.get(__name__, {}))
+
+
+def gather(context: click.Context, config: Path | None) -> dict[str, object]:
+    """Return the file's settings, overridden by the flags."""
+    flags = flag_values(context)
+    if config is None:
+        return flags
+    from_file = {flat_name(name): value for name, value in read_settings_file(config).items()}
+    for group in TrainingSettings.alternatives:
+        if not flags.keys().isdisjoint(group):
+            from_file = {name: value for name, value in from_file.items() if name not in group}
+    return _without_displaced(from_file, flags) | flags
+
+
+def take_out(given: dict[str, object], flag: Path | None) -> Path | None:
+    """Remove `out` from a file's settings, and return the folder to use."""
+    from_file = given.pop("out", AUTO)
+    return flag or (None if from_file == AUTO else Path(str(from_file)))
+
+
+def _without_displaced(
+    from_file: Mapping[str, object], flags: Mapping[str, object]
+) -> dict[str, object]:
+    """Drop the file's settings for an algorithm or a partition that a flag replaces."""
+    displaced: set[str] = set()
+    if (algorithm := flags.get("algorithm")) in ALGORITHMS and algorithm != from_file.get(
+        "algorithm", algorithm
+    ):
+        displaced |= {
+            n for n in from_file if algorithms_using(n) and algorithm not in algorithms_using(n)
+        }
+    if "partition" in flags and flags["partition"] != from_file.get(
+        "partition", flags["partition"]
+    ):
+        displaced |= (
+            SplitSettings.parse({"partition": flags["partition"]}).unused().keys()
+            & from_file.keys()
+        )
+    if displaced:
+        say(f"The flags leave no use for the file's {', '.join(sorted(displaced))}.")
+    return {name: value for name, value in from_file.items() if name not in displaced}
+
+
+def _flag(declaration: Declaration, *, hidden: bool) -> TyperOption:
+    def remember(context: click.Context, _: click.Parameter, value: str | None) -> None:
+        if value is not None:
+            context.meta.setdefault(__name__, {})[declaration.name] = value
+
+    users = algorithms_using(declaration.name)
+    panel = (
+        "The job" if not users else "Training" if len(users) == len(ALGORITHMS) else "Algorithms"
+    )
+    only = f" Only for {' and '.join(users)}." if panel == "Algorithms" else ""
+    default = "" if declaration.default in (AUTO, "") else f" Default: {declaration.default}."
+    return TyperOption(
+        param_decls=[f"--{declaration.name}"],
+        metavar="",
+        help=f"{declaration.help} Takes {declaration.allowed}.{default}{only}",
+        callback=remember,
+        expose_value=False,
+        hidden=hidden,
+        rich_help_panel=panel,
+    )

@@ -1,0 +1,87 @@
+"""The commands that work on a run directory."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from client_app.store import ClientStore
+from novalayer.cli.options import ConfigArgument, OutOption, flag_values, gather, take_out
+from novalayer.deploy.kit import ServerKit
+from novalayer.deploy.submit import resume_on_sites
+from novalayer.launch.display import say
+from novalayer.launch.runs import resume_simulation, start_simulation
+from server_app.run_directory import RunDirectory
+from task.client_data import NAME_PATTERN
+from task.errors import NovalayerError, SettingsError
+
+RunArgument = Annotated[Path, typer.Argument(metavar="DIR", help="A run directory.")]
+RayOption = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="Simulate on this existing Ray cluster.")
+]
+
+
+def run(
+    context: typer.Context,
+    config: ConfigArgument = None,
+    out: OutOption = None,
+    ray_address: RayOption = None,
+) -> None:
+    """Simulate a federation on this machine, or on a Ray cluster."""
+    given = gather(context, config)
+    out = take_out(given, out)
+    start_simulation(given, out, ray_address)
+
+
+def resume(
+    context: typer.Context,
+    folder: RunArgument,
+    server: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The server's folder, for a run across sites."),
+    ] = None,
+    ray_address: RayOption = None,
+) -> None:
+    """Continue a run from its last checkpoint, or extend a finished one with --rounds."""
+    directory = RunDirectory.open(folder)
+    if not directory.config().get("sites"):
+        if server:
+            raise SettingsError("This run is a simulation, so it needs no --server.")
+        resume_simulation(directory, flag_values(context), ray_address)
+        return
+    remembered = directory.info().server
+    if ray_address or not (server or remembered):
+        raise SettingsError("This run is across sites: give --server DIR, and no --ray-address.")
+    resume_on_sites(
+        ServerKit.open(server or Path(remembered or "")), directory, flag_values(context)
+    )
+
+
+def report(folder: RunArgument) -> None:
+    """Write report.html for a run, finished or not."""
+    from novalayer.report.page import write_report  # matplotlib is slow to import.
+
+    directory = RunDirectory.open(folder)
+    write_report(directory)
+    say(f"Report: {directory.report}")
+
+
+def reset(
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="A run directory, or STATE-DIR/RUN-ID at a site.")
+    ],
+    client: Annotated[str, typer.Option(metavar="ID", help="The client that lost its state.")],
+) -> None:
+    """Let a client whose stored state is lost go on as a newcomer."""
+    if (folder / "run.json").exists():
+        directory = RunDirectory.open(folder)
+        if directory.config().get("sites"):
+            raise NovalayerError("A site keeps its own state: run this command at the site.")
+        if client not in directory.info().clients:
+            raise SettingsError(f"This run has no client {client}.")
+        folder = directory.clients
+    elif not (re.fullmatch(r"[0-9a-f]{16}", folder.name) and re.fullmatch(NAME_PATTERN, client)):
+        raise SettingsError(f"{folder} is neither a run directory nor a site's folder for a run.")
+    ClientStore(folder / client).reset()
+    say(f"If client {client} lacks the state that the server names next, it will start afresh.")

@@ -1,0 +1,58 @@
+"""The `partition` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from novalayer.cli.options import ConfigArgument, flag_values, gather
+from novalayer.launch.display import say
+from server_app.run_directory import refuse_if_used
+from server_app.simulated_data import SplitData
+from strategies.settings.job import SplitSettings
+from strategies.settings.run import RunSettings
+from task.errors import SettingsError
+
+SETTINGS = (*SplitSettings.declarations(), "seed")
+
+_MOST_ROWS, _MOST_CLASSES = 50, 4
+
+
+def partition(
+    context: typer.Context,
+    config: ConfigArgument = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write one folder per client into DIR.")
+    ] = None,
+) -> None:
+    """Show the split that `run` would use, or write it as one folder per site."""
+    if idle := sorted(flag_values(context).keys() - set(SETTINGS)):
+        raise SettingsError(f"{idle[0]} would be ignored: it has no bearing on the split.")
+    given = {name: value for name, value in gather(context, config).items() if name != "out"}
+    settings = RunSettings.resolve(given | {"sites": ""})
+    assert settings.split is not None
+    if out:
+        refuse_if_used(out)
+    data = SplitData.load(settings.split, settings.training.seed)
+
+    table, classes = (
+        Table("Client", "Train", "Held out", "Largest classes", box=None),
+        data.dataset.spec.classes,
+    )
+    for client, share in data.clients():
+        if out:
+            share.save(out / client)
+        if table.row_count < _MOST_ROWS:
+            counts = np.array(share.label_counts())
+            largest = [i for i in np.argsort(-counts, kind="stable")[:_MOST_CLASSES] if counts[i]]
+            mix = ", ".join(f"{classes[i]} ({counts[i] / counts.sum():.0%})" for i in largest)
+            table.add_row(client, str(counts.sum()), str(len(share.test[1])), Text(mix))
+    Console().print(table)
+    if len(data.ids) > _MOST_ROWS:
+        say(f"... and {len(data.ids) - _MOST_ROWS} more clients.")
+    if out:
+        say(f"Wrote {len(data.ids)} folders to {out.resolve()}. Give each site one as its --data.")

@@ -1,0 +1,174 @@
+"""The folders that `deploy init` writes: one for the server, and one per site."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Self, TypeVar
+
+import tomli_w
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from novalayer.deploy.certificates import make_node_key, make_server_credentials
+from novalayer.launch.control import Control
+from server_app.run_directory import read_settings_file, refuse_if_used
+from strategies.settings.schema import flat_name
+from task.client_data import NAME_PATTERN, Name
+from task.errors import NovalayerError, SettingsError
+from task.storage import write_atomically
+
+FLEET_PORT, CONTROL_PORT = 9092, 8000
+CA_CERTIFICATE, SITE_KEY = "ca.crt", "site.key"
+
+_ADDRESS = r"(?:\[(?P<v6>[0-9a-fA-F:]+)\]|(?P<host>[A-Za-z0-9][A-Za-z0-9._-]*))(?::(?P<port>\d+))?"
+
+
+class _Config(BaseModel):
+    model_config = ConfigDict(extra="forbid", alias_generator=flat_name, validate_by_name=True)
+
+    format: Literal[1] = 1
+    host: str
+    port: int = Field(ge=1, le=65535)
+    insecure: bool = False
+
+    @property
+    def address(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def save(self, path: Path) -> None:
+        write_atomically(path, tomli_w.dumps(self.model_dump(by_alias=True)).encode())
+
+    def check_security(self, insecure: bool) -> None:
+        if self.insecure and not insecure:
+            raise SettingsError("This federation has no TLS and no keys. Add --insecure to run it.")
+        if insecure and not self.insecure:
+            raise SettingsError("This federation has TLS and keys, so --insecure does not apply.")
+
+
+class ServerConfig(_Config):
+    control_port: int = Field(CONTROL_PORT, ge=1, le=65535)
+    sites: list[Name] = []
+
+
+class SiteConfig(_Config):
+    """Paths are relative to the site's folder."""
+
+    name: Name
+    data: str = "data"
+    state_dir: str = "state"
+    device: str = "auto"
+    share_label_counts: bool = False
+
+
+ConfigT = TypeVar("ConfigT", bound=_Config)
+
+
+@dataclass(frozen=True)
+class SiteKit:
+    folder: Path
+    config: SiteConfig
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        return cls(folder.resolve(), _read(folder / "site.toml", SiteConfig, "a site's"))
+
+
+@dataclass(frozen=True)
+class ServerKit:
+    folder: Path
+    config: ServerConfig
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        return cls(folder.resolve(), _read(folder / "server.toml", ServerConfig, "the server's"))
+
+    @property
+    def control(self) -> Control:
+        ca = None if self.config.insecure else self.folder / CA_CERTIFICATE
+        return Control(self.folder / "flwr", self.config.control_port, ca)
+
+    def public_key(self, site: str) -> Path:
+        return self.folder / "keys" / f"{site}.pub"
+
+    def add_site(self, name: str, folder: Path) -> None:
+        """Write the site's folder, and keep only its public key."""
+        check_site_names([*self.config.sites, name])
+        refuse_if_used(folder)
+        shared = self.config.model_dump(include={"host", "port", "insecure"})
+        SiteConfig(name=name, **shared).save(folder / "site.toml")
+        _write_start_script(folder, "site", self.config.insecure)
+        if not self.config.insecure:
+            private, public = make_node_key()
+            write_atomically(folder / SITE_KEY, private, mode=0o600)
+            write_atomically(folder / CA_CERTIFICATE, (self.folder / CA_CERTIFICATE).read_bytes())
+            write_atomically(self.public_key(name), public)
+        self.config.sites.append(name)
+        self.config.save(self.folder / "server.toml")
+
+    def remove_site(self, name: str) -> None:
+        self.config.sites.remove(name)
+        self.config.save(self.folder / "server.toml")
+        self.public_key(name).unlink(missing_ok=True)
+
+
+def create_federation(
+    folder: Path, server: str, sites: Sequence[str], *, control_port: int, insecure: bool
+) -> ServerKit:
+    match = re.fullmatch(_ADDRESS, server)
+    port = int(match["port"] or FLEET_PORT) if match else 0
+    if not match or not 1 <= port <= 65535:
+        raise SettingsError(
+            f"server must be the HOST or HOST:PORT that sites connect to; got {server!r}."
+        )
+    if port == control_port:
+        raise SettingsError(f"The sites' port and control-port cannot both be {port}.")
+    if not sites:
+        raise SettingsError("sites must name one site at least, as in --sites a,b,c.")
+    check_site_names(sites)
+    for part in (folder / "server", *(folder / "sites" / site for site in sites)):
+        refuse_if_used(part)
+
+    host = match["host"] or match["v6"]
+    config = ServerConfig(host=host, port=port, control_port=control_port, insecure=insecure)
+    kit = ServerKit((folder / "server").resolve(), config)
+    if not insecure:
+        credentials = make_server_credentials(host)
+        write_atomically(kit.folder / CA_CERTIFICATE, credentials.ca_certificate)
+        write_atomically(kit.folder / "server.crt", credentials.certificate)
+        write_atomically(kit.folder / "server.key", credentials.private_key, mode=0o600)
+    _write_start_script(kit.folder, "server", insecure)
+    for site in sites:
+        kit.add_site(site, folder / "sites" / site)
+    return kit
+
+
+def check_site_names(names: Sequence[str]) -> None:
+    seen = set()
+    for name in names:
+        if not re.fullmatch(NAME_PATTERN, name):
+            raise SettingsError(
+                f"A site's name is up to 64 letters, digits, dots, _ and -, and starts with a "
+                f"letter or digit; got {name!r}."
+            )
+        if name.lower() in seen:  # Some file systems would give both the same folder.
+            raise SettingsError(f"There already is a site called {name}.")
+        seen.add(name.lower())
+
+
+def _write_start_script(folder: Path, role: str, insecure: bool) -> None:
+    flag = " --insecure" if insecure else ""
+    script = f'#!/bin/sh\nexec novalayer deploy {role} "$(dirname "$0")"{flag} "$@"\n'
+    write_atomically(folder / "start.sh", script.encode(), mode=0o777)
+
+
+def _read(path: Path, kind: type[ConfigT], whose: str) -> ConfigT:
+    if not path.exists():
+        raise NovalayerError(
+            f"{path.parent} is not {whose} folder: it has no {path.name}. "
+            "`novalayer deploy init` writes DIR/server and DIR/sites/NAME."
+        )
+    try:
+        return kind.model_validate(read_settings_file(path))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise SettingsError(f"{path}: {first['loc'][0]}: {first['msg']}.") from None

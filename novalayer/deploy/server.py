@@ -1,0 +1,133 @@
+"""Runs the SuperLink, and keeps its list of node keys in step with the server's folder."""
+
+import shutil
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from novalayer.deploy.kit import CA_CERTIFICATE, ServerKit
+from novalayer.launch.control import Control
+from novalayer.launch.display import say
+from novalayer.launch.environment import flower_environment
+from novalayer.launch.processes import guarded
+from task.errors import NovalayerError, SettingsError, nearest
+from task.storage import write_atomically
+
+_GRACE_SECONDS = 3
+
+
+def superlink_command(kit: ServerKit, listen: str) -> list[str]:
+    security = ["--insecure"]
+    if not kit.config.insecure:
+        security = [
+            *("--ssl-ca-certfile", str(kit.folder / CA_CERTIFICATE)),
+            *("--ssl-certfile", str(kit.folder / "server.crt")),
+            *("--ssl-keyfile", str(kit.folder / "server.key")),
+            "--enable-supernode-auth",
+        ]
+    fleet = f"[{listen}]" if ":" in listen else listen
+    return [
+        *("flower-superlink", *security, "--disable-runtime-dependency-installation"),
+        *("--fleet-api-address", f"{fleet}:{kit.config.port}"),
+        # Whoever reaches the Control API can run code on every site.
+        *("--host", "127.0.0.1", "--port", str(kit.config.control_port)),
+    ]
+
+
+def serve(kit: ServerKit, listen: str) -> None:
+    """Run until interrupted."""
+    control = kit.control
+    _check_free("127.0.0.1", control.port, "control-port")
+    _check_free(listen, kit.config.port, "port")
+    shutil.rmtree(_nodes(kit), ignore_errors=True)
+    control.write_config()
+    with guarded(
+        superlink_command(kit, listen),
+        environment=flower_environment(control.home),
+        cwd=control.home,
+        output=None,
+        grace=_GRACE_SECONDS,
+    ) as superlink:
+        control.wait_until_up(superlink)
+        # The SuperLink keeps its state in memory, so it learns the keys anew at each start.
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda site: _register(kit, site), kit.config.sites))
+        write_atomically(_nodes(kit) / ".ready", b"")
+        protection = "WITHOUT encryption or keys" if kit.config.insecure else "with TLS and keys"
+        say(f"Ready: sites can connect to {kit.config.address}, {protection}.")
+        superlink.wait()
+    raise NovalayerError("The SuperLink has stopped.")
+
+
+def is_running(kit: ServerKit) -> bool:
+    return (_nodes(kit) / ".ready").exists() and kit.control.is_up()
+
+
+def running_control(kit: ServerKit) -> Control:
+    if not is_running(kit):
+        raise NovalayerError(
+            f"The server is not running on this machine, or not ready yet. Start it with "
+            f"`novalayer deploy server {kit.folder}`."
+        )
+    return kit.control
+
+
+def add_site(kit: ServerKit, name: str, folder: Path) -> None:
+    kit.add_site(name, folder)
+    if kit.control.is_up():
+        _register(kit, name)
+
+
+def revoke_site(kit: ServerKit, name: str) -> None:
+    if kit.config.insecure:
+        raise SettingsError("This federation has no keys, so anyone who reaches it can connect.")
+    if name not in kit.config.sites:
+        raise SettingsError(f"There is no site {name}.{nearest(name, kit.config.sites)}")
+    if kit.control.is_up():
+        control, record = running_control(kit), _nodes(kit) / name
+        if record.exists():
+            control.flwr("supernode", "unregister", record.read_text())
+            record.unlink()
+    kit.remove_site(name)
+
+
+def site_statuses(kit: ServerKit) -> dict[str, str]:
+    """Say for each site whether it is connected. Without keys, only node ids are known."""
+    nodes = running_control(kit).flwr("supernode", "list")["nodes"]
+    names = {path.read_text(): path.name for path in _nodes(kit).glob("[!.]*")}
+    words = {"online": "connected", "offline": "disconnected", "registered": "not connected yet"}
+    return {
+        names.get(node["node-id"], f"node {node['node-id']}"): words[node["status"]]
+        for node in nodes
+        if node["status"] in words
+    }
+
+
+def active_runs(kit: ServerKit) -> dict[str, str]:
+    runs = running_control(kit).runs()
+    return {
+        run["run-id"]: run["status"] for run in runs if not run["status"].startswith("finished")
+    }
+
+
+def _register(kit: ServerKit, site: str) -> None:
+    if not kit.config.insecure:
+        answer = kit.control.flwr(
+            "supernode", "register", str(kit.public_key(site)), "--name", site
+        )
+        write_atomically(_nodes(kit) / site, str(answer["node-id"]).encode())
+
+
+def _nodes(kit: ServerKit) -> Path:
+    return kit.control.home / "nodes"
+
+
+def _check_free(host: str, port: int, setting: str) -> None:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        raise NovalayerError(
+            f"Cannot listen on {host} at port {port}: {error.strerror}. Is the server running "
+            f"already? Otherwise change {setting} in server.toml."
+        ) from error

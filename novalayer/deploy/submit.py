@@ -1,0 +1,83 @@
+"""Submits a run to the federation's server, from the server's own machine."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from novalayer.deploy.kit import ServerKit
+from novalayer.deploy.server import running_control
+from novalayer.launch.control import Control, ControlError
+from novalayer.launch.display import Display, say
+from novalayer.launch.follow import follow
+from novalayer.launch.runs import reopen, reporting, show_if_finished
+from server_app.events import EventReader
+from server_app.run_directory import RunDirectory, default_path
+from strategies.settings.run import SIMULATION_ONLY, RunSettings
+from strategies.settings.schema import split_list
+from task.errors import SettingsError, nearest
+
+
+def submit(kit: ServerKit, given: Mapping[str, object], out: Path | None) -> RunDirectory:
+    from task.models import find_model
+
+    if theirs := [name for name in SIMULATION_ONLY if name in given]:
+        say(f"Each site has its own data and device, so these do not apply: {', '.join(theirs)}.")
+    values = {name: value for name, value in given.items() if name not in SIMULATION_ONLY}
+    if not values.get("sites"):
+        values["sites"] = ",".join(kit.config.sites)
+    settings = _checked(kit, values)
+    find_model(settings.job.model)
+    control = running_control(kit)
+    directory = RunDirectory.create(out or default_path(settings.job.algorithm), values)
+    say(f"Writing the run to {directory.path}")
+    with directory.locked("launcher"):
+        _run(kit, control, directory)
+    return directory
+
+
+def resume_on_sites(kit: ServerKit, directory: RunDirectory, changes: Mapping[str, object]) -> None:
+    with directory.locked("launcher"):
+        values, checkpoint = reopen(directory, changes)
+        if not show_if_finished(directory, values, checkpoint):
+            _checked(kit, values)
+            control = running_control(kit)
+            directory.write_config(values)
+            _run(kit, control, directory)
+
+
+def _checked(kit: ServerKit, values: Mapping[str, object]) -> RunSettings:
+    settings = RunSettings.resolve(values)
+    sites = split_list(settings.training.sites)
+    if not sites:
+        raise SettingsError(
+            "This federation has no sites. Add one with `novalayer deploy add-site`."
+        )
+    for site in sites:
+        if site not in kit.config.sites:
+            raise SettingsError(
+                f"This federation has no site {site}.{nearest(site, kit.config.sites)} "
+                f"Choose from {', '.join(kit.config.sites)} with --sites."
+            )
+    settings.training.check_count(len(kit.config.sites))
+    return settings
+
+
+def _run(kit: ServerKit, control: Control, directory: RunDirectory) -> None:
+    directory.update_info(server=str(kit.folder))
+    events, run_id = EventReader(directory), None
+    with reporting(directory), Display().shown() as display:
+        try:
+            run_id = control.submit(directory, {})
+            follow(
+                directory,
+                events,
+                control,
+                run_id,
+                display=display,
+                superlink_alive=control.is_listening,
+            )
+        except KeyboardInterrupt:
+            if run_id:
+                with suppress(ControlError):
+                    control.flwr("stop", run_id)
+            raise

@@ -1,0 +1,55 @@
+"""Asks every node of a Ray cluster what it can see, and prints the answers as JSON.
+
+Usage: cluster_probe FOLDER. It runs as its own process, with the simulation's environment.
+"""
+
+import json
+import os
+import sys
+from typing import Any
+
+_PACKAGES = ("flwr", "torch", "task", "strategies", "client_app")
+
+
+def look(folder: str) -> dict[str, Any]:
+    import socket
+    import tempfile
+    from importlib.util import find_spec
+
+    try:
+        with tempfile.TemporaryFile(dir=folder):
+            writable = True
+    except OSError:
+        writable = False
+    return {
+        "host": socket.gethostname(),
+        "missing": [package for package in _PACKAGES if find_spec(package) is None],
+        "sees_folder": os.path.exists(os.path.join(folder, "run.json")),
+        "writable": writable,
+    }
+
+
+def main(folder: str) -> None:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    # Flower hands its workers the code in this same way.
+    ray.init(
+        runtime_env={"env_vars": {"PYTHONPATH": os.pathsep.join(sys.path)}}, log_to_driver=False
+    )
+    answers = []
+    for node in ray.nodes():
+        if node["Alive"] and (cores := int(node["Resources"].get("CPU", 0))):
+            there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            seen = ray.get(
+                ray.remote(look).options(num_cpus=0, scheduling_strategy=there).remote(folder)
+            )
+            gpus = int(node["Resources"].get("GPU", 0))
+            answers.append(
+                seen | {"address": node["NodeManagerAddress"], "cores": cores, "gpus": gpus}
+            )
+    print(json.dumps(answers))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

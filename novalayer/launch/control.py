@@ -1,0 +1,117 @@
+"""Talks to a SuperLink's Control API, through Flower's own command line."""
+
+import errno
+import json
+import socket
+import ssl
+import subprocess
+import tempfile
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+import tomli_w
+
+from novalayer import __version__
+from novalayer.launch.environment import flower_environment
+from server_app.run_directory import RunDirectory
+from task.errors import NovalayerError
+from task.storage import write_atomically
+
+_COMMAND_SECONDS = 120
+_START_SECONDS = 180
+
+
+class ControlError(NovalayerError):
+    pass
+
+
+@dataclass(frozen=True)
+class Control:
+    home: Path
+    """The `FLWR_HOME` that holds this connection."""
+    port: int
+    ca_certificate: Path | None = None
+
+    def write_config(self) -> None:
+        trust: dict[str, object] = {"insecure": True}
+        if self.ca_certificate:
+            trust = {"root-certificates": str(self.ca_certificate)}
+        connection = {"address": f"127.0.0.1:{self.port}", **trust}
+        config = {"superlink": {"default": "novalayer", "novalayer": connection}}
+        write_atomically(self.home / "config.toml", tomli_w.dumps(config).encode(), durable=False)
+
+    def is_up(self) -> bool:
+        ca = self.ca_certificate
+        url = f"{'https' if ca else 'http'}://127.0.0.1:{self.port}/health"
+        trust = ssl.create_default_context(cafile=ca) if ca else False
+        try:
+            return httpx.get(url, verify=trust, trust_env=False, timeout=5).is_success
+        except httpx.HTTPError:
+            return False
+
+    def is_listening(self) -> bool:
+        """Tell cheaply whether the SuperLink's process is there, however busy it is."""
+        with socket.socket() as probe:
+            probe.settimeout(5)
+            return probe.connect_ex(("127.0.0.1", self.port)) != errno.ECONNREFUSED
+
+    def wait_until_up(self, superlink: subprocess.Popen[bytes]) -> None:
+        give_up = time.monotonic() + _START_SECONDS
+        while not self.is_up():
+            if superlink.poll() is not None or time.monotonic() > give_up:
+                raise ControlError("The SuperLink did not start.")
+            time.sleep(0.1)
+
+    def submit(self, directory: RunDirectory, federation: Mapping[str, object]) -> str:
+        """Start a run that continues `directory`, and return Flower's id for it."""
+        app = {
+            "publisher": "novalayer",
+            "components": {
+                "serverapp": "novalayer.flower_app:server",
+                "clientapp": "client_app.app:app",
+            },
+            "config": {"resume": str(directory.path)},
+        }
+        # The bundle holds no code: every machine runs the novalayer that it has installed.
+        project = {"name": "novalayer", "version": __version__, "dependencies": []}
+        options = " ".join(f"{name}={value}" for name, value in federation.items())
+        with tempfile.TemporaryDirectory() as folder:
+            bundle = Path(folder, "novalayer-run")
+            pyproject = tomli_w.dumps({"project": project, "tool": {"flwr": {"app": app}}})
+            write_atomically(bundle / "pyproject.toml", pyproject.encode(), durable=False)
+            extra = ["--federation-config", options] if options else []
+            return str(self.flwr("run", str(bundle), *extra)["run-id"])
+
+    def runs(self) -> list[dict[str, Any]]:
+        return list(self.flwr("list")["runs"])
+
+    def status(self, run_id: str) -> tuple[str, str]:
+        [run] = self.flwr("list", "--run-id", run_id)["runs"]
+        return run["status"], run["status-details"]
+
+    def flwr(self, *arguments: str) -> dict[str, Any]:
+        """Run a command. Its exit code is 0 even when it is refused, so read its answer."""
+        try:
+            done = subprocess.run(
+                ["flwr", *arguments, "--format", "json"],
+                env=flower_environment(self.home),
+                cwd=self.home,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                timeout=_COMMAND_SECONDS,
+                check=False,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise ControlError(f"`flwr {arguments[0]}` did not finish: {error}") from error
+        try:
+            answer: dict[str, Any] = json.loads(done.stdout)
+        except ValueError:
+            answer = {"error-message": (done.stderr or done.stdout)[-1000:]}
+        if not answer.get("success"):
+            raise ControlError(f"`flwr {arguments[0]}` failed: {answer.get('error-message')}")
+        return answer

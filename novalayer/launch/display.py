@@ -1,0 +1,99 @@
+"""Shows a run's progress: a live bar on a terminal, and plain lines otherwise."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+from server_app.events import Event
+from strategies.engine import log
+
+
+def say(text: str, *, warning: bool = False) -> None:
+    console = Console(stderr=warning, highlight=False, soft_wrap=True, emoji=False)
+    prefix = "Warning: " if warning else ""
+    console.print(prefix + text, style="yellow" if warning else None, markup=False)
+
+
+@contextmanager
+def showing_log() -> Iterator[None]:
+    """Print our own log as plain sentences, not in Flower's format."""
+
+    class Printer(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            say(record.getMessage(), warning=record.levelno >= logging.WARNING)
+
+    printer, log.propagate = Printer(logging.INFO), False
+    log.addHandler(printer)
+    try:
+        yield
+    finally:
+        log.removeHandler(printer)
+        log.propagate = True
+
+
+class Display:
+    def __init__(self) -> None:
+        console = Console()
+        self._live = console.is_interactive
+        self._progress = Progress(
+            SpinnerColumn(),
+            TextColumn("{task.description}"),
+            BarColumn(bar_width=20),
+            TextColumn("{task.fields[scores]}"),
+            TextColumn("{task.fields[left]}"),
+            console=console,
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._bar = self._progress.add_task("starting", total=None, scores="", left="")
+        self._first: tuple[int, float] | None = None
+
+    @contextmanager
+    def shown(self) -> Iterator["Display"]:
+        if self._live:
+            self._progress.start()
+        try:
+            yield self
+        finally:
+            if self._live:
+                self._progress.stop()
+
+    def show(self, event: Event) -> None:
+        if event.kind in ("note", "warning") or (event.kind == "row" and not self._live):
+            self._print(event)
+        elif event.kind == "row":
+            scores = {"global": event.global_accuracy, "personal": event.personal_accuracy}
+            if text := "  ".join(
+                f"{n} {value:.1%}" for n, value in scores.items() if value is not None
+            ):
+                self._progress.update(self._bar, scores=text)
+        elif event.kind == "trained":
+            self._progress.update(
+                self._bar,
+                description=f"round {event.round}/{event.rounds}",
+                completed=event.round,
+                total=event.rounds,
+                left=self._time_left(event),
+            )
+
+    def _print(self, event: Event) -> None:
+        if self._live:
+            style = "yellow" if event.kind == "warning" else None
+            self._progress.console.print(
+                event.text, style=style, markup=False, highlight=False, emoji=False
+            )
+        else:
+            say(event.text, warning=event.kind == "warning")
+
+    def _time_left(self, event: Event) -> str:
+        self._first = self._first or (event.round, time.monotonic())
+        done, seconds = event.round - self._first[0], time.monotonic() - self._first[1]
+        left = round(seconds / done * (event.rounds - event.round)) if done else None
+        return "" if left is None else f"{timedelta(seconds=left)} left"

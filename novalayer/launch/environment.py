@@ -1,0 +1,66 @@
+"""The environment that Flower and Ray run in: nothing phones home, and nothing is shared."""
+
+import os
+import site
+import sysconfig
+import tempfile
+from importlib import metadata
+from pathlib import Path
+
+QUIET = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+
+_TUNING = {
+    "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.2",
+    # Gradients are allocated anew on every step. This keeps glibc from returning them to the
+    # kernel each time.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+}
+
+# Ray's sockets lie deep inside its folder, and a socket's path has about 100 characters.
+_LONGEST_TEMPORARY_ROOT = 20
+
+
+def flower_environment(flower_home: Path) -> dict[str, str]:
+    environment = {**_TUNING, **os.environ, **QUIET, "FLWR_HOME": str(flower_home)}
+    # Flower starts its own commands by name, also when no virtual environment is active.
+    environment["PATH"] = os.pathsep.join([str(_flower_scripts()), os.environ.get("PATH", "")])
+    environment["PYTHONUNBUFFERED"] = "1"
+    if paths := os.environ.get("PYTHONPATH"):
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
+    bypass = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    environment["no_proxy"] = environment["NO_PROXY"] = ",".join(
+        filter(None, [bypass, "127.0.0.1", "localhost"])
+    )
+    return environment
+
+
+def new_workspace() -> Path:
+    short = len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_ROOT
+    return Path(tempfile.mkdtemp(prefix="nl-", dir=None if short else "/tmp"))
+
+
+def ray_environment(workspace: Path, ray_address: str | None) -> dict[str, str]:
+    """Return the environment of a simulation that keeps its files in `workspace`."""
+    # Without this file in its home, Ray asks the cloud metadata addresses where it runs.
+    (workspace / "ray_bootstrap_config.yaml").write_text("cluster_name: local\n")
+    environment = flower_environment(workspace / "flwr")
+    environment.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
+    environment |= {"HOME": str(workspace), "PYTHONUSERBASE": site.getuserbase()}
+    if ray_address:
+        return environment | {"RAY_ADDRESS": ray_address}
+    return environment | {
+        "RAY_ADDRESS": "local",
+        "RAY_TMPDIR": str(workspace),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Makes Ray use loopback, on Linux too.
+    }
+
+
+def _flower_scripts() -> Path:
+    script = next((file for file in metadata.files("flwr") or () if file.name == "flwr"), None)
+    return Path(script.locate()).resolve().parent if script else Path(sysconfig.get_path("scripts"))

@@ -1,0 +1,96 @@
+"""Runs a prepared run directory on a private SuperLink with Ray."""
+
+import shutil
+from contextlib import ExitStack
+
+from novalayer.launch.control import Control, ControlError
+from novalayer.launch.display import Display, say
+from novalayer.launch.environment import new_workspace, ray_environment
+from novalayer.launch.follow import CrashError, follow
+from novalayer.launch.processes import free_port, guarded
+from novalayer.launch.resources import Resources
+from server_app import simulated_data
+from server_app.events import EventReader
+from server_app.run_directory import RunDirectory
+from server_app.simulated_data import SplitData
+from strategies.engine.failures import RunError
+from task.storage import writing
+
+RESTARTS = 2
+
+
+def simulate(
+    directory: RunDirectory,
+    data: SplitData,
+    resources: Resources,
+    *,
+    threads: int,
+    ray_address: str | None,
+) -> None:
+    """Run to the end, and restart from the checkpoint if a worker or the SuperLink dies."""
+    federation = resources.federation(len(data.ids), threads, own_ray=not ray_address)
+    say(
+        f"Starting {resources.workers} worker{'s' * (resources.workers > 1)} on {resources.device}."
+    )
+    for restart in range(RESTARTS + 1):
+        try:
+            simulated_data.lay_out(directory, data)
+            _attempt(directory, federation, resources, ray_address)
+            return
+        except CrashError as crash:
+            if restart == RESTARTS:
+                raise RunError(
+                    f"{crash}\n{RESTARTS} restarts did not help. "
+                    "If memory is short, use fewer workers."
+                ) from crash
+            say(
+                f"{crash}\nRestarting from the checkpoint ({restart + 1} of {RESTARTS}).",
+                warning=True,
+            )
+        finally:
+            simulated_data.clear(directory)
+
+
+def _attempt(
+    directory: RunDirectory,
+    federation: dict[str, object],
+    resources: Resources,
+    ray_address: str | None,
+) -> None:
+    workspace, log_path = new_workspace(), directory.logs / "superlink.log"
+    control = Control(workspace / "flwr", free_port())
+    command = [
+        *("flower-superlink", "--insecure", "--simulation"),
+        *("--disable-runtime-dependency-installation", "--host", "127.0.0.1"),
+        *("--port", str(control.port)),
+    ]
+    with ExitStack() as stack:
+        stack.callback(shutil.rmtree, workspace, ignore_errors=True)
+        control.write_config()
+        with writing(log_path):
+            log_file = stack.enter_context(log_path.open("ab"))
+        # The workspace is the working directory too, so that workers import nothing from here.
+        superlink = stack.enter_context(
+            guarded(
+                command,
+                environment=ray_environment(workspace, ray_address) | resources.environment(),
+                cwd=workspace,
+                output=log_file,
+                delete_after=workspace,
+            )
+        )
+        display = stack.enter_context(Display().shown())
+        try:
+            control.wait_until_up(superlink)
+            events = EventReader(directory)
+            run_id = control.submit(directory, federation)
+        except ControlError as error:
+            raise CrashError(f"{error} See {log_path}.") from error
+        follow(
+            directory,
+            events,
+            control,
+            run_id,
+            display=display,
+            superlink_alive=lambda: superlink.poll() is None,
+        )
