@@ -1,0 +1,38 @@
+"""In a deployment every message starts a process, and importing torch takes seconds."""
+
+import sys
+
+from tests.support.processes import REPOSITORY, run
+
+SCRIPT = """
+import sys
+from pathlib import Path
+
+import numpy as np
+from flwr.app import Message, RecordDict
+
+import client_app.app, novalayer, novalayer.flower_app, server_app.app, strategies, task
+from client_app.store import ClientStore
+from novalayer import *
+from strategies.protocol import Brief, Instruction, Stamp
+from strategies.wire import pack_header
+from task.client_data import Manifest
+from task.samples import DataSpec
+from tests.support.grid import LocalGrid
+
+folder = Path(sys.argv[1])
+manifest = Manifest(spec=DataSpec(input_shape=(1,), classes=("a", "b")))
+(folder / "client.json").write_text(manifest.model_dump_json())
+stamp = Stamp(run="run", attempt=1, nonce="n", round=1)
+ClientStore(folder / "run" / "a").park_update(stamp.token, {"values/w": np.arange(3)})
+
+grid = LocalGrid(client_app.app.app, [{"name": "a", "data": str(folder), "state-dir": str(folder)}])
+instruction = Instruction(stamp=stamp, algorithm="fednova", settings={})
+content = RecordDict({"novalayer": pack_header(instruction), "config": pack_header(Brief())})
+[reply] = grid.send_and_receive([Message(content, *grid.nodes, "train.upload")])
+print(reply.content["values"]["w"].numpy(), "torch" in sys.modules)
+"""
+
+
+def test_imports_and_fednovas_second_message_need_no_torch(tmp_path):
+    assert run(sys.executable, "-c", SCRIPT, tmp_path, cwd=REPOSITORY).strip() == "[0 1 2] False"

@@ -1,0 +1,68 @@
+import time
+
+import pytest
+import safetensors.torch
+
+from novalayer import NovalayerError, SettingsError
+from strategies.settings.run import RunSettings
+from task.models import cnn
+from tests.support.grid import lost, round_of
+from tests.support.jobs import rows_of, run_job, weights_files
+
+
+def test_the_run_directory(tmp_path):
+    started = time.monotonic()
+    directory = run_job(tmp_path / "first", rounds=5, eval_every=2, local_steps=2)
+    elapsed, rows = time.monotonic() - started, rows_of(directory.path)
+
+    assert [row["round"] for row in rows] == [1, 2, 3, 4, 5]
+    assert [row["round"] for row in rows if row["personal_accuracy"] is not None] == [2, 4, 5]
+    assert 0 < sum(row["seconds"] for row in rows) < elapsed
+    assert rows[1]["aggregated"] == rows[1]["evaluated"] == ["0", "1", "2", "3"]
+    assert rows[1]["clients"]["3"]["device"] == "cpu"
+    assert 0 < rows[0]["bytes_up"] < rows[0]["bytes_down"]
+    cnn((1, 8, 8), 10).load_state_dict(safetensors.torch.load_file(directory.model))
+    assert not directory.samples.exists()
+
+    config = directory.config()
+    assert "auto" not in config.values()
+    assert config == RunSettings.resolve(config).flat()
+    repeated = run_job(tmp_path / "second", **config)
+    assert weights_files(repeated.path) == weights_files(directory.path)
+
+
+def test_an_earlier_run_is_never_overwritten(tmp_path):
+    run_job(tmp_path, rounds=1, local_steps=1)
+    before = weights_files(tmp_path)
+    with pytest.raises(NovalayerError, match="already holds a run"):
+        run_job(tmp_path, rounds=1, seed=1)
+    assert weights_files(tmp_path) == before
+
+
+def test_clients_must_be_the_federations_size(tmp_path):
+    with pytest.raises(SettingsError, match="num-supernodes=5"):
+        run_job(tmp_path, nodes=2, clients=5)
+
+
+def test_the_skipped_rounds_that_end_a_run_are_all_recorded(tmp_path):
+    def network(client, request, deliver):
+        return lost(request) if round_of(request) > 1 else deliver()
+
+    with pytest.raises(NovalayerError, match="3 rounds in a row"):
+        run_job(tmp_path, network=network, local_steps=1)
+    assert [bool(row["skipped"]) for row in rows_of(tmp_path)] == [False, True, True, True]
+    assert not (tmp_path / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "measure", "target"),
+    [
+        ({"algorithm": "fednova", "drop_second_upload": 0.3}, "global_accuracy", 0.6),
+        ({"algorithm": "flayer", "rounds": 15}, "personal_accuracy", 0.9),
+    ],
+)
+def test_learns_with_30_percent_of_each_message_lost(settings, measure, target, tmp_path):
+    run_job(tmp_path, 10, drop_broadcast=0.3, drop_upload=0.3, eval_every=0, **settings)
+    rows = rows_of(tmp_path)
+    assert rows[-1][measure] > target
+    assert sum(len(row["dropped"]) for row in rows) > 0.4 * 10 * len(rows)

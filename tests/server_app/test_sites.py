@@ -1,0 +1,126 @@
+"""Joining, and what a site gives away, with the built-in apps in this process."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from client_app.app import app
+from novalayer import NovalayerError
+from server_app.app import serve
+from server_app.simulated_data import SplitData
+from strategies.settings.run import resolve_split
+from task.client_data import ClientData
+from tests.support.grid import LocalGrid, round_of
+from tests.support.jobs import flower_config, rows_of, run_job
+
+
+@pytest.fixture
+def sites(tmp_path):
+    configs = {}
+    shares = SplitData.load(resolve_split({"clients": 3}), seed=0).clients()
+    for name, (_, share) in zip("abc", shares, strict=True):
+        share.save(tmp_path / name / "data")
+        paths = {"data": str(tmp_path / name / "data"), "state-dir": str(tmp_path / name / "state")}
+        configs[name] = {"name": name, "device": "cpu", **paths}
+    return configs
+
+
+def submit(out, grid, **settings):
+    usual = {"out": str(out), "sites": "a,b,c", "rounds": 2, "local_steps": 2}
+    return serve(grid, flower_config(usual | settings), lambda directory: None)
+
+
+def edit_manifest(folder, edit):
+    manifest = json.loads((folder / "client.json").read_text())
+    edit(manifest)
+    (folder / "client.json").write_text(json.dumps(manifest))
+
+
+def test_sites_give_the_simulations_model_and_keep_their_own(sites, tmp_path):
+    sites["b"]["share-label-counts"] = True
+    run = submit(tmp_path / "run", LocalGrid(app, sites.values()), data_dir="/nowhere")
+    simulated = run_job(tmp_path / "simulated", 3, rounds=2, local_steps=2)
+    assert run.model.read_bytes() == simulated.model.read_bytes()
+
+    at_site = tmp_path / "c/state" / run.info().id / "2"
+    own = (at_site / "personal.safetensors").read_bytes()
+    assert own == (simulated.clients / "2/personal.safetensors").read_bytes()
+    assert (at_site / "global.safetensors").exists()
+    assert not run.clients.exists()
+    assert [c.label_counts is not None for c in run.info().clients.values()] == [False, True, False]
+
+
+def test_a_missing_site_is_named(sites, tmp_path):
+    with pytest.raises(NovalayerError, match=r"missing after 1 s: b, c\."):
+        submit(tmp_path / "run", LocalGrid(app, [sites["a"]]), join_timeout=1)
+
+
+def test_a_duplicate_client_id_is_refused_by_name(sites, tmp_path):
+    sites["c"]["data"] = sites["a"]["data"]
+    with pytest.raises(
+        NovalayerError, match=r"[ac] cannot take part: its client id 0 is in use by"
+    ):
+        submit(tmp_path / "run", LocalGrid(app, sites.values()))
+
+
+def test_data_that_does_not_fit_is_refused_by_name(sites, tmp_path):
+    edit_manifest(tmp_path / "a/data", lambda manifest: manifest["spec"].update(pixel_max=255))
+    with pytest.raises(NovalayerError, match=r"data of a does not fit.*pixel_max is 255"):
+        submit(tmp_path / "run", LocalGrid(app, sites.values()))
+
+
+def test_another_protocol_is_refused_by_name(sites, tmp_path):
+    def network(client, request, deliver):
+        if client == "b":
+            request.content = type(request.content)(
+                {
+                    name: type(record)({**record, "protocol": 2})
+                    for name, record in request.content.items()
+                }
+            )
+        return deliver()
+
+    with pytest.raises(NovalayerError, match=r"b cannot take part.*protocol 2.*protocol 1"):
+        submit(tmp_path / "run", LocalGrid(app, sites.values(), network))
+
+
+def test_a_site_joins_in_the_middle_of_a_run_and_a_stranger_does_not(sites, tmp_path, caplog):
+    waiting = [sites["c"], sites["b"] | {"name": "twin"}]
+
+    def network(client, request, deliver):
+        while round_of(request) == 2 and waiting:
+            grid.connect(waiting.pop())
+        return deliver()
+
+    grid = LocalGrid(app, [sites["a"], sites["b"]], network)
+    run = submit(tmp_path / "run", grid, sites="a,b", rounds=8)
+    rows = rows_of(run.path)
+    assert rows[1]["aggregated"] == ["0", "1"]
+    assert rows[-1]["aggregated"] == list(run.info().clients) == ["0", "1", "2"]
+    assert "Refused twin: its client id 1 is in use by b." in caplog.text
+    assert grid.sent.count(("a", "query.join", 0)) == 1
+
+
+def test_a_site_whose_data_has_changed_cannot_resume(sites, tmp_path):
+    run = submit(tmp_path / "run", LocalGrid(app, sites.values()))
+    data = ClientData.load(tmp_path / "a/data")
+    replace(data, train=tuple(part[1:] for part in data.train)).save(tmp_path / "a/data")
+    with pytest.raises(NovalayerError, match=r"a cannot take part.*but joined this run with"):
+        serve(LocalGrid(app, sites.values()), {"resume": str(run.path), "rounds": 3}, print)
+
+
+def test_a_sites_error_text_stays_at_the_site(sites, tmp_path, caplog):
+    errors = []
+
+    def network(client, request, deliver):
+        if (client, round_of(request)) == ("a", 2):
+            edit_manifest(tmp_path / "a/data", lambda manifest: manifest.update(patient_secret=1))
+        reply = deliver()
+        errors.extend([reply.error.reason] if reply.has_error() else [])
+        return reply
+
+    run = submit(tmp_path / "run", LocalGrid(app, sites.values(), network))
+    assert "patient_secret" in caplog.text
+    assert set(errors) == {"it cannot read its data; the site's log has the cause"}
+    assert rows_of(run.path)[1]["dropped"] == {"0": errors[0]}

@@ -1,0 +1,114 @@
+import math
+import threading
+import time
+
+import pytest
+from flwr.app import Error, Message, RecordDict
+from torch import nn
+
+from novalayer import FLAYER, FedAvg, FedNova, NovalayerError, Task
+from strategies.engine.exchange import Window, exchange
+from strategies.engine.failures import WorkerLostError, reason_for
+from strategies.state import ServerState
+from tests.support.grid import LocalGrid, lost, round_of
+from tests.support.toys import (
+    blob_tasks,
+    blobs,
+    first_weights,
+    grid_of,
+    mlp,
+    rounds_of,
+    same_bytes,
+    train,
+)
+
+
+def losing(clients, rounds):
+    def network(client, request, deliver):
+        return lost(request) if client in clients and round_of(request) in rounds else deliver()
+
+    return network
+
+
+@pytest.mark.parametrize("algorithm", [FedNova, FLAYER])
+def test_a_straggler_misses_its_round_and_never_counts_in_another(algorithm, tmp_path):
+    held = []
+
+    def network(client, request, deliver):
+        if (client, round_of(request)) == ("0", 2):
+            held.append(deliver)
+            return None
+        reply = deliver()
+        if (client, round_of(request)) == ("0", 3) and held:
+            grid.post(held.pop()())  # The stale message runs after the newer one.
+        return reply
+
+    grid, state = grid_of(blob_tasks(), tmp_path, network), ServerState(first_weights(mlp))
+    rows = [row for rows in rounds_of(algorithm(round_timeout=3), grid, state, 4) for row in rows]
+    assert [row.dropped for row in rows] == [{}, {"0": "no reply before the deadline"}, {}, {}]
+    expected = train(algorithm(), blob_tasks(), tmp_path, 4, network=losing("0", [2]))
+    assert same_bytes(state.model, expected.model)
+
+
+def test_a_pull_that_blocks_holds_up_nobody_else():
+    release = threading.Event()
+
+    class Blocking(LocalGrid):
+        def pull_messages(self, message_ids):
+            if requests[0].metadata.message_id in message_ids:
+                release.wait()
+            return super().pull_messages(message_ids)
+
+    grid = Blocking(lambda request, _: Message(RecordDict(), reply_to=request), 3)
+    requests = [Message(RecordDict(), node, "train") for node in grid.nodes]
+    replies = list(exchange(grid, requests, time.monotonic() + 2, None))
+    release.set()
+    assert [reply.metadata.src_node_id for reply in replies] == list(grid.nodes)[1:]
+
+
+def test_a_simulation_holds_only_a_few_updates_and_yields_them_in_order():
+    grid = LocalGrid(lambda request, _: Message(RecordDict(), reply_to=request), 40)
+    requests = [Message(RecordDict(), node, "train") for node in grid.nodes]
+    replies = exchange(grid, requests, math.inf, Window(workers=2, model_bytes=45 << 20))
+    for folded, (node, reply) in enumerate(zip(grid.nodes, replies, strict=True)):
+        assert reply.metadata.src_node_id == node
+        assert len(grid.sent) - folded <= 4
+
+
+def test_a_hung_handler_is_interrupted(tmp_path):
+    hangs = iter([True])
+
+    def loss(outputs, targets):
+        while next(hangs, False):
+            threading.Event().wait(600)
+        return nn.functional.cross_entropy(outputs, targets)
+
+    rows = train(FedAvg(round_timeout=2), [Task(mlp, blobs(9, 0), loss=loss)], tmp_path, 2).rows
+    assert rows[0].dropped == {"0": "no reply before the deadline"}
+    assert rows[1].aggregated == ["0"]
+
+
+def test_a_round_below_the_minimum_is_skipped_and_commits_nothing(tmp_path):
+    short = train(FLAYER(min_clients=3), blob_tasks(), tmp_path, 3, network=losing("0", [2]))
+    empty = train(FLAYER(), blob_tasks(), tmp_path, 3, network=losing("012", [2]))
+    assert short.rows[1].skipped == "2 updates were accepted, and a round needs 3"
+    assert short.rows[1].aggregated == []
+    assert same_bytes(short.model, empty.model)
+
+
+def test_skipped_rounds_in_a_row_end_the_run_unless_simulated(tmp_path):
+    apart = train(FedAvg(), blob_tasks(), tmp_path, 6, network=losing("012", [1, 2, 4, 5]))
+    assert sum(bool(row.skipped) for row in apart.rows) == 4
+    with pytest.raises(NovalayerError, match=r"3 rounds in a row.*round 4.*lost or expired"):
+        train(FedAvg(), blob_tasks(), tmp_path, 6, network=losing("012", [2, 3, 4]))
+
+    for fault in ({"drop_upload": 0.9}, {"availability": 0.1}):
+        rows = train(FedAvg(**fault), blob_tasks(), tmp_path, 25).rows
+        assert "1111" in "".join(str(int(bool(row.skipped))) for row in rows)
+
+
+def test_a_dead_worker_is_no_dropout():
+    died = Error(0, "ActorDiedError")
+    with pytest.raises(WorkerLostError, match="client 3"):
+        reason_for(died, client="3", simulated=True)
+    assert reason_for(died, client="3", simulated=False) == "ActorDiedError"

@@ -1,0 +1,90 @@
+import itertools
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from novalayer import FLAYER, Candidate, FedAvg, FedNova, SettingsError
+from strategies.faults import Faults
+from strategies.fednova import FedNovaSettings
+from strategies.selection import SELECTORS
+from tests.support.grid import lost, round_of
+from tests.support.toys import blob_tasks, same_bytes, train
+
+FIVE = blob_tasks((10, 10, 10, 10, 20))
+
+
+def test_each_message_is_lost_at_its_own_rate():
+    settings = FedNovaSettings.parse(
+        {"drop-broadcast": 0.1, "drop-upload": 0.2, "drop-second-upload": 0.5, "availability": 0.7}
+    )
+    rounds = [Faults(settings, number) for number in range(4000)]
+    shares = {k: n / 4000 for k, n in Counter(f.first_loss("a", False) for f in rounds).items()}
+    expected = {"broadcast": 0.1, "upload": 0.18, "second upload": 0.36, None: 0.36}
+    assert shares == pytest.approx(expected, abs=0.025)
+    assert np.mean([f.is_available("a") for f in rounds]) == pytest.approx(0.7, abs=0.025)
+
+
+def test_bursts_have_the_chains_share_and_length():
+    settings = FedNovaSettings.parse({"burst-start": 0.05, "burst-end": 0.2})
+    bad, losses = False, []
+    for number in range(8000):
+        bad = Faults(settings, number).link_is_bad("a", bad)
+        losses.append(Faults(settings, number).first_loss("a", bad) is not None)
+    bursts = [len(list(run)) for is_lost, run in itertools.groupby(losses) if is_lost]
+    assert np.mean(losses) == pytest.approx(0.05 / 0.25, abs=0.03)
+    assert np.mean(bursts) == pytest.approx(5, abs=0.6)
+
+
+def test_a_simulated_loss_equals_a_real_one_and_spares_the_scores(tmp_path):
+    faults = {"drop_broadcast": 0.2, "drop_upload": 0.2, "burst_start": 0.1}
+    simulated = train(FLAYER(**faults), FIVE, tmp_path, 6)
+    dropped = {(client, row.round) for row in simulated.rows for client in row.dropped}
+
+    def network(client, request, deliver):
+        return lost(request) if (client, round_of(request)) in dropped else deliver()
+
+    assert len(dropped) > 5
+    assert all(len(row.evaluated) == 5 for row in simulated.rows)
+    assert same_bytes(simulated.model, train(FLAYER(), FIVE, tmp_path, 6, network=network).model)
+    others = train(FedNova(**faults), FIVE, tmp_path, 6).rows
+    assert [row.dropped for row in others] == [row.dropped for row in simulated.rows]
+
+
+@pytest.mark.parametrize(
+    ("settings", "count"),
+    [({}, 5), ({"fraction": 0.5}, 3), ({"fraction": 0.01}, 1), ({"clients_per_round": 2}, 2)],
+)
+def test_how_many_train(settings, count, tmp_path):
+    rows = train(FedAvg(**settings), FIVE, tmp_path, 3).rows
+    assert [len(row.aggregated) for row in rows] == [count] * 3
+
+
+@pytest.mark.parametrize(("name", "share"), [("uniform", 0.5), ("size", 0.8)])
+def test_random_selection(name, share):
+    candidates = [
+        Candidate(id=id, samples=n, times_selected=0, last_loss=None)
+        for id, n in [("a", 4), ("b", 1)]
+    ]
+    rng = np.random.default_rng(0)
+    picks = [SELECTORS[name](1, candidates, 1, rng) == ["a"] for _ in range(2000)]
+    assert np.mean(picks) == pytest.approx(share, abs=0.04)
+
+
+def test_least_selected_takes_turns(tmp_path):
+    rows = train(FedAvg(selection="least-selected", clients_per_round=2), FIVE, tmp_path, 5).rows
+    assert Counter(c for row in rows for c in row.selected) == dict.fromkeys("01234", 2)
+
+
+def test_highest_loss_tries_everyone_and_then_follows_the_loss(tmp_path):
+    rows = train(FedAvg(selection="highest-loss", clients_per_round=1), FIVE, tmp_path, 9).rows
+    losses = {}
+    for row in rows:
+        [client] = row.selected
+        assert client not in losses if row.round <= 5 else client == max(losses, key=losses.get)
+        losses[client] = row.train_loss
+
+
+def test_a_selector_must_choose_among_the_candidates(tmp_path):
+    with pytest.raises(SettingsError, match="select chose 9"):
+        train(FedAvg(select=lambda *_: ["9"]), FIVE, tmp_path)

@@ -1,0 +1,78 @@
+import tomllib
+
+import pytest
+
+from novalayer import FedNova, SettingsError
+from strategies.settings.run import RunSettings, all_declarations, without_defaults
+from tests.support.processes import REPOSITORY
+
+
+def resolved(**given):
+    return RunSettings.resolve(given).flat()
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"rouns": 3}, "Unknown setting rouns. Did you mean rounds?"),
+        ({"algorithm": "fednowa"}, "Did you mean fednova?"),
+        ({"dataset": "fashion_mnist"}, "Did you mean fashion-mnist?"),
+        ({"selection": "unifrom"}, "Did you mean uniform?"),
+        ({"rounds": 0}, "rounds must be a whole number, at least 1; got 0."),
+        ({"rounds": 2.5}, "rounds must be a whole number"),
+        ({"rounds": True}, "rounds must be a whole number"),
+        ({"lr": "fast"}, "lr must be a number, above 0; got 'fast'."),
+        ({"lr": "nan"}, "lr must be a number"),
+        ({"fraction": 1.5}, "above 0 and at most 1"),
+        ({"algorithm": "fednova", "momentum": 1}, "at least 0 and below 1"),
+        ({"local-epochs": "5..2"}, "a range (2..5)"),
+        ({"local-epochs": "0"}, "a positive whole number"),
+        ({"local-steps": "a=1,a=2"}, "one number per client"),
+        ({"local-epochs": 1, "local-steps": 2}, "only one of local-epochs and local-steps"),
+        ({"fraction": 1, "clients-per-round": 2}, "only one of fraction and clients-per-round"),
+        ({"server-momentum": 0.9}, "it is a setting of fednova, and algorithm is flayer"),
+        ({"algorithm": "fedavg", "flayer-mask": "all"}, "flayer-mask would be ignored"),
+        ({"partition": "iid", "alpha": 1}, "alpha would be ignored"),
+        ({"lr-decay": 0.5}, "no lr-milestones"),
+        ({"lr-milestones": "a"}, "rounds such as 50,75"),
+        ({"sites": "../a"}, "sites must be names"),
+    ],
+    ids=str,
+)
+def test_bad_settings_get_their_cause(given, message):
+    with pytest.raises(SettingsError) as error:
+        RunSettings.resolve(given)
+    assert message in str(error.value)
+
+
+def test_strategies_check_their_arguments_alike():
+    with pytest.raises(ValueError, match="Did you mean server-momentum"):
+        FedNova(server_momentun=0.9)
+
+
+def test_the_papers_setting_is_the_default():
+    paper = {"alpha": 0.1, "batch-size": 10, "local-epochs": 1, "lr": 0.005, "flayer-gain": 20}
+    assert resolved(dataset="fashion-mnist").items() >= paper.items()
+    resnet = {"lr": 0.1, "flayer-gain": 1, "flayer-head-layers": 2}
+    assert resolved(model="resnet18").items() >= resnet.items()
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {},
+        {"algorithm": "fednova", "local_steps": {"0": 1}, "lr_milestones": [2, 4], "alpha": "0.5"},
+        {"partition": "classes", "clients_per_round": 2, "flayer_rates": "uniform"},
+        {"sites": ["a", "b"], "local_seconds": 1.5},
+    ],
+)
+def test_resolved_settings_resolve_to_themselves(given):
+    assert resolved(**resolved(**given)) == resolved(**given)
+
+
+def test_the_flower_app_lists_every_setting_with_its_default():
+    pyproject = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
+    config = pyproject["tool"]["flwr"]["app"]["config"]
+    assert (config.pop("out"), config.pop("resume")) == ("auto", "")
+    assert config == {name: found.default for name, found in all_declarations().items()}
+    assert without_defaults(config) == {}

@@ -1,0 +1,37 @@
+"""The built-in ServerApp and ClientApp, run against each other in this process."""
+
+import json
+
+from client_app.app import build_app
+from server_app.app import serve
+from tests.support.grid import LocalGrid
+
+
+def flower_config(settings):
+    return {name.replace("_", "-"): value for name, value in settings.items()}
+
+
+def run_job(out, nodes=4, *, network=None, **settings):
+    grid = LocalGrid(build_app(lambda: True), nodes, network)
+    config = flower_config({"out": str(out), "device": "cpu", **settings})
+    return serve(grid, config, finish=lambda directory: None)
+
+
+def resume_job(folder, nodes=4, *, network=None, **changes):
+    grid = LocalGrid(build_app(lambda: True), nodes, network, seed=1)
+    return serve(grid, flower_config({"resume": str(folder), **changes}), lambda directory: None)
+
+
+def rows_of(folder):
+    path = folder / "metrics.jsonl"
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def untimed_rows(folder):
+    return [row | {"seconds": None} for row in rows_of(folder)]
+
+
+def weights_files(folder):
+    """Return the bytes of the global model and of every personal one."""
+    paths = [folder / "model.safetensors", *folder.glob("clients/*/personal.safetensors")]
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}

@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from task.definition import Task
+from task.devices import choose_device
+from task.errors import DataError, RefusalError
+from task.features import cut_before
+from task.layout import Layout
+from task.learner import CPU, Learner
+from task.models import cnn, resnet18
+from task.plan import Plan
+from tests.support.toys import batch_norm_mlp, blobs, mlp
+
+
+def rng():
+    return np.random.default_rng(0)
+
+
+@given(samples=st.integers(1, 100), size=st.integers(2, 40))
+def test_batches_use_every_sample_and_none_is_alone(samples, size):
+    bounds = Plan(lr=1, batch_size=size).batch_bounds(samples)
+    assert [i for start, end in bounds for i in range(start, end)] == list(range(samples))
+    assert all(min(2, samples) <= end - start <= size + 1 for start, end in bounds)
+    assert len(Plan(lr=1, batch_size=size, drop_last=True).batch_bounds(samples)) == samples // size
+
+
+@pytest.mark.parametrize(("shape", "count"), [((1, 28, 28), 582_026), ((3, 32, 32), 878_538)])
+def test_the_cnn_has_the_papers_size_and_blocks(shape, count):
+    model = cnn(shape, 10)
+    assert sum(parameter.numel() for parameter in model.parameters()) == count
+    assert list(Layout.of(model).blocks()) == ["conv1", "conv2", "fc1", "fc"]
+
+
+def test_resnets_head_is_its_last_batch_norm_and_classifier():
+    layout = Layout.of(resnet18((1, 8, 8), 10))
+    assert layout.head(2) == ["layer4.1.bn2.weight", "layer4.1.bn2.bias", "fc.weight", "fc.bias"]
+    assert list(layout.blocks()) == ["conv1", "bn1", "layer1", "layer2", "layer3", "layer4", "fc"]
+
+
+class Untraceable(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, inputs):
+        return self.inner(inputs) if len(inputs) else inputs
+
+
+@pytest.mark.parametrize(("factory", "layers"), [(cnn, 1), (resnet18, 2)])
+def test_cached_features_fit_the_head_as_the_whole_model_would(factory, layers):
+    data = rng().normal(size=(24, 1, 8, 8)), np.arange(24) % 3
+
+    def fitted(build, is_cut):
+        learner = Learner(Task(lambda: build(factory((1, 8, 8), 3).double()), data), CPU, rng())
+        head, before = learner.layout.head(layers), learner.weights()
+        tensors = [learner.model.get_parameter(name) for name in head]
+        assert bool(cut_before(learner.model.eval(), tensors, torch.tensor(data[0]))) == is_cut
+        learner.fit_head(head, Plan(lr=0.1, batch_size=8, epochs=1), rng())
+        changed = {n: t for n, t in learner.weights().items() if not np.array_equal(t, before[n])}
+        assert {n.rpartition(".")[0] for n in changed} == set(learner.layout.layers[-layers:])
+        assert all(parameter.requires_grad for parameter in learner.model.parameters())
+        return np.hstack([tensor.ravel() for tensor in changed.values()])
+
+    np.testing.assert_allclose(fitted(lambda m: m, True), fitted(Untraceable, False), atol=1e-9)
+
+
+def test_training_leaves_the_global_generator_alone():
+    before = torch.get_rng_state()
+    learner = Learner(Task(batch_norm_mlp, blobs(20, 0)), CPU, rng())
+    learner.fit(Plan(lr=0.1, batch_size=5, epochs=1), rng())
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_a_task_checks_its_samples():
+    with pytest.raises(DataError, match="3 inputs but 2 targets"):
+        Task(mlp, (np.zeros((3, 4)), np.zeros(2)))
+
+
+@pytest.mark.parametrize(("name", "cause"), [("cuda:99", "not available"), ("gpu", "torch device")])
+def test_a_device_that_is_not_there_is_refused(name, cause):
+    with pytest.raises(RefusalError, match=cause):
+        choose_device(name)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="Needs a GPU.")
+def test_a_gpu_trains_as_the_cpu_does():
+    def trained(device):
+        learner = Learner(Task(mlp, blobs(40, 0)), choose_device(device), rng())
+        learner.fit_head(learner.layout.head(1), Plan(lr=0.1, batch_size=8, epochs=1), rng())
+        learner.fit(Plan(lr=0.1, batch_size=8, epochs=1, momentum=0.5, prox_mu=0.1), rng())
+        return learner.weights()["0.weight"]
+
+    np.testing.assert_allclose(trained("auto"), trained("cpu"), atol=1e-3)
