@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+COMPOSE := docker compose -f docker/compose.yaml
+
+.PHONY: install demo test test-slow test-kills lint docker-demo
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "novalayer needs Python 3.11 or newer. Try: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	@echo "Installing into $(VENV). PyTorch makes this take a few minutes."
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/novalayer run
+
+test: install
+	$(PYTEST) -m 'not slow'
+
+test-slow: install
+	$(PYTEST) -m slow
+
+test-kills: install
+	$(BIN)/python -m tests.support.kills
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docker-demo:
+	$(COMPOSE) up --build --detach && $(COMPOSE) logs --follow job; \
+	code=$$($(COMPOSE) ps --all --format '{{.ExitCode}}' job); \
+	$(COMPOSE) down; \
+	test "$$code" = 0 && ls docker/out/*/report.html

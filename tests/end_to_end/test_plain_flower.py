@@ -1,0 +1,62 @@
+"""`flwr run`, as someone who knows only Flower would type it."""
+
+import re
+import shlex
+import sys
+
+import pytest
+
+from novalayer.launch.processes import free_port, guarded
+from tests.support.jobs import rows_of
+from tests.support.processes import REPOSITORY, environment, run
+
+
+def flwr_run(tmp_path, *invocations):
+    """Run them in turn. The first starts a SuperLink, which stays up until the guardian ends it."""
+    script = " && ".join(
+        shlex.join(["flwr", "run", *map(str, words), "--stream"]) for words in invocations
+    )
+    ports = {
+        name: str(free_port())
+        for name in ("FLWR_LOCAL_CONTROL_API_PORT", "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT")
+    }
+    variables = environment(FLWR_HOME=str(tmp_path / "flwr"), **ports)
+    with (
+        (tmp_path / "log").open("wb") as log,
+        guarded(["sh", "-c", script], environment=variables, cwd=tmp_path, output=log) as flower,
+    ):
+        flower.wait(timeout=400)
+    return (tmp_path / "log").read_text()
+
+
+def test_the_repository_is_a_flower_app(tmp_path):
+    output = flwr_run(tmp_path, [REPOSITORY, "-c", "rounds=2"])
+    [folder] = (tmp_path / "runs").iterdir()
+    assert f"The run is in {folder}" in output
+    assert "2 on cpu" in output
+    assert rows_of(folder)[-1]["aggregated"] == ["0", "1"]
+    assert (folder / "report.html").exists()
+
+
+@pytest.mark.slow
+def test_a_federation_config_sets_the_number_of_clients(tmp_path):
+    settings = f'rounds=1 algorithm="fednova" momentum=0.5 out="{tmp_path}/run"'
+    federation = "num-supernodes=5 client-resources-num-cpus=1"
+    output = flwr_run(tmp_path, [REPOSITORY, "-c", settings, "--federation-config", federation])
+    assert [len(row["aggregated"]) for row in rows_of(tmp_path / "run")] == [5], output
+
+
+def test_both_strategies_start_inside_someone_elses_app(tmp_path):
+    output = flwr_run(tmp_path, [REPOSITORY / "examples/own_flower_app"])
+    reached = dict(re.findall(r"(\w+) reached ([\d.]+)", output))
+    assert reached.keys() == {"FedNova", "FLAYER"}, output
+    assert min(map(float, reached.values())) > 0.9
+
+
+@pytest.mark.parametrize("module", ["task", "strategies", "client_app"])
+def test_a_top_level_module_of_the_same_name_is_named(module, tmp_path):
+    (tmp_path / f"{module}.py").write_text("")
+    output = run(
+        sys.executable, "-c", "from novalayer import build_client_app", cwd=tmp_path, expect=1
+    )
+    assert f"{tmp_path / module}.py hides novalayer's own" in output

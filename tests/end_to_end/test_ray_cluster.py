@@ -1,0 +1,67 @@
+"""`--ray-address`, on a head and a second raylet."""
+
+import os
+import shutil
+import tempfile
+from contextlib import ExitStack
+
+import pytest
+
+from novalayer.launch.processes import free_port
+from tests.support.jobs import run_job, weights_files
+from tests.support.processes import Background, environment, flags, needs, run
+
+pytestmark = pytest.mark.slow
+
+JOB = {"clients": 6, "rounds": 4, "device": "cpu"}
+
+
+def test_two_raylets_give_the_same_weights_and_a_blind_one_is_named(tmp_path):
+    address, hidden = f"127.0.0.2:{free_port()}", tmp_path / "hidden"
+    hidden.mkdir()
+    with ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
+        variables = environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="1", RAY_TMPDIR=scratch)
+
+        def start_node(number, *options, wrapper=()):
+            node = Background(
+                tmp_path / f"ray-{number}.log",
+                *(*wrapper, "ray", "start", "--block", "--num-cpus=1", *options),
+                *(f"--node-ip-address=127.0.0.{number}", "--object-store-memory=200000000"),
+                *(f"--min-worker-port={number}1000", f"--max-worker-port={number}1999"),
+                env=variables,
+                cwd=scratch,
+            )
+            stack.enter_context(node).wait_for("Ray runtime started")
+            return node
+
+        def simulate(out):
+            options = flags(ray_address=address, out=out, **JOB)
+            return Background(tmp_path / "log", "novalayer", "run", *options, env=variables)
+
+        def has_trained(node):
+            workers = node.find("ray::ClientAppActor")
+            return any("libtorch" in part.path for w in workers for part in w.memory_maps())
+
+        head = start_node(
+            2, "--head", f"--port={address.split(':')[1]}", "--include-dashboard=false"
+        )
+        second = start_node(3, f"--address={address}")
+        with simulate(tmp_path / "run") as launcher:
+            launcher.wait_until(lambda: has_trained(head) and has_trained(second))
+            assert "2 nodes" in launcher.wait()
+        assert weights_files(tmp_path / "run") == weights_files(
+            run_job(tmp_path / "alone", 6, **JOB).path
+        )
+
+        needs(os.geteuid() == 0 and shutil.which("unshare"), "root, to hide a folder from a node")
+        hide = ("unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {hidden} && exec "$@"', "-")
+        start_node(4, f"--address={address}", wrapper=hide)
+        with simulate(hidden / "run") as launcher:
+            assert f"(127.0.0.4) cannot see {hidden}/run" in launcher.wait(expect=1)
+
+
+def test_an_address_without_a_cluster_fails_at_once(tmp_path):
+    options = flags(ray_address=f"127.0.0.1:{free_port()}", out=tmp_path / "run")
+    assert "No Ray cluster answers" in run("novalayer", "run", *options, expect=1)
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,113 @@
+"""`novalayer run`, through real `flwr run` and Ray."""
+
+import signal
+
+import pytest
+
+from server_app.run_directory import RunDirectory
+from tests.support.jobs import rows_of, run_job, weights_files
+from tests.support.processes import Background, alive, flags, novalayer, wait_until
+
+JOB = {"clients": 5, "rounds": 6, "fraction": 0.8, "local_steps": "2..9", "device": "cpu"}
+
+
+def launch(tmp_path, **settings):
+    options = flags(out=tmp_path / "run", **settings)
+    return Background(tmp_path / "log", "novalayer", "run", *options, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("algorithm", ["flayer", "fednova"])
+def test_workers_and_evaluation_do_not_change_the_weights(algorithm, tmp_path):
+    one, two = tmp_path / "one", tmp_path / "two"
+    output = novalayer("run", **JOB, algorithm=algorithm, workers=2, eval_every=1, out=two)
+    novalayer("run", two / "config.toml", workers=1, eval_every=5, out=one)
+
+    assert weights_files(one) == weights_files(two)
+    assert [row["round"] for row in rows_of(one) if row["evaluated"]] == [5, 6]
+    assert RunDirectory.open(one).config()["workers"] == 1
+    for expected in ("2 workers on cpu", "round 6/6", f"Report: {two}/report.html"):
+        assert expected in output
+    assert "\x1b" not in output
+    assert (two / "report.html").read_text().count("<svg") == 3
+
+
+def test_a_failed_run_exits_with_its_cause(tmp_path):
+    output = novalayer("run", **JOB, lr=1e9, out=tmp_path, expect=1)
+    assert "Error: Training diverged in round" in output
+    assert "learning rate is 1e+09" in output
+
+
+def test_ctrl_c_and_kill_9_of_the_launcher_leave_nothing_running(tmp_path):
+    # The folder's own task.py must not reach the workers.
+    (tmp_path / "task.py").write_text("raise SystemExit('the wrong task.py')")
+    with launch(tmp_path, **JOB | {"rounds": 9999}) as launcher:
+        launcher.wait_until(lambda: rows_of(tmp_path / "run"))
+        assert "Another process" in novalayer("resume", tmp_path / "run", expect=1)
+        tree = launcher.tree()
+        assert launcher.find("raylet")
+        launcher.process.send_signal(signal.SIGINT)
+        assert "novalayer resume" in launcher.wait(expect=130)
+        assert not alive(tree)
+
+    done = len(rows_of(tmp_path / "run"))
+    with Background(tmp_path / "log", "novalayer", "resume", tmp_path / "run") as launcher:
+        launcher.wait_until(lambda: len(rows_of(tmp_path / "run")) > done + 1)
+        tree = launcher.tree()
+        launcher.process.kill()
+        wait_until(lambda: not alive(tree), 30, lambda: str(alive(tree)))
+
+
+def kill_a_worker(launcher, folder):
+    done = len(rows_of(folder))
+    launcher.wait_until(lambda: len(rows_of(folder)) > done + 1)
+    launcher.find("ray::ClientAppActor")[0].kill()
+
+
+def test_a_dead_worker_restarts_the_run_and_changes_nothing(tmp_path):
+    job = JOB | {"rounds": 12}
+    with launch(tmp_path, **job, workers=2) as launcher:
+        kill_a_worker(launcher, tmp_path / "run")
+        assert "A Ray worker died" in launcher.wait()
+    assert not any(row["dropped"] for row in rows_of(tmp_path / "run"))
+    assert weights_files(tmp_path / "run") == weights_files(
+        run_job(tmp_path / "calm", 5, **job).path
+    )
+
+
+@pytest.mark.slow
+def test_workers_that_keep_dying_fail_the_run(tmp_path):
+    with launch(tmp_path, **JOB | {"rounds": 9999}) as launcher:
+        for restart in (1, 2):
+            kill_a_worker(launcher, tmp_path / "run")
+            launcher.wait_for(f"({restart} of 2)")
+        kill_a_worker(launcher, tmp_path / "run")
+        assert "2 restarts did not help" in launcher.wait(expect=1)
+
+
+@pytest.mark.slow
+def test_the_default_job_learns(tmp_path):
+    with launch(tmp_path) as launcher:
+        launcher.wait()
+    assert rows_of(tmp_path / "run")[-1]["personal_accuracy"] > 0.9
+    for algorithm in ("fednova", "fedavg"):
+        run_job(tmp_path / algorithm, 10, algorithm=algorithm)
+        assert rows_of(tmp_path / algorithm)[-1]["global_accuracy"] > 0.8
+
+
+@pytest.mark.slow
+def test_memory_levels_off_with_200_clients(tmp_path):
+    def memory_after(rounds):
+        launcher.wait_until(lambda: len(rows_of(tmp_path / "run")) >= rounds)
+        busy = launcher.find("flwr-simulation") + launcher.find("ray::ClientAppActor")
+        assert len(busy) == 3
+        return sum(process.memory_full_info().uss for process in busy)
+
+    with launch(
+        tmp_path, clients=200, clients_per_round=10, rounds=50, eval_every=0, workers=2
+    ) as launcher:
+        early, late = memory_after(15), memory_after(45)
+        tree = launcher.tree()
+        launcher.wait()
+    # Keeping each round's replies would add 190 MB.
+    assert late - early < 60 << 20
+    assert not alive(tree)
