@@ -1,20 +1,17 @@
 """Wraps a handler so that it ends in time, and so that its failures reveal no data."""
 
-import logging
 import signal
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from flwr.app import Error, Message, RecordDict
 
 from strategies.protocol import Failure
 from strategies.wire import BadMessageError
 from task.errors import DataError, RefusalError, SettingsError, StorageError
-
-_log = logging.getLogger("flwr.novalayer")
+from task.log import log
+from task.plugins import described
 
 
 class _OutOfTime(BaseException):
@@ -50,9 +47,10 @@ def answer(
         return Message(work(), reply_to=message)
     except (RefusalError, BadMessageError, SettingsError) as error:
         code, reason = Failure.REFUSED, str(error)
-        _log.warning("Refused the server's %s message: %s", message.metadata.message_type, reason)
+        log.warning("Refused the server's %s message: %s", message.metadata.message_type, reason)
     except Exception as error:
-        _log.exception("The %s handler failed.", message.metadata.message_type)
+        explained = isinstance(error, StorageError | DataError)
+        log.error("%s", error, exc_info=not explained)
         machine = isinstance(error, StorageError | MemoryError) or "OutOfMemory" in _kind(error)
         code = Failure.MACHINE if machine else Failure.RAISED
         reason = _in_full(error) if simulated else _without_details(error)
@@ -68,13 +66,12 @@ def _kind(error: Exception) -> str:
 def _in_full(error: Exception) -> str:
     if isinstance(error, StorageError | DataError):
         return str(error)
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{_kind(error)}: {error} ({Path(place.filename).name}, line {place.lineno})"
+    return described(error)
 
 
 def _without_details(error: Exception) -> str:
     if isinstance(error, StorageError):
         return "it cannot write to its state directory; the site's log has the cause"
     if isinstance(error, DataError):
-        return "it cannot read its data; the site's log has the cause"
+        return error.public or "it cannot read its data; the site's log has the cause"
     return f"it raised {_kind(error)}; the site's log has the cause"

@@ -98,11 +98,12 @@ class Visit:
         reply = self._report(None, self._scores())
         if self._instruction.final:
             shared, last_round = self._rule.model, self._stamp.round - 1
-            if self._personal is not None:
-                self._store.save_personal(self._personal, shared, last_round)
+            self._store.save_personal(self._personal or {}, shared, last_round)
             if not self._node.simulated:
                 self._store.save_global(shared, {"round": last_round, **self._node.model_info})
             self._store.prune(self._stamp.token, self._instruction.keep)
+            if self._node.tidy_up:
+                self._node.tidy_up()
         return reply
 
     def _scores(self) -> Scores | None:

@@ -10,9 +10,9 @@ from typing import Any
 
 from flwr.app import Context
 
-from task.client_data import NAME_PATTERN
 from task.definition import Task
 from task.errors import RefusalError
+from task.names import NAME_PATTERN
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +30,8 @@ class Node:
     """Given only where the counts may leave the node."""
     model_info: dict[str, Any] = field(default_factory=dict)
     """What a site stores beside the final model, in order to rebuild it."""
+    tidy_up: Callable[[], None] | None = None
+    """Called when the run has ended."""
 
 
 def in_ray_worker() -> bool:

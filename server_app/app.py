@@ -12,11 +12,11 @@ from server_app.events import Ending, Event, emit, recording
 from server_app.job import run_job
 from server_app.preparation import with_changes
 from server_app.run_directory import RunDirectory, default_path
-from strategies.engine import log
 from strategies.engine.failures import DivergedError, WorkerLostError
 from strategies.settings.run import RunSettings, without_defaults
 from strategies.settings.schema import AUTO
 from task.errors import NovalayerError
+from task.log import log
 
 Finisher = Callable[[RunDirectory], None]
 

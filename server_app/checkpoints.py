@@ -10,10 +10,10 @@ import numpy as np
 import safetensors.numpy
 
 from server_app.run_directory import RunDirectory
-from strategies.engine import log
 from strategies.settings.schema import Scalar
 from strategies.state import Ledger, Row, ServerState
 from task.errors import DamagedFileError
+from task.log import log
 from task.storage import (
     PARTIAL_SUFFIX,
     Tensors,

@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from server_app.run_directory import RunDirectory
-from strategies.engine import log
+from task.log import log
 
 _FILE = "events.jsonl"
 

@@ -1,5 +1,8 @@
 """Takes a run directory from its last checkpoint to its last round."""
 
+from collections.abc import Mapping
+from pathlib import Path
+
 from flwr.serverapp import Grid
 
 from server_app import simulated_data
@@ -12,24 +15,25 @@ from server_app.checkpoints import (
     show_unscored,
 )
 from server_app.events import Event, emit
+from server_app.initial_model import initial_model
 from server_app.preparation import (
     check_continues,
     first_checkpoint,
-    initial_model,
-    with_absolute_paths,
 )
 from server_app.run_directory import ClientFacts, RunDirectory, installed_versions
+from server_app.split_data import SplitData
 from server_app.survey import agree_on_data, probe_simulation
-from strategies.engine import log
 from strategies.engine.failures import RunError
 from strategies.engine.federation import Federation
 from strategies.protocol import Brief
 from strategies.registry import find_algorithm
-from strategies.settings.run import RunSettings
-from strategies.settings.schema import AUTO
+from strategies.settings.run import RunSettings, is_given
+from strategies.settings.schema import AUTO, Scalar
 from strategies.state import Row, id_order
 from strategies.wire import pack_header
 from task.errors import SettingsError
+from task.log import log
+from task.plugins import as_bundled
 from task.samples import DataSpec
 
 
@@ -39,10 +43,10 @@ def run_job(grid: Grid, directory: RunDirectory) -> None:
         checkpoint = load_checkpoint(directory)
         if checkpoint is None:
             model = initial_model(settings, spec)
-            checkpoint = first_checkpoint(directory.info().id, settings, model)
+            checkpoint = first_checkpoint(directory, settings, model)
             save_checkpoint(directory, checkpoint)
-        check_continues(checkpoint, settings)
-        checkpoint.settings = settings.flat()
+        check_continues(directory, checkpoint, settings)
+        checkpoint.settings = directory.portable(settings.flat())
         directory.write_config(checkpoint.settings)
         rewind_to(directory, checkpoint)
         if checkpoint.is_finished(settings.job.rounds):
@@ -58,26 +62,52 @@ def _settle(grid: Grid, directory: RunDirectory) -> tuple[RunSettings, DataSpec]
     values = directory.config()
     settings = RunSettings.resolve(values)
     if settings.split is None or settings.machine is None:
-        spec = directory.info().spec or agree_on_data(grid, settings.training)
+        model = settings.job.model if is_given(values, "model") else None
+        brief = _brief(directory, settings, None)
+        spec = directory.info().spec or agree_on_data(grid, settings, brief, model)
         directory.update_info(spec=spec)
         return RunSettings.resolve(values, spec), spec
 
     node = probe_simulation(grid, settings.training, settings.machine.device)
-    if values.get("clients", AUTO) != AUTO and settings.split.clients != node.federation_size:
+    if is_given(values, "clients") and settings.split.clients != node.federation_size:
         raise SettingsError(
             f"clients is {settings.split.clients}, but the federation has {node.federation_size} "
             f"nodes. Add --federation-config num-supernodes={settings.split.clients}."
         )
     values |= {"clients": node.federation_size, "device": node.device}
-    values = with_absolute_paths({"data-dir": settings.split.data_dir, **values})
-    settings = RunSettings.resolve(values)
-    if settings.split and not simulated_data.is_laid_out(directory):
-        data = simulated_data.SplitData.load(settings.split, settings.training.seed)
-        settings.check_clients(data.ids)
-        simulated_data.lay_out(directory, data)
     recorded = directory.info().spec
-    assert recorded is not None  # Laying out the data records it.
-    return RunSettings.resolve(values, recorded), recorded
+    if recorded and simulated_data.is_laid_out(directory):
+        return RunSettings.resolve(values, recorded), recorded
+    data = SplitData.load(values)
+    data.settings.check_clients(data.ids)
+    simulated_data.lay_out(directory, data)
+    return data.settings, data.spec
+
+
+def _brief(directory: RunDirectory, settings: RunSettings, spec: DataSpec | None) -> Brief:
+    machine = settings.machine
+    return Brief(
+        model=_for_clients(settings.job.model, settings),
+        spec=spec,
+        reading=settings.reading.options(),
+        seed=settings.training.seed,
+        test_fraction=settings.reading.test_fraction,
+        augment=settings.job.augment != "none",
+        threads=settings.job.threads,
+        export_facts=export_facts(directory.portable(settings.flat())),
+        run_directory=str(directory.path) if machine else None,
+        device=machine.device if machine else AUTO,
+    )
+
+
+def export_facts(config: Mapping[str, Scalar]) -> dict[str, Scalar]:
+    """Return the settings that an exported model carries with it."""
+    return {"model": config["model"], "lr": config["lr"], "batch_size": config["batch-size"]}
+
+
+def _for_clients(code: str, settings: RunSettings) -> str:
+    """Simulated clients read a code file in the run directory, and sites in the app bundle."""
+    return code if settings.machine else as_bundled(code)
 
 
 def _train(
@@ -90,20 +120,11 @@ def _train(
     job, machine, state = settings.job, settings.machine, checkpoint.state
     info = directory.update_info(attempts=directory.info().attempts + 1)
     _introduce(settings, spec, state.ledger.round, info.versions)
-    brief = Brief(
-        model=job.model,
-        spec=spec,
-        threads=job.threads,
-        run_directory=str(directory.path) if machine else None,
-        device=machine.device if machine else AUTO,
-    )
-    config, strategy = (
-        pack_header(brief),
-        find_algorithm(job.algorithm)(select=None, **settings.training.flat()),
-    )
+    config = pack_header(_brief(directory, settings, spec))
+    strategy = find_algorithm(job.algorithm)(select=None, **settings.training.flat())
     federation = Federation(
         grid,
-        job.algorithm,
+        _for_clients(job.algorithm, settings),
         settings.training,
         state,
         config,
@@ -132,7 +153,9 @@ def _introduce(settings: RunSettings, spec: DataSpec, done: int, versions: dict[
     job = settings.job
     span = f"rounds {done + 1} to {job.rounds}" if 0 < done < job.rounds else f"{job.rounds} rounds"
     data = f"{settings.split.dataset}" if settings.split else spec.name or "the sites' data"
-    log.info("%s with %s on %s, %s.", job.algorithm, job.model, data, span)
+    if spec.name is None:
+        log.info("%s", spec.sentence())
+    log.info("%s with %s on %s, %s.", Path(job.algorithm).name, Path(job.model).name, data, span)
     if settings.training.local_seconds:
         log.info("With local-seconds, the steps depend on the clock: this run is not repeatable.")
     now = installed_versions()

@@ -17,7 +17,9 @@ import tomli_w
 from pydantic import BaseModel, Field
 
 from strategies.protocol import CLIENTS_FOLDER, SAMPLES_FOLDER
+from strategies.settings.paths import CODE_SETTINGS, anchored
 from task.errors import DamagedFileError, NovalayerError, SettingsError
+from task.plugins import file_of, with_place
 from task.samples import DataSpec
 from task.storage import write_atomically, write_json, writing
 
@@ -64,7 +66,7 @@ class RunDirectory:
                 (directory.path / "logs").mkdir()  # Of two that race for the folder, one wins.
             except FileExistsError:
                 raise NovalayerError(f"Another run has just taken {directory.path}.") from None
-        directory.write_config(settings)
+        directory.write_config(directory._with_own_code(anchored(settings)))
         directory.write_info(RunInfo(versions=installed_versions()))
         return directory
 
@@ -105,10 +107,30 @@ class RunDirectory:
         return self.path / "logs"
 
     def config(self) -> dict[str, Any]:
-        return read_settings_file(self.path / "config.toml")
+        return anchored(read_settings_file(self.path / "config.toml"), self.path)
 
     def write_config(self, settings: Mapping[str, object]) -> None:
-        write_atomically(self.path / "config.toml", tomli_w.dumps(settings).encode())
+        write_atomically(self.path / "config.toml", tomli_w.dumps(self.portable(settings)).encode())
+
+    def portable(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Name the copied code relative to this directory, so that it can be moved."""
+        inside = f"{self.path}/"
+        return {
+            n: str(v).removeprefix(inside) if n in CODE_SETTINGS else v for n, v in settings.items()
+        }
+
+    def code_files(self) -> list[Path]:
+        config = self.config()
+        return [file for name in CODE_SETTINGS if (file := file_of(config.get(name, "")))]
+
+    def _with_own_code(self, settings: dict[str, object]) -> dict[str, object]:
+        """Copy the user's code files in, so that later edits to them cannot change this run."""
+        for name in CODE_SETTINGS:
+            reference = str(settings.get(name, ""))
+            if (file := file_of(reference)) and file.is_file():
+                write_atomically(self.path / "code" / f"{name}.py", file.read_bytes())
+                settings[name] = with_place(reference, f"code/{name}.py")
+        return settings
 
     def info(self) -> RunInfo:
         path = self.path / "run.json"
@@ -182,7 +204,7 @@ def refuse_if_used(path: Path) -> None:
 
 
 def default_path(algorithm: str) -> Path:
-    stem = f"{algorithm}-{datetime.now():%Y%m%d-%H%M%S}"
+    stem = f"{algorithm.rpartition(':')[2].lower()}-{datetime.now():%Y%m%d-%H%M%S}"
     path = Path("runs", stem)
     return path.with_name(f"{stem}-{secrets.token_hex(2)}") if path.exists() else path
 

@@ -1,17 +1,17 @@
 """What the server asks the nodes before it can build a model."""
 
-from collections import Counter
 from contextlib import closing
 
 from flwr.app import RecordDict
 from flwr.serverapp import Grid
 
 from strategies.engine.canvass import Canvass
-from strategies.engine.failures import RunError
 from strategies.protocol import DESCRIBE, Brief, Description
+from strategies.settings.run import RunSettings
 from strategies.settings.schema import split_list
 from strategies.settings.training import TrainingSettings
 from strategies.wire import CONFIG, BadMessageError, pack_header
+from task.agreement import Summary, agree
 from task.errors import SettingsError
 from task.samples import DataSpec
 
@@ -38,26 +38,20 @@ def probe_simulation(grid: Grid, settings: TrainingSettings, device: str) -> Des
     return answers[0]
 
 
-def agree_on_data(grid: Grid, settings: TrainingSettings) -> DataSpec:
-    """Return the description of the data that the expected sites share."""
-    sites, specs = split_list(settings.sites), dict[str, DataSpec]()
+def agree_on_data(grid: Grid, settings: RunSettings, brief: Brief, model: str | None) -> DataSpec:
+    """Return the encoding that fits the data of all the expected sites."""
+    sites, summaries = split_list(settings.training.sites), dict[str, Summary]()
 
     def admit(_node: int, answer: Description) -> None:
-        if answer.spec is None:
+        if answer.summary is None:
             raise BadMessageError("the run lists sites, but this federation is a simulation")
-        specs[answer.name] = answer.spec
+        summaries[answer.name] = answer.summary
 
-    question = RecordDict({CONFIG: pack_header(Brief(device="cpu"))})
-    canvass = Canvass(
-        grid, DESCRIBE, question, Description, admit=admit, timeout=settings.join_timeout
-    )
+    question, timeout = RecordDict({CONFIG: pack_header(brief)}), settings.training.join_timeout
+    canvass = Canvass(grid, DESCRIBE, question, Description, admit=admit, timeout=timeout)
     with closing(canvass):
         canvass.wait_for(
-            lambda: ", ".join(s for s in sites if s not in specs) or None, required=sites
+            lambda: ", ".join(s for s in sites if s not in summaries) or None, required=sites
         )
-    [(commonest, _)] = Counter(specs[site] for site in sites).most_common(1)
-    misfits = {site: why for site in sites if (why := commonest.difference(specs[site]))}
-    if misfits:
-        lines = (f"The data of {site} does not fit: {why}." for site, why in misfits.items())
-        raise RunError("\n".join(lines))
-    return commonest
+    expected = {site: summaries[site] for site in sites}
+    return agree(expected, model=model, image_size=settings.reading.image_size)

@@ -9,7 +9,6 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from strategies.algorithm import Aggregator, ClientRule
-from strategies.engine import log
 from strategies.engine.federation import Federation
 from strategies.engine.round import Round
 from strategies.engine.scoring import Scoring
@@ -20,6 +19,7 @@ from strategies.settings.training import TrainingSettings
 from strategies.state import Row, ServerState
 from strategies.wire import pack_model, unpack_model
 from task.errors import SettingsError
+from task.log import log
 
 _TRAIN_METRICS = ("train_loss", "bytes_up", "bytes_down")
 _EVALUATE_METRICS = ("global_accuracy", "personal_accuracy", "global_loss", "personal_loss")
@@ -55,6 +55,15 @@ class FederatedStrategy(Strategy):
         self._final = False
         self._running = False
 
+    @classmethod
+    def reference(cls) -> str:
+        """Return the name by which clients find this algorithm's side of the work."""
+        shared = {"settings_type", "rule_type", "two_uploads"}
+        owner = next(base for base in cls.__mro__ if shared & vars(base).keys())
+        if owner.__module__.partition(".")[0] == __package__:
+            return cls.name
+        return f"{owner.__module__}:{owner.__qualname__}"
+
     def start(
         self,
         grid: Grid,
@@ -85,7 +94,7 @@ class FederatedStrategy(Strategy):
                 result.evaluate_metrics_serverapp[number] = metrics
 
         evaluate_centrally()
-        federation = Federation(grid, self.name, settings, state, config)
+        federation = Federation(grid, self.reference(), settings, state, config)
         for rows in self.run(federation, num_rounds, config, evaluate_config):
             if (trained := state.ledger.pending) is not None:
                 result.arrays = pack_model(state.model)
@@ -147,7 +156,7 @@ class FederatedStrategy(Strategy):
         model = unpack_model(arrays)
         if server_round == 1 and not self._running:  # Someone else's loop drives the hooks.
             self._federation = Federation(
-                grid, self.name, self.settings, ServerState(model), config
+                grid, self.reference(), self.settings, ServerState(model), config
             )
         federation, state = self._federation, self._federation.state
         state.model, self._scoring = model, self._scoring_if_due()

@@ -47,7 +47,10 @@ class FlayerSettings(TrainingSettings):
         "per-block", "Whether each block gets its own rate."
     )
     flayer_gain: float = setting(
-        1.0, "Scales the middle blocks' rates.", auto="20 for cnn (2 on digits), else 1.", gt=0
+        1.0,
+        "Scales the middle blocks' rates.",
+        auto="20 for cnn (2 on digits and on your own images), else 1.",
+        gt=0,
     )
     flayer_mask: Literal["kernels", "all", "none"] = setting(
         "kernels", "What is masked: kernels and vectors, every tensor but the head's, or nothing."

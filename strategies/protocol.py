@@ -7,8 +7,10 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from strategies.algorithm import Details
 from strategies.settings.schema import Scalar
+from task.agreement import Summary
 from task.client_data import Name
 from task.samples import DataSpec
+from task.sources.base import ReadOptions
 
 PROTOCOL = 1
 
@@ -82,7 +84,13 @@ class Brief(Header):
 
     model: str = ""
     spec: DataSpec | None = None
+    reading: ReadOptions = ReadOptions()
+    seed: int = 0
+    test_fraction: float = 0.0
+    augment: bool = False
     threads: int = 1
+    export_facts: dict[str, Scalar] = {}
+    """What a site stores beside the final model, for `export`."""
     run_directory: str | None = None
     """Only for simulated clients, as is `device`. A site decides these for itself."""
     device: str = "auto"
@@ -98,7 +106,7 @@ class Identity(Header):
 class Description(Identity):
     """A node's answer before the model is known."""
 
-    spec: DataSpec | None = None
+    summary: Summary | None = None
     device: Text | None = None
 
 

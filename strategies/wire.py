@@ -20,7 +20,7 @@ HEADER, MODEL, CONFIG, VALUES, MASKS = "novalayer", "arrays", "config", "values"
 
 HeaderT = TypeVar("HeaderT", bound=Header)
 
-_MAX_HEADER_CHARACTERS = 1 << 20
+_MAX_HEADER_CHARACTERS = 1 << 23
 _MAX_NPY_HEADER_BYTES = 1024
 
 

@@ -9,10 +9,10 @@ import safetensors.numpy
 from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
 
 from task.errors import DataError
+from task.names import NAME_PATTERN
 from task.samples import DataSpec
 from task.storage import Tensor, checksum, write_atomically
 
-NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
 Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
 """A client id, site name or token. These become file names, so they cannot hold a path."""
 
@@ -34,6 +34,12 @@ class ClientData:
     manifest: Manifest
     train: tuple[Tensor, Tensor]
     test: tuple[Tensor, Tensor]
+
+    @classmethod
+    def of_rows(
+        cls, manifest: Manifest, inputs: Tensor, labels: Tensor, train: Tensor, test: Tensor
+    ) -> "ClientData":
+        return cls(manifest, (inputs[train], labels[train]), (inputs[test], labels[test]))
 
     def label_counts(self) -> list[int]:
         """Count the training samples of each class."""

@@ -39,6 +39,7 @@ class Task:
         loss: Maps `(outputs, targets)` to the batch's mean loss.
         score: Maps `(outputs, targets)` to one value in [0, 1] per sample, whose mean is
             reported as accuracy. `None` reports the loss alone.
+        augment: Changes each batch of training inputs, with torch's generator for its randomness.
     """
 
     model: Callable[[], torch.nn.Module]
@@ -47,6 +48,7 @@ class Task:
     _: KW_ONLY
     loss: Measure = cross_entropy
     score: Measure | None = top1_correct
+    augment: Callable[[torch.Tensor], torch.Tensor] | None = None
 
     def __post_init__(self) -> None:
         for name, samples in (("train", self.train), ("test", self.test)):

@@ -15,6 +15,11 @@ class SettingsError(NovalayerError, ValueError):
 class DataError(NovalayerError):
     """Data is missing or unusable. The text may quote a file, so it never leaves a site."""
 
+    def __init__(self, message: str, *, public: str = "") -> None:
+        """`public` is what the server may be told instead."""
+        super().__init__(message)
+        self.public = public
+
 
 class StorageError(NovalayerError):
     """A file could not be written."""

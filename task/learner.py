@@ -52,7 +52,16 @@ class Learner:
         self.task = task
         self.device = device
         with seeded_torch(rng):
-            self.model = task.model().to(device)
+            model: object = task.model()
+        if not isinstance(model, nn.Module):
+            raise RefusalError(
+                f"the model factory returned {type(model).__name__}, not an nn.Module"
+            )
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            raise RefusalError(
+                "the model has lazy layers: give them their sizes, or call it once in the factory"
+            )
+        self.model = model.to(device)
         self.layout = Layout.of(self.model)
         if not any(parameter.requires_grad for parameter in self.model.parameters()):
             raise RefusalError("the model has no parameter that can be trained")
@@ -71,11 +80,12 @@ class Learner:
     def fit(self, plan: Plan, rng: np.random.Generator, rates: RatePolicy | None = None) -> Fit:
         """Train every parameter that is not frozen."""
         self.model.train()
+        augment = self.task.augment
         inputs, targets = self._train
         trained = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
         with seeded_torch(rng, self.device), self._allowing_lone_samples(plan):
             return sgd.train(
-                self.model,
+                (lambda batch: self.model(augment(batch))) if augment else self.model,
                 trained,
                 [inputs],
                 targets,
@@ -119,6 +129,15 @@ class Learner:
                     hits += float(self.task.score(outputs, targets).sum())
         accuracy = None if self.task.score is None else hits / self.test_samples
         return Score(loss=loss / self.test_samples, accuracy=accuracy)
+
+    @torch.no_grad()
+    def outputs(self, inputs: Tensor) -> Tensor:
+        self.model.eval()
+        starts = range(0, len(inputs), _FORWARD_BATCH)
+        batches = [self.model(self._on_device(inputs[i : i + _FORWARD_BATCH])) for i in starts]
+        if not isinstance(batches[0], torch.Tensor):
+            raise RefusalError(f"the model returns {type(batches[0]).__name__}, not one tensor")
+        return torch.cat(batches).cpu().numpy()
 
     @cached_property
     def _train(self) -> list[torch.Tensor]:

@@ -1,12 +1,19 @@
 """The built-in models. Each is a `factory(input_shape, num_classes)`."""
 
+import math
+from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
+from typing import cast
 
 import torch
 from torch import nn
 from torch.nn import functional
 
 from task.errors import SettingsError, nearest
+from task.plugins import is_reference, load_reference
+from task.samples import DataSpec
+from task.tokens import VOCABULARY
 
 ModelFactory = Callable[[tuple[int, ...], int], nn.Module]
 
@@ -50,14 +57,73 @@ def resnet18(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
     return model
 
 
-MODELS: dict[str, ModelFactory] = {"cnn": cnn, "resnet18": resnet18}
+def vgg11(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
+    """VGG-11 without BatchNorm, with a classifier of 512 units as is usual for CIFAR."""
+    channels, height, width = _image_shape("vgg11", input_shape, smallest=32)
+    model = nn.Sequential()
+    for number, size in enumerate((64, 128, 256, 256, 512, 512, 512, 512), start=1):
+        convolution = nn.Conv2d(channels, size, kernel_size=3, padding=1)
+        nn.init.kaiming_normal_(convolution.weight, mode="fan_out", nonlinearity="relu")
+        nn.init.zeros_(cast(torch.Tensor, convolution.bias))
+        model.add_module(f"conv{number}", convolution)
+        if number in (1, 2, 4, 6, 8):
+            model.add_module(f"pool{number}", nn.MaxPool2d(2))
+        model.add_module(f"relu{number}", nn.ReLU())
+        channels = size
+    model.add_module("flatten", nn.Flatten())
+    for number, inputs in enumerate((512 * (height // 32) * (width // 32), 512), start=1):
+        model.add_module(f"dropout{number}", nn.Dropout())
+        model.add_module(f"fc{number}", nn.Linear(inputs, 512))
+        model.add_module(f"fc{number}_relu", nn.ReLU())
+    model.add_module("fc", nn.Linear(512, num_classes))
+    return _channels_last(model)
+
+
+def mlp(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
+    return nn.Sequential(
+        OrderedDict(
+            flatten=nn.Flatten(),
+            fc1=nn.Linear(math.prod(input_shape), 128),
+            relu1=nn.ReLU(),
+            fc2=nn.Linear(128, 64),
+            relu2=nn.ReLU(),
+            fc=nn.Linear(64, num_classes),
+        )
+    )
+
+
+def fasttext(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
+    """The mean of the real tokens' embeddings, and two linear layers."""
+    # Sparse gradients let a step touch only the rows of its own words.
+    embedding = nn.EmbeddingBag(VOCABULARY, 32, mode="mean", padding_idx=0, sparse=True)
+    return nn.Sequential(
+        OrderedDict(embedding=embedding, fc1=nn.Linear(32, 32), fc=nn.Linear(32, num_classes))
+    )
+
+
+MODELS: dict[str, ModelFactory] = {
+    factory.__name__: factory for factory in (cnn, resnet18, vgg11, mlp, fasttext)
+}
 
 
 def find_model(name: str) -> ModelFactory:
+    """Return a built-in factory, or the user's own `module:factory` or `file.py:factory`."""
+    if is_reference(name):
+        return cast(ModelFactory, load_reference(name))
     if name not in MODELS:
-        known = ", ".join(MODELS)
-        raise SettingsError(f"model must be one of {known}; got {name!r}.{nearest(name, MODELS)}")
+        raise SettingsError(
+            f"model must be one of {', '.join(MODELS)}, or file.py:factory; got {name!r}."
+            + nearest(name, MODELS)
+        )
     return MODELS[name]
+
+
+def model_for(name: str, spec: DataSpec) -> Callable[[], nn.Module]:
+    """Return what builds the model called `name` for this data."""
+    factory = find_model(name)
+    if name in MODELS and (name == "fasttext") != (spec.kind == "tokens"):
+        raise SettingsError(f"model {name} cannot take {spec.kind}. Leave model at auto.")
+    return partial(factory, spec.input_shape, len(spec.classes))
 
 
 def _image_shape(model: str, shape: tuple[int, ...], smallest: int) -> tuple[int, ...]:

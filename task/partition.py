@@ -131,3 +131,26 @@ def _deal(
 def _hold_out(rows: Tensor, fraction: float) -> tuple[Tensor, Tensor]:
     held_out = min(max(round(len(rows) * fraction), 1), len(rows) - 1) if fraction else 0
     return rows[held_out:], rows[:held_out]
+
+
+def own_split(
+    is_test: Tensor | None, rows: Tensor, client: str, seed: int, fraction: float
+) -> tuple[Tensor, Tensor]:
+    """Divide the `rows` of a client that brings its own data, as they come or else by lot."""
+    if is_test is not None:
+        return rows[~is_test[rows]], rows[is_test[rows]]
+    return _hold_out(derive_rng(seed, "hold-out", 0, client).permutation(rows), fraction)
+
+
+def deal_test_set(train_labels: list[Tensor], test_labels: Tensor, seed: int) -> list[Tensor]:
+    """Share a central test set out, each class in proportion to the clients' training samples.
+
+    Together the clients then score every test sample once, and each scores data like its own.
+    """
+    classes, sizes = np.unique(test_labels, return_counts=True)
+    top = int(classes.max()) + 1
+    held = np.array([np.bincount(labels, minlength=top)[classes] for labels in train_labels])
+    held[:, held.sum(axis=0) == 0] = 1
+    edges = held.cumsum(axis=0) * sizes // held.sum(axis=0)
+    counts = np.diff(edges, axis=0, prepend=0)
+    return _deal(test_labels, classes, counts, derive_rng(seed, "test set"))

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from novalayer import __version__
-from novalayer.cli import deploy, runs, split
+from novalayer.cli import deploy, models, runs, split
 from novalayer.cli.options import with_settings
 from novalayer.launch.display import showing_log
 from server_app.preparation import CHANGEABLE
@@ -23,6 +23,9 @@ app = typer.Typer(
 app.command(cls=with_settings(all_declarations().keys() - {"sites"}))(runs.run)
 app.command(cls=with_settings(CHANGEABLE))(runs.resume)
 app.command()(runs.report)
+app.command()(models.export)
+app.command()(models.predict)
+app.command()(models.adapt)
 app.command()(runs.reset)
 app.command(cls=with_settings(split.SETTINGS))(split.partition)
 app.add_typer(deploy.app, name="deploy")

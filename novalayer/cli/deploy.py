@@ -77,6 +77,10 @@ def site(
         Path | None, typer.Option(metavar="DIR", help="Where its models and state are kept.")
     ] = None,
     device: Annotated[str | None, typer.Option(help="auto, or a torch device.")] = None,
+    label_column: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Its label's column, if that is not the run's."),
+    ] = None,
     share_label_counts: Annotated[
         bool, typer.Option("--share-label-counts", help="Tell the server how many of each class.")
     ] = False,
@@ -92,6 +96,7 @@ def site(
         "data": data and str(data.expanduser().resolve()),
         "state_dir": state_dir and str(state_dir.expanduser().resolve()),
         "device": device,
+        "label_column": label_column,
         "share_label_counts": share_label_counts,
     }
     config = kit.config.model_copy(update={name: value for name, value in flags.items() if value})

@@ -1,5 +1,6 @@
 """Turns the declared settings into flags, and merges them with a settings file."""
 
+import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,10 +13,12 @@ from novalayer.launch.display import say
 from server_app.run_directory import read_settings_file
 from strategies.registry import ALGORITHMS
 from strategies.settings.job import SplitSettings
+from strategies.settings.paths import anchored
 from strategies.settings.run import algorithms_using, all_declarations
 from strategies.settings.schema import AUTO, Declaration, flat_name
 from strategies.settings.training import TrainingSettings
 from task.errors import SettingsError, nearest
+from task.plugins import is_reference
 
 ConfigArgument = Annotated[
     Path | None,
@@ -39,13 +42,20 @@ def with_settings(names: Collection[str]) -> type[TyperCommand]:
 
         def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
             try:
-                return super().parse_args(ctx, args)
+                return super().parse_args(ctx, list(args))
             except click.NoSuchOption as error:
                 name = error.option_name.lstrip("-")
-                known = [
-                    opt.lstrip("-") for param in self.params for opt in param.opts if opt[0] == "-"
-                ]
-                raise SettingsError(f"Unknown setting {name}.{nearest(name, known)}") from None
+            if not any(is_reference(arg) or arg.endswith(".toml") for arg in args):
+                known = [o.lstrip("-") for param in self.params for o in param.opts if o[0] == "-"]
+                raise SettingsError(f"Unknown setting {name}.{nearest(name, known)}")
+            # A user's own algorithm may declare it. Resolving the settings refuses it otherwise.
+            unknown = Declaration(name, AUTO, allowed="", help="", choices=(), is_text=True)
+            if not re.fullmatch(r"\w[\w-]*", name) or any(
+                f"--{name}" in p.opts for p in self.params
+            ):
+                raise SettingsError(f"Unknown option -{name}.")
+            self.params.append(_flag(unknown, hidden=True))
+            return self.parse_args(ctx, args)
 
     return Command
 
@@ -60,6 +70,7 @@ def gather(context: click.Context, config: Path | None) -> dict[str, object]:
     if config is None:
         return flags
     from_file = {flat_name(name): value for name, value in read_settings_file(config).items()}
+    from_file = anchored(from_file, config.parent)
     for group in TrainingSettings.alternatives:
         if not flags.keys().isdisjoint(group):
             from_file = {name: value for name, value in from_file.items() if name not in group}

@@ -13,8 +13,8 @@ from novalayer.deploy.submit import resume_on_sites
 from novalayer.launch.display import say
 from novalayer.launch.runs import resume_simulation, start_simulation
 from server_app.run_directory import RunDirectory
-from task.client_data import NAME_PATTERN
 from task.errors import NovalayerError, SettingsError
+from task.names import NAME_PATTERN
 
 RunArgument = Annotated[Path, typer.Argument(metavar="DIR", help="A run directory.")]
 RayOption = Annotated[

@@ -12,12 +12,11 @@ from rich.text import Text
 from novalayer.cli.options import ConfigArgument, flag_values, gather
 from novalayer.launch.display import say
 from server_app.run_directory import refuse_if_used
-from server_app.simulated_data import SplitData
-from strategies.settings.job import SplitSettings
-from strategies.settings.run import RunSettings
+from server_app.split_data import SplitData
+from strategies.settings.job import ReadingSettings, SplitSettings
 from task.errors import SettingsError
 
-SETTINGS = (*SplitSettings.declarations(), "seed")
+SETTINGS = (*SplitSettings.declarations(), *ReadingSettings.declarations(), "model", "seed")
 
 _MOST_ROWS, _MOST_CLASSES = 50, 4
 
@@ -33,15 +32,13 @@ def partition(
     if idle := sorted(flag_values(context).keys() - set(SETTINGS)):
         raise SettingsError(f"{idle[0]} would be ignored: it has no bearing on the split.")
     given = {name: value for name, value in gather(context, config).items() if name != "out"}
-    settings = RunSettings.resolve(given | {"sites": ""})
-    assert settings.split is not None
     if out:
         refuse_if_used(out)
-    data = SplitData.load(settings.split, settings.training.seed)
+    data = SplitData.load(given | {"sites": ""})
 
     table, classes = (
         Table("Client", "Train", "Held out", "Largest classes", box=None),
-        data.dataset.spec.classes,
+        data.spec.classes,
     )
     for client, share in data.clients():
         if out:
@@ -51,6 +48,7 @@ def partition(
             largest = [i for i in np.argsort(-counts, kind="stable")[:_MOST_CLASSES] if counts[i]]
             mix = ", ".join(f"{classes[i]} ({counts[i] / counts.sum():.0%})" for i in largest)
             table.add_row(client, str(counts.sum()), str(len(share.test[1])), Text(mix))
+    say(data.spec.sentence())
     Console().print(table)
     if len(data.ids) > _MOST_ROWS:
         say(f"... and {len(data.ids) - _MOST_ROWS} more clients.")

@@ -13,8 +13,9 @@ from novalayer.deploy.certificates import make_node_key, make_server_credentials
 from novalayer.launch.control import Control
 from server_app.run_directory import read_settings_file, refuse_if_used
 from strategies.settings.schema import flat_name
-from task.client_data import NAME_PATTERN, Name
+from task.client_data import Name
 from task.errors import NovalayerError, SettingsError
+from task.names import NAME_PATTERN
 from task.storage import write_atomically
 
 FLEET_PORT, CONTROL_PORT = 9092, 8000
@@ -58,6 +59,7 @@ class SiteConfig(_Config):
     state_dir: str = "state"
     device: str = "auto"
     share_label_counts: bool = False
+    label_column: str = ""
 
 
 ConfigT = TypeVar("ConfigT", bound=_Config)

@@ -1,7 +1,10 @@
 """Runs the SuperLink, and keeps its list of node keys in step with the server's folder."""
 
+import re
 import shutil
 import socket
+import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,7 +12,7 @@ from novalayer.deploy.kit import CA_CERTIFICATE, ServerKit
 from novalayer.launch.control import Control
 from novalayer.launch.display import say
 from novalayer.launch.environment import flower_environment
-from novalayer.launch.processes import guarded
+from novalayer.launch.processes import guarded, log_lines
 from task.errors import NovalayerError, SettingsError, nearest
 from task.storage import write_atomically
 
@@ -45,9 +48,11 @@ def serve(kit: ServerKit, listen: str) -> None:
         superlink_command(kit, listen),
         environment=flower_environment(control.home),
         cwd=control.home,
-        output=None,
+        output=subprocess.PIPE,
         grace=_GRACE_SECONDS,
     ) as superlink:
+        echo = threading.Thread(target=_echo, args=(superlink,), daemon=True)
+        echo.start()
         control.wait_until_up(superlink)
         # The SuperLink keeps its state in memory, so it learns the keys anew at each start.
         with ThreadPoolExecutor(8) as pool:
@@ -55,7 +60,7 @@ def serve(kit: ServerKit, listen: str) -> None:
         write_atomically(_nodes(kit) / ".ready", b"")
         protection = "WITHOUT encryption or keys" if kit.config.insecure else "with TLS and keys"
         say(f"Ready: sites can connect to {kit.config.address}, {protection}.")
-        superlink.wait()
+        echo.join()
     raise NovalayerError("The SuperLink has stopped.")
 
 
@@ -108,6 +113,12 @@ def active_runs(kit: ServerKit) -> dict[str, str]:
     return {
         run["run-id"]: run["status"] for run in runs if not run["status"].startswith("finished")
     }
+
+
+def _echo(superlink: subprocess.Popen[bytes]) -> None:
+    for line in log_lines(superlink):
+        if not re.search(r"\[Fleet\.(Push|Pull|Get)|ControlServicer", line):  # Routine.
+            print(line, end="", flush=True)
 
 
 def _register(kit: ServerKit, site: str) -> None:

@@ -4,8 +4,6 @@ import socket
 import ssl
 import subprocess
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import tomli_w
@@ -13,9 +11,11 @@ import tomli_w
 from novalayer.deploy.kit import CA_CERTIFICATE, SITE_KEY, SiteKit
 from novalayer.launch.display import say
 from novalayer.launch.environment import flower_environment
-from novalayer.launch.processes import free_port, guarded
-from task.client_data import ClientData
+from novalayer.launch.processes import free_port, guarded, log_lines
+from task.client_data import MANIFEST, ClientData
 from task.errors import NovalayerError, RefusalError, SettingsError
+from task.names import column_key
+from task.sources.base import ReadOptions
 from task.storage import write_atomically
 
 _GRACE_SECONDS = 5
@@ -23,33 +23,18 @@ _RETRY_SECONDS = 2
 _CONNECTED = "SuperNode ID:"
 
 
-@dataclass(frozen=True)
-class _Refusal:
-    flower_says: str
-    advice: str
-    patience: float
-    """How long this refusal can be a passing one, in seconds."""
-
-
-_REFUSALS = (
-    _Refusal(
-        "No SuperNode found",
-        "The server does not know this site's key: it was revoked, or belongs to another "
-        "federation. Ask the server's operator for a new folder from `novalayer deploy add-site`.",
-        patience=30,  # A server that has just started is still registering its keys.
-    ),
-    _Refusal(
-        "could not be activated",
-        "The server counts this site as connected already. It notices a killed site after about a "
-        "minute. If this lasts, another process is using this site's key.",
-        patience=120,
-    ),
-    _Refusal(
-        "Invalid timestamp",
-        "The server refuses this site because their clocks differ. Synchronise both.",
-        patience=0,
-    ),
+# Flower gives one answer both to a key that it does not know and to one that it holds online.
+_NOT_ACTIVATED = "Failed to activate SuperNode"
+_UNKNOWN_KEY = (
+    "The server does not know this site's key: it was revoked, or is from another federation. Ask "
+    "the server's operator for a new folder from `novalayer deploy add-site`. (The server also "
+    "refuses a key that another process is connected with.)"
 )
+_STILL_ONLINE = (
+    "The server still counts this site as connected, and needs a minute to notice that it was not."
+)
+# A server that has just started is still registering its keys.
+_KEY_PATIENCE_SECONDS, _ONLINE_PATIENCE_SECONDS = 30, 120
 
 
 def supernode_command(kit: SiteKit, local_port: int) -> list[str]:
@@ -69,22 +54,29 @@ def supernode_command(kit: SiteKit, local_port: int) -> list[str]:
 def run_site(kit: SiteKit, local_port: int | None = None) -> None:
     """Run until interrupted, or until the server's refusal proves lasting."""
     _prepare(kit)
-    refused_since: dict[_Refusal, float] = {}
+    refused_at = None
     while True:
         _wait_for_server(kit)
-        output = "".join(_run_supernode(kit, local_port or free_port()))
-        refusal = next((r for r in _REFUSALS if r.flower_says in output), None)
-        if _CONNECTED in output:
-            refused_since.clear()
+        output = _run_supernode(kit, local_port or free_port())
+        if output is None:
+            refused_at = None
             say("The connection to the server has ended. Connecting again.", warning=True)
-        elif refusal is None:
+        elif "Invalid timestamp" in output:
+            raise NovalayerError("This site's clock and the server's differ. Synchronise both.")
+        elif _NOT_ACTIVATED not in output:
             raise NovalayerError(f"The SuperNode did not start:\n{output.strip()}")
         else:
-            if refusal not in refused_since and refusal.patience:
-                say(f"{refusal.advice} Trying for {refusal.patience:g} s more.", warning=True)
-            since = refused_since.setdefault(refusal, time.monotonic())
-            if time.monotonic() - since >= refusal.patience:
-                raise NovalayerError(refusal.advice)
+            was_killed = _online_marker(kit).exists()
+            patience = _ONLINE_PATIENCE_SECONDS if was_killed else _KEY_PATIENCE_SECONDS
+            if refused_at is None:
+                refused_at = time.monotonic()
+                say(
+                    f"{_STILL_ONLINE if was_killed else _UNKNOWN_KEY} Trying for {patience} s.",
+                    warning=True,
+                )
+            if time.monotonic() - refused_at > patience:
+                _online_marker(kit).unlink(missing_ok=True)
+                raise NovalayerError(_UNKNOWN_KEY)
         time.sleep(_RETRY_SECONDS)
 
 
@@ -92,7 +84,7 @@ def _prepare(kit: SiteKit) -> None:
     """Find faults in the data and the device now, while the operator is watching."""
     config = kit.config
     data_path, state_dir = _resolve(kit, config.data), _resolve(kit, config.state_dir)
-    data = ClientData.load(data_path)
+    holdings = _describe_data(data_path, config.name, config.label_column)
     if config.device not in ("auto", "cpu"):
         from task.devices import choose_device
 
@@ -108,14 +100,26 @@ def _prepare(kit: SiteKit) -> None:
         "data": str(data_path),
         "state-dir": str(state_dir),
         "device": config.device,
+        "label-column": config.label_column,
         "share-label-counts": config.share_label_counts,
     }
     write_atomically(_node_config_path(kit), tomli_w.dumps(node_config).encode())
-    say(
-        f"Site {config.name} is client {data.manifest.client or config.name}, with "
-        f"{len(data.train[1])} training and {len(data.test[1])} held-out samples. "
-        f"It keeps its state in {state_dir}."
-    )
+    say(f"Site {config.name} {holdings}. It keeps its state in {state_dir}.")
+
+
+def _describe_data(path: Path, name: str, label_column: str) -> str:
+    from task.sources.own import read_one
+
+    if (path / MANIFEST).exists():
+        data = ClientData.load(path)
+        sizes = f"{len(data.train[1])} training and {len(data.test[1])} held-out samples"
+        return f"is client {data.manifest.client or name}, with {sizes}"
+    if not path.exists():
+        raise NovalayerError(f"There is no {path}. Give this site's data with --data PATH.")
+    if not (label_column or (path.is_dir() and not any(path.glob("*.*")))):
+        return f"reads {path} when a run starts"  # Only the run knows the label's column.
+    samples = read_one(str(path), ReadOptions(label_column=column_key(label_column) or None))
+    return f"has {len(samples.labels.codes)} samples of {len(samples.labels.names)} classes"
 
 
 def _wait_for_server(kit: SiteKit) -> None:
@@ -149,24 +153,34 @@ def _trust(kit: SiteKit) -> ssl.SSLContext:
     return context
 
 
-def _run_supernode(kit: SiteKit, local_port: int) -> Iterator[str]:
-    """Yield what the SuperNode prints up to its connecting, and pass on the rest."""
-    home, connected = _node_config_path(kit).parent, False
+def _run_supernode(kit: SiteKit, local_port: int) -> str | None:
+    """Run it until it ends. If it never connected, return what it printed."""
+    home, before, connected = _node_config_path(kit).parent, "", False
+    # Each message waits for this poll, which Flower makes once a second.
+    environment = {"FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.25"} | flower_environment(home)
     with guarded(
         supernode_command(kit, local_port),
-        environment=flower_environment(home),
+        environment=environment,
         cwd=home,
         output=subprocess.PIPE,
         grace=_GRACE_SECONDS,
     ) as supernode:
-        for raw in supernode.stdout or ():
-            line = raw.decode(errors="replace")
+        for line in log_lines(supernode):
             if connected:
                 print(line, end="", flush=True)
-                continue
-            if connected := _CONNECTED in line:
+                if "terminated gracefully" in line:  # It signed off, or the server dropped its key.
+                    _online_marker(kit).unlink(missing_ok=True)
+            elif connected := _CONNECTED in line:
+                _online_marker(kit).touch()
                 say(f"Connected to {kit.config.address}. Waiting for a run.")
-            yield line
+            else:
+                before += line
+    return None if connected else before
+
+
+def _online_marker(kit: SiteKit) -> Path:
+    """Exists if the server may think that this site is still connected."""
+    return _node_config_path(kit).with_name("online")
 
 
 def _resolve(kit: SiteKit, path: str) -> Path:

@@ -12,13 +12,12 @@ from novalayer.launch.follow import follow
 from novalayer.launch.runs import reopen, reporting, show_if_finished
 from server_app.events import EventReader
 from server_app.run_directory import RunDirectory, default_path
-from strategies.settings.run import SIMULATION_ONLY, RunSettings
+from strategies.settings.run import SIMULATION_ONLY, RunSettings, is_given
 from strategies.settings.schema import split_list
 from task.errors import SettingsError, nearest
 
 
 def submit(kit: ServerKit, given: Mapping[str, object], out: Path | None) -> RunDirectory:
-    from task.models import find_model
 
     if theirs := [name for name in SIMULATION_ONLY if name in given]:
         say(f"Each site has its own data and device, so these do not apply: {', '.join(theirs)}.")
@@ -26,7 +25,10 @@ def submit(kit: ServerKit, given: Mapping[str, object], out: Path | None) -> Run
     if not values.get("sites"):
         values["sites"] = ",".join(kit.config.sites)
     settings = _checked(kit, values)
-    find_model(settings.job.model)
+    if is_given(values, "model"):
+        from task.models import find_model  # It imports torch.
+
+        find_model(settings.job.model)
     control = running_control(kit)
     directory = RunDirectory.create(out or default_path(settings.job.algorithm), values)
     say(f"Writing the run to {directory.path}")

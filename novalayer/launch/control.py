@@ -19,6 +19,7 @@ from novalayer import __version__
 from novalayer.launch.environment import flower_environment
 from server_app.run_directory import RunDirectory
 from task.errors import NovalayerError
+from task.plugins import bundled_module
 from task.storage import write_atomically
 
 _COMMAND_SECONDS = 120
@@ -76,13 +77,15 @@ class Control:
             },
             "config": {"resume": str(directory.path)},
         }
-        # The bundle holds no code: every machine runs the novalayer that it has installed.
+        # The bundle holds only the user's code: each machine runs the novalayer that it has.
         project = {"name": "novalayer", "version": __version__, "dependencies": []}
         options = " ".join(f"{name}={value}" for name, value in federation.items())
         with tempfile.TemporaryDirectory() as folder:
             bundle = Path(folder, "novalayer-run")
             pyproject = tomli_w.dumps({"project": project, "tool": {"flwr": {"app": app}}})
             write_atomically(bundle / "pyproject.toml", pyproject.encode(), durable=False)
+            for file in directory.code_files():
+                write_atomically(bundle / f"{bundled_module(file)}.py", file.read_bytes())
             extra = ["--federation-config", options] if options else []
             return str(self.flwr("run", str(bundle), *extra)["run-id"])
 

@@ -10,30 +10,29 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from server_app.events import Event
-from strategies.engine import log
+from task.log import log
 
 
-def say(text: str, *, warning: bool = False) -> None:
-    console = Console(stderr=warning, highlight=False, soft_wrap=True, emoji=False)
+def say(text: str, *, warning: bool = False, on_stderr: bool = False) -> None:
+    console = Console(stderr=warning or on_stderr, highlight=False, soft_wrap=True, emoji=False)
     prefix = "Warning: " if warning else ""
     console.print(prefix + text, style="yellow" if warning else None, markup=False)
 
 
 @contextmanager
-def showing_log() -> Iterator[None]:
+def showing_log(*, on_stderr: bool = False) -> Iterator[None]:
     """Print our own log as plain sentences, not in Flower's format."""
 
     class Printer(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            say(record.getMessage(), warning=record.levelno >= logging.WARNING)
+            say(record.getMessage(), warning=record.levelno >= logging.WARNING, on_stderr=on_stderr)
 
-    printer, log.propagate = Printer(logging.INFO), False
-    log.addHandler(printer)
+    before = log.handlers, log.propagate
+    log.handlers, log.propagate = [Printer(logging.INFO)], False
     try:
         yield
     finally:
-        log.removeHandler(printer)
-        log.propagate = True
+        log.handlers, log.propagate = before
 
 
 class Display:

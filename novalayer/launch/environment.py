@@ -15,7 +15,6 @@ QUIET = {
 }
 
 _TUNING = {
-    "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.2",
     # Gradients are allocated anew on every step. This keeps glibc from returning them to the
     # kernel each time.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),

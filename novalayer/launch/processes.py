@@ -1,5 +1,6 @@
 """Child processes that cannot outlive this one."""
 
+import re
 import socket
 import subprocess
 import sys
@@ -15,7 +16,7 @@ def guarded(
     *,
     environment: Mapping[str, str],
     cwd: Path,
-    output: IO[bytes] | int | None,
+    output: IO[bytes] | int,
     grace: float = 0.0,
     delete_after: Path | None = None,
 ) -> Iterator[subprocess.Popen[bytes]]:
@@ -27,7 +28,7 @@ def guarded(
         cwd=cwd,
         stdin=subprocess.PIPE,
         stdout=output,
-        stderr=None if output is None else subprocess.STDOUT,
+        stderr=subprocess.STDOUT,
         start_new_session=True,
     )
     assert guardian.stdin is not None
@@ -43,3 +44,11 @@ def free_port() -> int:
         probe.bind(("127.0.0.1", 0))
         port: int = probe.getsockname()[1]
     return port
+
+
+def log_lines(process: subprocess.Popen[bytes]) -> Iterator[str]:
+    """Yield a Flower process's piped output, without colours, blank lines and its HTTP log."""
+    for raw in process.stdout or ():
+        line = re.sub(r"\x1b\[\d+m", "", raw.decode(errors="replace"))
+        if not re.search(r"uvicorn\.access|^INFO ?:\s*$", line):
+            yield line

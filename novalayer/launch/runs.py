@@ -16,15 +16,15 @@ from server_app.checkpoints import (
     save_checkpoint,
     save_model,
 )
+from server_app.initial_model import initial_model
 from server_app.preparation import (
     check_continues,
     first_checkpoint,
-    initial_model,
-    with_absolute_paths,
     with_changes,
 )
 from server_app.run_directory import RunDirectory, default_path, refuse_if_used
-from server_app.simulated_data import SplitData
+from server_app.simulated_data import check_unchanged
+from server_app.split_data import SplitData
 from strategies.engine.failures import DivergedError, RunError
 from strategies.settings.run import RunSettings
 from task.errors import DamagedFileError, NovalayerError, SettingsError
@@ -37,18 +37,16 @@ class _Simulation:
     def __init__(
         self, given: Mapping[str, object], ray_address: str | None, model: Tensors | None = None
     ) -> None:
-        provisional = RunSettings.resolve(given)
-        split, machine = provisional.split, provisional.machine
-        if split is None or machine is None:
+        machine = RunSettings.resolve(given).machine
+        if machine is None:
             raise SettingsError("sites are for `novalayer deploy submit`; `run` is a simulation.")
         if ray_address:
             check_reachable(ray_address)
-        self._values = with_absolute_paths({"data-dir": split.data_dir, **given})
         self._ray_address, self._device = ray_address, machine.device
-        self._data = SplitData.load(split, provisional.training.seed)
-        self.settings = RunSettings.resolve(self._values, self._data.dataset.spec)
+        self._data = SplitData.load(given)
+        self.settings = self._data.settings
         self.settings.check_clients(self._data.ids)
-        self.model = model or initial_model(self.settings, self._data.dataset.spec)
+        self.model = model or initial_model(self.settings, self._data.spec)
         self._resources: Resources | None = None
         if not ray_address:
             self._resources = local_resources(
@@ -59,18 +57,19 @@ class _Simulation:
                 model_bytes=sum(tensor.nbytes for tensor in self.model.values()),
             )
 
+    def check_data(self, directory: RunDirectory) -> None:
+        check_unchanged(directory, self._data)
+
     def run(self, directory: RunDirectory) -> None:
         threads, address = self.settings.job.threads, self._ray_address
         resources = self._resources or cluster_resources(
             address or "", directory.path, self._device, threads
         )
         machine = {"device": resources.device, "workers": resources.workers}
-        settings = RunSettings.resolve(self._values | machine, self._data.dataset.spec)
+        settings = RunSettings.resolve(directory.config() | machine, self._data.spec)
         with directory.locked("server"):
             if load_checkpoint(directory) is None:
-                save_checkpoint(
-                    directory, first_checkpoint(directory.info().id, settings, self.model)
-                )
+                save_checkpoint(directory, first_checkpoint(directory, settings, self.model))
             directory.write_config(settings.flat())
         with reporting(directory):
             simulate(directory, self._data, resources, threads=threads, ray_address=address)
@@ -84,7 +83,7 @@ def start_simulation(
     if ray_address and given.get("workers", "auto") != "auto":
         say("workers is ignored: Flower uses the whole Ray cluster.", warning=True)
     simulation = _Simulation(given, ray_address)
-    directory = RunDirectory.create(out, with_absolute_paths(simulation.settings.flat()))
+    directory = RunDirectory.create(out, simulation.settings.flat())
     say(f"Writing the run to {directory.path}")
     with directory.locked("launcher"):
         simulation.run(directory)
@@ -97,9 +96,12 @@ def resume_simulation(
     with directory.locked("launcher"):
         values, checkpoint = reopen(directory, changes)
         if not show_if_finished(directory, values, checkpoint):
-            _Simulation(values, ray_address, checkpoint.state.model if checkpoint else None).run(
-                directory
+            simulation = _Simulation(
+                values, ray_address, checkpoint.state.model if checkpoint else None
             )
+            simulation.check_data(directory)
+            directory.write_config(simulation.settings.flat())
+            simulation.run(directory)
 
 
 def reopen(
@@ -122,7 +124,7 @@ def reopen(
     with directory.locked("server"):
         checkpoint = load_checkpoint(directory, verify_client_states if settings.split else None)
         if checkpoint:
-            check_continues(checkpoint, settings)
+            check_continues(directory, checkpoint, settings)
     return values, checkpoint
 
 
@@ -143,9 +145,9 @@ def show_if_finished(
 
 
 @contextmanager
-def reporting(directory: RunDirectory, resume_flags: str = "") -> Iterator[None]:
+def reporting(directory: RunDirectory) -> Iterator[None]:
     """Say how the run in the block ended. One that stopped early gets a report of what it has."""
-    hint = f"`novalayer resume {directory.path}{resume_flags}` continues from the last checkpoint."
+    hint = f"`novalayer resume {directory.path}` continues from the last checkpoint."
     try:
         yield
     except KeyboardInterrupt:

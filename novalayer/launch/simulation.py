@@ -12,7 +12,7 @@ from novalayer.launch.resources import Resources
 from server_app import simulated_data
 from server_app.events import EventReader
 from server_app.run_directory import RunDirectory
-from server_app.simulated_data import SplitData
+from server_app.split_data import SplitData
 from strategies.engine.failures import RunError
 from task.storage import writing
 

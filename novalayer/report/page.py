@@ -12,7 +12,11 @@ from task.storage import write_atomically
 
 
 def write_report(directory: RunDirectory) -> None:
-    rows, info, settings = directory.rows(), directory.info(), directory.config()
+    rows, info, settings = (
+        directory.rows(),
+        directory.info(),
+        directory.portable(directory.config()),
+    )
     scored = next((row for row in reversed(rows) if row["evaluated"]), None)
     dropped = Counter(reason for row in rows for reason in row["dropped"].values())
     template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(

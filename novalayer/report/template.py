@@ -18,11 +18,17 @@ svg { width: 100%; height: auto; }
 .pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(20rem, 1fr)); gap: 0 2rem; }
 .settings { columns: 17rem; font: 13px/1.7 ui-monospace, monospace; overflow-wrap: anywhere; }
 td { padding: .1rem 1rem .1rem 0; vertical-align: top; }
+.scroll { max-height: 28rem; overflow: auto; }
+.figures { width: 100%; border-collapse: collapse; font-variant-numeric: tabular-nums; }
+.figures td, .figures th { text-align: right; padding: .15rem .8rem; }
+.figures tr > :first-child { text-align: left; }
+.figures tr:nth-child(even) { background: #f3f5f7; }
+.figures th { position: sticky; top: 0; background: #fff; }
 </style>
 </head>
 <body>
-<h1>{{ settings.get("algorithm", "flayer") }} on
-{{ settings.get("dataset", "the sites' data") }}</h1>
+<h1>{{ settings.get("algorithm", "flayer").rpartition(":")[2] }} on
+{{ settings.get("dataset", "the sites' data").rpartition("/")[2] }}</h1>
 <p>{{ name }}: {{ info.clients | length }} clients, {{ rows | length }} of
 {{ settings.get("rounds", "?") }} rounds{% if skipped %}, {{ skipped }} of them skipped{% endif %}.
 {% if rows | length != settings.get("rounds") %}<b>This run is not finished.</b>{% endif %}
@@ -51,6 +57,17 @@ td { padding: .1rem 1rem .1rem 0; vertical-align: top; }
 {% if info.samples_moved %}{{ info.samples_moved }} samples were moved to the smallest clients,
 because no Dirichlet draw gave them enough.{% endif %}</p>{{ figures.labels | safe }}
 {% else %}<p>No client has shared its label counts.</p>{% endif %}
+
+{% if scored %}<h2>Clients</h2>
+<p>After round {{ scored.round }}, on each client's own held-out samples.</p>
+<div class="scroll"><table class="figures">
+<tr><th>Client</th><th>Training samples</th><th>Held out</th><th>Global accuracy</th>
+<th>Personal accuracy</th></tr>
+{% for client in scored.evaluated %}{% set own = scored.clients[client] %}<tr><td>{{ client }}</td>
+<td>{{ info.clients[client].samples }}</td><td>{{ own.test_samples }}</td>
+{% for value in (own.global_accuracy, own.personal_accuracy) %}
+<td>{{ "" if value is none else "%.2f%%" | format(100 * value) }}</td>{% endfor %}</tr>
+{% endfor %}</table></div>{% endif %}
 
 {% if dropped %}<h2>Dropped clients</h2>
 <table>{% for reason, count in dropped %}<tr><td>{{ count }}&times;</td><td>{{ reason }}</td></tr>

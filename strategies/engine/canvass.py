@@ -8,11 +8,11 @@ from typing import Generic, TypeVar
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
-from strategies.engine import log
 from strategies.engine.failures import RunError, is_loss, reason_for
 from strategies.engine.inbox import Inbox
 from strategies.protocol import Identity, plain_text
 from strategies.wire import BadMessageError, unpack_header
+from task.log import log
 
 AnswerT = TypeVar("AnswerT", bound=Identity)
 

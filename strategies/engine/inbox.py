@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from flwr.app import Error, Message
 from flwr.serverapp import Grid
 
-from strategies.engine import log
 from strategies.engine.failures import REPLY_LOST
+from task.log import log
 
 
 class Inbox:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from flwr.app import RecordDict
 from flwr.serverapp import Grid
 
-from strategies.engine import log
 from strategies.engine.canvass import Canvass
 from strategies.protocol import JOIN, Profile
 from strategies.settings.schema import split_list
@@ -14,6 +13,7 @@ from strategies.settings.training import TrainingSettings
 from strategies.state import ClientRecord, ServerState, id_order
 from strategies.wire import BadMessageError, signature
 from task.errors import SettingsError
+from task.log import log
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 
-from strategies.engine import log
 from strategies.engine.failures import RunError
 from strategies.settings.training import TrainingSettings
 from strategies.state import Ledger, Row
+from task.log import log
 
 
 class Watchdog:

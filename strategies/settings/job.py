@@ -5,7 +5,13 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator
 
-from strategies.settings.schema import Section, setting
+from strategies.settings.schema import Section, setting, split_list
+from task.errors import SettingsError
+from task.names import column_key
+from task.sources.base import ReadOptions
+from task.sources.named import DATASETS
+
+_COLUMN, _COLUMNS = "a column's name", "column names such as age,zip"
 
 
 def _device_name(text: str) -> str:
@@ -15,41 +21,115 @@ def _device_name(text: str) -> str:
 
 
 class JobSettings(Section):
-    algorithm: str = setting("flayer", "The algorithm.", form="fednova, flayer or fedavg")
-    model: str = setting("cnn", "The model.", auto="cnn.", form="cnn or resnet18")
+    algorithm: str = setting(
+        "flayer", "The algorithm.", form="fednova, flayer, fedavg, module:Class or file.py:Class"
+    )
+    model: str = setting(
+        "cnn",
+        "The model.",
+        auto="cnn for images, fasttext for text, else mlp.",
+        form="cnn, resnet18, vgg11, mlp, fasttext, module:factory or file.py:factory",
+    )
+    init_weights: str = setting(
+        "", "Starting weights, instead of random ones.", form="a .safetensors file"
+    )
+    augment: Literal["none", "crop-flip"] = setting(
+        "none", "Random changes to training images.", auto="crop-flip for vgg11 on cifar10."
+    )
     rounds: int = setting(20, "How many rounds to train.", auto="by data set.", ge=1)
     threads: int = setting(1, "Torch threads per client. The weights depend on it.", ge=1, le=256)
+
+
+class ReadingSettings(Section):
+    """How data is read, in a simulation and at every site alike."""
+
+    label_column: str = setting(
+        "",
+        "The column with the label. Without it, one called label, class or target.",
+        form=_COLUMN,
+    )
+    ignore_columns: str = setting("", "Columns to leave out.", form=_COLUMNS)
+    numeric_columns: str = setting(
+        "", "Columns to read as numbers, whatever they look like.", form=_COLUMNS
+    )
+    categorical_columns: str = setting("", "Columns to read as categories.", form=_COLUMNS)
+    text_columns: str = setting("", "Columns to read as text.", form=_COLUMNS)
+    decimal: Literal["detect", "point", "comma"] = setting("detect", "A table's decimal mark.")
+    image_size: int | None = setting(
+        None,
+        "Images are resized to a square with this side.",
+        auto="their commonest size, up to 64 pixels a side.",
+        ge=4,
+        le=4096,
+    )
+    test_fraction: float = setting(
+        0.25, "The share that a client holds out, unless it has test samples.", ge=0, lt=1
+    )
+
+    def options(self, client_column: str = "") -> ReadOptions:
+        listed = {
+            "numeric": self.numeric_columns,
+            "categorical": self.categorical_columns,
+            "text": self.text_columns,
+        }
+        kinds = [
+            (column_key(name), kind) for kind, names in listed.items() for name in split_list(names)
+        ]
+        if len(dict(kinds)) < len(set(kinds)):
+            raise SettingsError("A column can be only one of numeric, categorical and text.")
+        return ReadOptions.model_validate(
+            {
+                "label_column": column_key(self.label_column) or None,
+                "client_column": column_key(client_column) or None,
+                "ignore_columns": tuple(map(column_key, split_list(self.ignore_columns))),
+                "kinds": dict(kinds),
+                "decimal": None if self.decimal == "detect" else self.decimal,
+            }
+        )
 
 
 class SplitSettings(Section):
     """How one data set becomes the data of many clients. Sites bring their own instead."""
 
-    dataset: str = setting("digits", "The data set.", form="digits, mnist or fashion-mnist")
+    dataset: str = setting("digits", "The data.", form=f"{', '.join(DATASETS)}, a path or hf:NAME")
     data_dir: str = setting(
         "~/.cache/novalayer", "Where a named data set's files are, or go.", form="a folder"
     )
+    max_samples: int | None = setting(None, "Use a random subset of this size.", auto="all.", ge=2)
     clients: int = setting(
         20,
         "How many clients share the data.",
         auto="by data set; under plain `flwr run`, the federation's size.",
         ge=1,
     )
-    partition: Literal["dirichlet", "iid", "classes"] = setting(
-        "dirichlet", "How samples are dealt to clients."
+    partition: Literal["dirichlet", "iid", "classes", "natural"] = setting(
+        "dirichlet",
+        "How samples are dealt to clients.",
+        auto="natural where the data names its clients, else dirichlet.",
     )
     alpha: float = setting(
         0.1, "The Dirichlet concentration: smaller is more skewed.", gt=0, le=1e6
     )
     classes_per_client: int = setting(2, "How many classes each client holds.", ge=1)
-    test_fraction: float = setting(0.25, "The share that each client holds out.", ge=0, lt=1)
+    client_column: str = setting("", "The column that names each row's client.", form=_COLUMN)
+    test_set: Literal["clients", "central"] = setting(
+        "clients",
+        "Score on what each client holds out of the pooled data, or on the data's own test set.",
+        auto="central for your own data with a test part and for vgg11 on cifar10.",
+    )
 
     def unused(self) -> dict[str, str]:
-        owners = {"alpha": "dirichlet", "classes-per-client": "classes"}
-        return {
+        owners = {"alpha": "dirichlet", "classes-per-client": "classes", "client-column": "natural"}
+        unused = {
             name: f"it belongs to partition {owner}, and partition is {self.partition}"
             for name, owner in owners.items()
             if owner != self.partition
         }
+        if self.partition == "natural":
+            unused |= dict.fromkeys(("test-set", "max-samples"), "partition is natural")
+        if self.dataset not in DATASETS:
+            unused["data-dir"] = "dataset is not one of the named data sets"
+        return unused
 
 
 class MachineSettings(Section):

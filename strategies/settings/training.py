@@ -9,8 +9,8 @@ from pydantic import AfterValidator, BeforeValidator
 
 from strategies.settings.schema import Section, setting, split_list
 from strategies.settings.work import WORK_FORM, Work, checked_work, parse_work
-from task.client_data import NAME_PATTERN
 from task.errors import SettingsError
+from task.names import NAME_PATTERN
 from task.plan import Plan
 from task.seeds import derive_rng
 
@@ -45,15 +45,23 @@ class TrainingSettings(Section):
     seed: int = setting(0, "The source of all randomness.", ge=0, lt=2**63)
     lr: float = setting(0.01, "The local learning rate.", auto="by data set and model.", gt=0)
     lr_milestones: Annotated[str, AfterValidator(_rounds_list)] = setting(
-        "", "Rounds from which the rate is multiplied by lr-decay.", form="rounds such as 50,75"
+        "",
+        "Rounds from which the rate is multiplied by lr-decay.",
+        auto="50,75 for vgg11 on cifar10, else none.",
+        form="rounds such as 50,75",
     )
     lr_decay: float = setting(0.1, "The factor at each of lr-milestones.", gt=0, le=1)
-    weight_decay: float = setting(0.0, "The L2 penalty that is added to each gradient.", ge=0)
-    batch_size: int = setting(10, "Samples per step.", auto="by model.", ge=1)
+    weight_decay: float = setting(
+        0.0,
+        "The L2 penalty that is added to each gradient.",
+        auto="0.0001 for vgg11, else 0.",
+        ge=0,
+    )
+    batch_size: int = setting(10, "Samples per step.", auto="32 for vgg11, else 10.", ge=1)
     local_epochs: LocalWork = setting(
         None,
         "Passes over a client's data per round.",
-        auto="1, unless steps or seconds are given.",
+        auto="1 (2 for vgg11 on cifar10), unless steps or seconds are given.",
         form=WORK_FORM,
     )
     local_steps: LocalWork = setting(None, "Steps per round, instead of epochs.", form=WORK_FORM)

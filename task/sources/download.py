@@ -4,6 +4,7 @@ import hashlib
 import http.client
 import io
 import urllib.request
+from collections.abc import Sequence
 from pathlib import Path
 
 from rich.console import Console
@@ -33,3 +34,18 @@ def download(url: str, md5: str, target: Path) -> None:
     if hashlib.md5(content.getbuffer(), usedforsecurity=False).hexdigest() != md5:
         raise DataError(f"The download from {url} does not have the published checksum.")
     write_atomically(target, content.getvalue())
+
+
+def fetch(name: str, files: Sequence[tuple[str, str]], data_dir: Path) -> list[Path]:
+    """Download each (url, md5) that is not there yet."""
+    targets = [data_dir / name / url.rpartition("/")[2] for url, _ in files]
+    for (url, md5), target in zip(files, targets, strict=True):
+        try:
+            if not target.exists():
+                download(url, md5, target)
+        except DataError as error:
+            wanted = ", ".join(target.name for target in targets)
+            raise DataError(
+                f"{error}\nTo work offline, put {wanted} in {target.parent}."
+            ) from error
+    return targets

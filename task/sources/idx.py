@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from task.errors import DataError
-from task.samples import Dataset, DataSpec
-from task.sources.download import download
+from task.samples import DataSpec
+from task.sources.base import Prepared
+from task.sources.download import fetch
 from task.storage import Tensor
 
 FILES = (
@@ -29,9 +30,10 @@ class IdxSource:
     md5s: tuple[str, ...]
     classes: tuple[str, ...]
 
-    def load(self, data_dir: Path) -> Dataset:
+    def load(self, data_dir: Path) -> Prepared:
         """Read the training and the test files as one data set, downloading what is missing."""
-        paths = self._find(data_dir) or self._download(data_dir / self.name)
+        files = [(f"{self.url}{name}.gz", md5) for name, md5 in zip(FILES, self.md5s, strict=True)]
+        paths = self._find(data_dir) or fetch(self.name, files, data_dir)
         images, labels = [], []
         for image_path, label_path in (paths[:2], paths[2:]):
             images.append(_read_idx(image_path, dimensions=3))
@@ -44,7 +46,7 @@ class IdxSource:
         spec = DataSpec(
             name=self.name, input_shape=inputs.shape[1:], classes=self.classes, pixel_max=255
         )
-        return Dataset(spec, inputs, np.concatenate(labels).astype(np.int64))
+        return Prepared(spec, inputs, np.concatenate(labels), len(labels[0]))
 
     def _find(self, data_dir: Path) -> list[Path] | None:
         for folder in (data_dir / self.name, data_dir / self.torchvision_folder / "raw", data_dir):
@@ -52,17 +54,6 @@ class IdxSource:
             if len(paths) == len(FILES):
                 return paths
         return None
-
-    def _download(self, folder: Path) -> list[Path]:
-        paths = [_existing(folder, name) or folder / f"{name}.gz" for name in FILES]
-        for path, md5 in zip(paths, self.md5s, strict=True):
-            try:
-                if not path.exists():
-                    download(self.url + path.name, md5, path)
-            except DataError as error:
-                wanted = ", ".join(f"{name}.gz" for name in FILES)
-                raise DataError(f"{error}\nTo work offline, put {wanted} in {folder}.") from error
-        return paths
 
 
 def _existing(folder: Path, name: str) -> Path | None:

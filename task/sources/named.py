@@ -1,25 +1,36 @@
-"""The data sets that have a name."""
+"""The data sets that have a name. Their readers are imported only when they are used."""
 
-from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 
-from task.samples import Dataset, DataSpec
-from task.sources.idx import FASHION_MNIST, MNIST
+from task.samples import DataSpec
+from task.sources.base import Prepared
+
+_READERS = {
+    "mnist": "idx:MNIST",
+    "fashion-mnist": "idx:FASHION_MNIST",
+    "cifar10": "cifar:CIFAR10",
+    "cifar100": "cifar:CIFAR100",
+    "tiny-imagenet": "tiny_imagenet:TINY_IMAGENET",
+    "ag-news": "ag_news:AG_NEWS",
+}
+DATASETS = ("digits", *_READERS)
+HUB_PREFIX = "hf:"
 
 
-def _digits(_data_dir: Path) -> Dataset:
-    from sklearn.datasets import load_digits  # Slow to import.
+def load_named(name: str, data_dir: Path) -> Prepared:
+    if name == "digits":
+        return _digits()
+    module, source = _READERS[name].split(":")
+    samples: Prepared = getattr(import_module(f"task.sources.{module}"), source).load(data_dir)
+    return samples
+
+
+def _digits() -> Prepared:
+    from sklearn.datasets import load_digits
 
     digits = load_digits()
     spec = DataSpec(name="digits", input_shape=(1, 8, 8), classes=tuple("0123456789"), pixel_max=16)
-    images = digits.images[:, np.newaxis].astype(np.uint8)
-    return Dataset(spec, images, digits.target.astype(np.int64))
-
-
-DATASETS: dict[str, Callable[[Path], Dataset]] = {
-    "digits": _digits,
-    "mnist": MNIST.load,
-    "fashion-mnist": FASHION_MNIST.load,
-}
+    return Prepared(spec, digits.images[:, np.newaxis].astype(np.uint8), digits.target, None)

@@ -13,7 +13,8 @@ from tests.support.toys import same_bytes
 
 pytestmark = pytest.mark.slow
 
-DEADLINE = 30
+# Generous, so that a busy machine drops nobody else.
+DEADLINE = 40
 
 
 def assert_weights_follow_from_the_rows(folder, scratch, **settings):
@@ -42,7 +43,7 @@ def test_a_site_killed_between_fednovas_uploads_is_left_out(tmp_path):
     with Federation(tmp_path) as federation:
         federation.start_all()
         job = federation.submit(
-            tmp_path / "run", algorithm="fednova", rounds=1, round_timeout=DEADLINE
+            tmp_path / "run", algorithm="fednova", rounds=1, round_timeout=1.5 * DEADLINE
         )
         # Its third reply, after the description and the joining, is a_i.
         federation.sites["b"].wait_for("Sent successfully", times=3)

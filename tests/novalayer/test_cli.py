@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from server_app.simulated_data import SplitData
-from strategies.settings.run import all_declarations, resolve_split
+from server_app.split_data import SplitData
+from strategies.settings.run import all_declarations
 from task.client_data import ClientData
 
 
@@ -51,8 +51,10 @@ def test_flags_override_a_file_and_displace_what_they_replace(cli, tmp_path):
 
 def test_partition_writes_exactly_the_simulations_split(cli, tmp_path):
     cli("partition", "--clients", 3, "--seed", 5, "--out", "sites")
-    for client, expected in SplitData.load(resolve_split({"clients": 3}), seed=5).clients():
+    for client, expected in SplitData.load({"clients": 3, "seed": 5}).clients():
         written = ClientData.load(tmp_path / "sites" / client)
         assert written.manifest == expected.manifest
-        assert all(map(np.array_equal, written.train + written.test, expected.train + expected.test))
+        assert all(
+            map(np.array_equal, written.train + written.test, expected.train + expected.test)
+        )
     assert "not an empty folder" in cli("partition", "--out", "sites", expect=1)

@@ -1,15 +1,16 @@
 """Joining, and what a site gives away, with the built-in apps in this process."""
 
 import json
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from client_app.app import app
 from novalayer import NovalayerError
 from server_app.app import serve
-from server_app.simulated_data import SplitData
-from strategies.settings.run import resolve_split
+from server_app.split_data import SplitData
 from task.client_data import ClientData
 from tests.support.grid import LocalGrid, round_of
 from tests.support.jobs import flower_config, rows_of, run_job
@@ -18,7 +19,7 @@ from tests.support.jobs import flower_config, rows_of, run_job
 @pytest.fixture
 def sites(tmp_path):
     configs = {}
-    shares = SplitData.load(resolve_split({"clients": 3}), seed=0).clients()
+    shares = SplitData.load({"clients": 3}).clients()
     for name, (_, share) in zip("abc", shares, strict=True):
         share.save(tmp_path / name / "data")
         paths = {"data": str(tmp_path / name / "data"), "state-dir": str(tmp_path / name / "state")}
@@ -124,3 +125,86 @@ def test_a_sites_error_text_stays_at_the_site(sites, tmp_path, caplog):
     assert "patient_secret" in caplog.text
     assert set(errors) == {"it cannot read its data; the site's log has the cause"}
     assert rows_of(run.path)[1]["dropped"] == {"0": errors[0]}
+
+
+def write_table(path, classes, colours, offset, header="size,colour,label"):
+    rows = (f"{offset + i / 2},{colours[i % 2]},{classes[i // 2 % 2]}" for i in range(40))
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("\n".join([header, *rows, f"{offset},only-Ada-has-this,{classes[0]}"]))
+
+
+@pytest.fixture
+def tables(sites, tmp_path):
+    write_table(tmp_path / "tables/a.csv", ["cat", "dog"], ["red", "blue"], 0)
+    write_table(tmp_path / "tables/b.csv", ["DOG", "emu"], ["Blue", "green"], 100)
+    write_table(tmp_path / "tables/c.csv", ["cat", "emu"], ["red", "red"], -7)
+    return {
+        name: site | {"data": str(tmp_path / f"tables/{name}.csv")} for name, site in sites.items()
+    }
+
+
+def test_sites_with_different_tables_agree_as_the_simulation_does(tables, tmp_path):
+    said = []
+
+    def network(client, request, deliver):
+        reply = deliver()
+        said.append(reply.content["novalayer"]["json"])
+        if request.metadata.message_type == "query.join":
+            Path(tables[client]["data"]).unlink()  # From here on, it is never decoded again.
+        return reply
+
+    simulated = run_job(
+        tmp_path / "simulated", 3, dataset=str(tmp_path / "tables"), rounds=2, local_steps=2
+    )
+    run = submit(tmp_path / "run", LocalGrid(app, tables.values(), network))
+
+    spec = run.info().spec
+    assert spec.classes == ("cat", "dog", "emu")
+    assert spec.columns[0].categories == ("blue", "green", "red")
+    assert 35 < spec.columns[1].mean < 45 < spec.columns[1].scale
+    assert run.model.read_bytes() == simulated.model.read_bytes()
+    assert "green" in "".join(said)
+    assert "only-ada" not in "".join(said).casefold()
+    assert not list(tmp_path.glob("*/state/*/*/scratch"))
+
+
+@pytest.mark.parametrize(
+    ("header", "colours", "message"),
+    [
+        (
+            "size,color,label",
+            "xy",
+            "data of b does not fit: it lacks the columns colour.*has the columns color",
+        ),
+        ("size,colour,label", "12", "data of b does not fit: it has numbers in the column colour"),
+        (
+            "size,colour,kind",
+            "xy",
+            "b cannot take part: the run must name the table's label-column",
+        ),
+    ],
+)
+def test_a_site_whose_columns_do_not_fit_is_refused_by_name(
+    tables, header, colours, message, tmp_path
+):
+    write_table(tmp_path / "tables/b.csv", "pq", colours, 0, header)
+    lines = (tmp_path / "tables/b.csv").read_text().splitlines()
+    (tmp_path / "tables/b.csv").write_text("\n".join(lines[:-1]))
+    with pytest.raises(NovalayerError, match=message):
+        submit(tmp_path / "run", LocalGrid(app, tables.values()))
+
+
+def test_a_site_without_the_models_module_is_refused_on_joining(sites, tmp_path, monkeypatch):
+    (tmp_path / "server_only.py").write_text("from task.models import mlp")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def network(client, request, deliver):
+        with pytest.MonkeyPatch.context() as patch:
+            if client == "c":
+                patch.setitem(sys.modules, "server_only", None)
+            return deliver()
+
+    with pytest.raises(
+        NovalayerError, match=r"c cannot take part.*server_only, which is not installed"
+    ):
+        submit(tmp_path / "run", LocalGrid(app, sites.values(), network), model="server_only:mlp")

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from tests.support.jobs import rows_of, untimed_rows, weights_files
-from tests.support.processes import Background, flags, novalayer
+from tests.support.processes import REPOSITORY, Background, flags, novalayer
 
 _COMMON = {"rounds": 6, "clients": 4, "device": "cpu"}
 JOBS = {
@@ -21,7 +21,11 @@ JOBS = {
         "lr": 0.005,
         **_COMMON,
     },
-    "flayer": {"model": "resnet18", "fraction": 0.5, "local_steps": 2, "lr": 0.01, **_COMMON},
+    "flayer": {
+        "model": f"{REPOSITORY}/examples/own_model.py:make_model",
+        "fraction": 0.5,
+        **_COMMON,
+    },
 }
 
 

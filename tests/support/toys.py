@@ -79,7 +79,7 @@ class Outcome:
 
 def rounds_of(strategy, grid, state, rounds):
     """Yield the finished rows at each point where `state` can be saved."""
-    federation = Federation(grid, strategy.name, strategy.settings, state, ConfigRecord())
+    federation = Federation(grid, strategy.reference(), strategy.settings, state, ConfigRecord())
     yield from strategy.run(federation, rounds, ConfigRecord())
 
 

@@ -36,13 +36,13 @@ def test_files_are_found_where_people_keep_them(source, folder, zipped, tmp_path
     write_files(tmp_path / "data" / folder, zipped)
     dataset = replace(source, url=f"{source.url}nowhere/").load(tmp_path / "data")
     np.testing.assert_array_equal(dataset.inputs[:, 0], IMAGES)
-    assert dataset.labels.tolist() == LABELS.tolist()
+    assert dataset.labels.codes.tolist() == LABELS.tolist()
     scaled = dataset.spec.model_inputs(dataset.inputs)
     assert (scaled.min(), scaled.max()) == (-1, 1)
 
 
 def test_missing_files_are_downloaded(source, tmp_path):
-    assert source.load(tmp_path / "data").labels.tolist() == LABELS.tolist()
+    assert source.load(tmp_path / "data").labels.codes.tolist() == LABELS.tolist()
     assert len(list((tmp_path / "data/mnist").iterdir())) == 4
 
 

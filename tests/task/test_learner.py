@@ -5,13 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from task.augment import crop_and_flip
 from task.definition import Task
 from task.devices import choose_device
 from task.errors import DataError, RefusalError
 from task.features import cut_before
 from task.layout import Layout
 from task.learner import CPU, Learner
-from task.models import cnn, resnet18
+from task.models import cnn, fasttext, resnet18, vgg11
 from task.plan import Plan
 from tests.support.toys import batch_norm_mlp, blobs, mlp
 
@@ -95,3 +96,25 @@ def test_a_gpu_trains_as_the_cpu_does():
         return learner.weights()["0.weight"]
 
     np.testing.assert_allclose(trained("auto"), trained("cpu"), atol=1e-3)
+
+
+def test_fasttext_averages_the_real_tokens_only():
+    model = fasttext((4,), 3)
+    assert torch.equal(model(torch.tensor([[5, 9, 0, 0]])), model(torch.tensor([[5, 9]])))
+
+
+def test_vgg11_has_eleven_layers():
+    model = vgg11((3, 32, 32), 10)
+    assert len(Layout.of(model).blocks()) == 11
+    assert model(torch.zeros(2, 3, 32, 32)).shape == (2, 10)
+
+
+def test_crop_and_flip_gives_shifted_and_mirrored_copies():
+    image = torch.arange(2 * 8 * 8.0).reshape(2, 8, 8)
+    padded = nn.functional.pad(image, [1] * 4, value=-1)
+    crops = [padded[:, top : top + 8, left : left + 8] for top in range(3) for left in range(3)]
+    expected = {tuple(c.flatten().tolist()) for crop in crops for c in (crop, crop.flip(2))}
+    torch.manual_seed(0)
+    assert {
+        tuple(c.flatten().tolist()) for c in crop_and_flip(image.expand(400, 2, 8, 8))
+    } == expected

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from task.errors import SettingsError
-from task.partition import split_samples
+from task.partition import deal_test_set, split_samples
 
 
 def shares(split):
@@ -69,3 +69,10 @@ def test_a_hard_split_is_topped_up_and_says_so(clients, alpha, floor):
 def test_an_impossible_split_names_the_limit(clients, options, message):
     with pytest.raises(SettingsError, match=message):
         split_samples(np.arange(100) % 10, clients, seed=0, **options)
+
+
+def test_a_central_test_set_is_dealt_whole_and_follows_each_clients_classes():
+    test = np.array([0] * 8 + [1] * 4 + [2] * 2)
+    parts = deal_test_set([np.array([0, 0, 0]), np.array([0, 1, 7])], test, seed=0)
+    assert sorted(np.concatenate(parts)) == list(range(14))
+    assert [np.bincount(test[part]).tolist() for part in parts] == [[6, 0, 1], [2, 4, 1]]

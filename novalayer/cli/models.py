@@ -1,0 +1,115 @@
+"""The commands that work on trained models."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from novalayer.launch.display import say, showing_log
+from novalayer.trained.export import open_model
+from novalayer.trained.model_file import refuse_to_overwrite
+from task.errors import SettingsError
+from task.names import column_key
+from task.sources.base import ReadOptions
+from task.storage import write_atomically
+
+ModelArgument = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="An exported file, or a run directory.")
+]
+ClientOption = Annotated[
+    str | None, typer.Option(metavar="ID", help="This client's personal model, not the global one.")
+]
+FileOption = Annotated[Path, typer.Option(metavar="FILE", help="The .safetensors file to write.")]
+CodeOption = Annotated[
+    str | None, typer.Option("--model", metavar="FILE.py:FACTORY", help="Your own model's code.")
+]
+DeviceOption = Annotated[str, typer.Option(help="auto, or a torch device.")]
+DecimalOption = Annotated[
+    Literal["point", "comma"] | None, typer.Option(help="A table's decimal mark.")
+]
+
+
+def export(
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="A run directory, or a site's folder.")
+    ],
+    out: FileOption,
+    client: ClientOption = None,
+) -> None:
+    """Write a model with its class names and preprocessing, for plain PyTorch or `predict`."""
+    trained = open_model(folder, client)
+    trained.write(out)
+    whose = "the global model" if client is None else f"the model of client {client}"
+    say(f"Wrote {whose} after round {trained.card.round} to {out}")
+
+
+def predict(
+    model: ModelArgument,
+    source: Annotated[
+        Path,
+        typer.Argument(metavar="INPUT", help="An image, a folder of them, a table, .npz or .txt."),
+    ],
+    *,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the CSV here.")] = None,
+    client: ClientOption = None,
+    code: CodeOption = None,
+    decimal: DecimalOption = None,
+    device: DeviceOption = "auto",
+) -> None:
+    """Label new images, rows or texts, and print them as CSV."""
+    from novalayer.trained.predict import predict_csv  # Its libraries are slow to import.
+
+    if out:
+        refuse_to_overwrite(out)
+    with showing_log(on_stderr=True):
+        text = predict_csv(
+            open_model(model, client), source, code=code, device=device, decimal=decimal
+        )
+    if out:
+        write_atomically(out, text.encode())
+    else:
+        typer.echo(text, nl=False)
+
+
+def adapt(
+    model: ModelArgument,
+    data: Annotated[str, typer.Argument(metavar="DATA", help="The newcomer's labelled data.")],
+    out: FileOption,
+    *,
+    epochs: Annotated[int, typer.Option(min=1, help="Passes over the data.")] = 3,
+    lr: Annotated[
+        float | None, typer.Option(help="The learning rate. The default is the run's.")
+    ] = None,
+    test_fraction: Annotated[
+        float, typer.Option(min=0, max=0.9, help="The share to hold out.")
+    ] = 0.25,
+    seed: Annotated[int, typer.Option(min=0, help="The source of all randomness.")] = 0,
+    label_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="If not the run's.")
+    ] = None,
+    code: CodeOption = None,
+    decimal: DecimalOption = None,
+    device: DeviceOption = "auto",
+) -> None:
+    """Make a model for a client that never took part, by a few epochs on its own data."""
+    from novalayer.trained.adapt import adapt_model  # Its libraries are slow to import.
+
+    if lr is not None and not lr > 0:
+        raise SettingsError(f"lr must be a number, above 0; got {lr}.")
+    refuse_to_overwrite(out)
+    trained = open_model(model)
+    label = column_key(label_column or "") or trained.card.label_column
+    options = ReadOptions(label_column=label, decimal=decimal)
+    adapted = adapt_model(
+        trained,
+        data,
+        options,
+        epochs=epochs,
+        lr=lr,
+        test_fraction=test_fraction,
+        seed=seed,
+        code=code,
+        device=device,
+    )
+    adapted.write(out)
+    say(f"Wrote {out}")

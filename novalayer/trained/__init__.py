@@ -1,0 +1,1 @@
+"""What a finished run's models are used for: export, prediction, and adapting to a newcomer."""

@@ -1,0 +1,89 @@
+"""Finds the global model, or a client's personal one, in a run directory or at a site."""
+
+from pathlib import Path
+
+from client_app.store import GLOBAL, PERSONAL
+from novalayer.deploy.kit import SiteKit
+from novalayer.trained.model_file import ModelCard, TrainedModel
+from server_app.checkpoints import load_checkpoint
+from server_app.job import export_facts
+from server_app.run_directory import RunDirectory
+from task.errors import NovalayerError, SettingsError, nearest
+from task.log import log
+from task.names import column_key, some
+from task.storage import load_tensors
+
+
+def open_model(source: Path, client: str | None = None) -> TrainedModel:
+    """`source` is an exported file, a run directory, a site's folder, or a site's state."""
+    if source.name == "model.safetensors" and (source.parent / "run.json").exists():
+        source = source.parent
+    if not source.is_dir():
+        if client is not None:
+            raise SettingsError(f"--client needs a run directory, and {source} is none.")
+        return TrainedModel.read(source)
+    if (source / "run.json").exists():
+        return _from_run(RunDirectory.open(source), client)
+    return _from_site(source, client)
+
+
+def _from_run(directory: RunDirectory, client: str | None) -> TrainedModel:
+    info, checkpoint = directory.info(), load_checkpoint(directory)
+    if checkpoint is None or checkpoint.state.ledger.round == 0:
+        raise NovalayerError(f"{directory.path} has not trained a round yet.")
+    settings, ledger = checkpoint.settings, checkpoint.state.ledger
+    facts = {"round": ledger.round, "spec": info.spec, **export_facts(settings)}
+    facts["label_column"] = column_key(str(settings.get("label-column", ""))) or None
+    shared = TrainedModel(checkpoint.state.model, ModelCard.model_validate(facts))
+    if client is None:
+        if ledger.pending:
+            log.warning("The run is not finished. This is its model after round %d.", ledger.round)
+        return shared
+    if settings.get("sites"):
+        raise NovalayerError(
+            "A personal model never leaves its site. There, run: "
+            f"novalayer export SITE-DIR --client {client} --out FILE"
+        )
+    if client not in ledger.clients:
+        known = list(info.clients)
+        raise SettingsError(
+            f"This run has no client {client}.{nearest(client, known)} Its clients are "
+            f"{some(known)}. `novalayer adapt` makes a model for a newcomer."
+        )
+    if ledger.pending:
+        raise NovalayerError(
+            f"The run is not finished. First run `novalayer resume {directory.path}`."
+        )
+    return _personal(shared, directory.clients / client)
+
+
+def _from_site(source: Path, client: str | None) -> TrainedModel:
+    name = None
+    if (source / "site.toml").exists():
+        config = SiteKit.open(source).config
+        source, name = source / Path(config.state_dir).expanduser(), config.name
+    stored = [path for depth in ("", "*/", "*/*/") for path in source.glob(depth + GLOBAL)]
+    if not stored:
+        raise NovalayerError(f"{source} is no run directory, and no site has finished a run in it.")
+    own = [path for path in stored if client in (None, name, path.parent.name)]
+    if not own:
+        held = sorted({path.parent.name for path in stored})
+        raise SettingsError(f"This site has no client {client}. It is client {some(held)}.")
+    newest = max(own, key=lambda path: path.stat().st_mtime_ns)
+    if len(own) > 1:
+        log.info("Of %d finished runs, this is the last: %s.", len(own), newest.parent.parent)
+    weights, facts = load_tensors(newest)
+    shared = TrainedModel(weights, ModelCard.model_validate(facts))
+    return shared if client is None else _personal(shared, newest.parent)
+
+
+def _personal(shared: TrainedModel, folder: Path) -> TrainedModel:
+    own, facts = load_tensors(folder / PERSONAL)
+    if facts["round"] != shared.card.round:
+        raise NovalayerError(
+            f"Client {folder.name} missed the run's last exchange: its personal model is from "
+            f"round {facts['round']}, and the global one from round {shared.card.round}."
+        )
+    return TrainedModel(
+        shared.weights | own, shared.card.model_copy(update={"client": folder.name})
+    )

@@ -1,0 +1,103 @@
+"""An exported model: a plain safetensors file that says how its inputs are prepared."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from pydantic import BaseModel, PositiveFloat, PositiveInt
+
+from strategies.wire import signature
+from task.definition import Task
+from task.errors import NovalayerError, RefusalError, SettingsError
+from task.plugins import is_reference
+from task.samples import DataSpec
+from task.seeds import derive_rng
+from task.storage import Tensor, Tensors, write_atomically
+
+if TYPE_CHECKING:
+    from task.learner import Learner
+
+FORMAT = 1
+
+_METADATA_KEY = "novalayer"
+
+
+class ModelCard(BaseModel):
+    format: int = FORMAT
+    model: str
+    """A built-in model's name. A reference to code is only a reminder, and is never followed."""
+    client: str | None = None
+    round: int
+    lr: PositiveFloat
+    batch_size: PositiveInt
+    label_column: str | None = None
+    spec: DataSpec
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    weights: Tensors
+    card: ModelCard
+
+    @classmethod
+    def read(cls, path: Path) -> TrainedModel:
+        try:
+            with safetensors.safe_open(path, framework="numpy") as file:
+                card = json.loads((file.metadata() or {})[_METADATA_KEY])
+                weights = {name: file.get_tensor(name) for name in file.offset_keys()}
+            if card["format"] > FORMAT:
+                raise NovalayerError(f"{path} has format {card['format']}. Upgrade novalayer.")
+            return cls(weights, ModelCard.model_validate(card))
+        except FileNotFoundError:
+            raise NovalayerError(f"There is no {path}.") from None
+        except (OSError, safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
+            raise NovalayerError(
+                f"{path} is damaged, or is not from `novalayer export`."
+            ) from error
+
+    def write(self, path: Path) -> None:
+        refuse_to_overwrite(path)
+        arrays = {name: np.asarray(tensor, order="C") for name, tensor in self.weights.items()}
+        metadata = {_METADATA_KEY: self.card.model_dump_json()}
+        write_atomically(path, safetensors.numpy.save(arrays, metadata))
+
+    def learner(
+        self,
+        code: str | None,
+        device: str,
+        train: tuple[Tensor, Tensor] | None = None,
+        test: tuple[Tensor, Tensor] | None = None,
+    ) -> Learner:
+        """Rebuild the model. `code` is the user's own word on how, which the file cannot give."""
+        from task.devices import choose_device
+        from task.learner import Learner
+        from task.models import model_for
+
+        if code is None and is_reference(self.card.model):
+            raise SettingsError(
+                f"This model was built by your own code ({self.card.model}), and novalayer imports "
+                "no code because a file names it. Say where it is: --model FILE.py:FACTORY."
+            )
+        spec = self.card.spec
+        task = Task(model_for(code or self.card.model, spec), train or (np.empty(0),) * 2, test)
+        try:
+            learner = Learner(task, choose_device(device), derive_rng(0, "model"))
+        except RefusalError as error:
+            raise SettingsError(f"{error}.") from None
+        if signature(learner.weights()) != signature(self.weights):
+            raise SettingsError(
+                f"The weights do not have the names and shapes of {code or self.card.model}."
+            )
+        learner.load(self.weights)
+        return learner
+
+
+def refuse_to_overwrite(path: Path) -> None:
+    if path.exists():
+        raise NovalayerError(f"{path} exists already. Choose another --out.")

@@ -1,0 +1,69 @@
+"""Labels new images, rows or texts."""
+
+import csv
+import io
+import re
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from novalayer.trained.model_file import TrainedModel
+from task.errors import DataError, RefusalError
+from task.samples import DataSpec
+from task.sources import images
+from task.sources.base import ReadOptions, Samples
+from task.sources.own import files_under, note_skipped, read_one
+from task.sources.table import Table
+from task.sources.table_file import TableFile
+
+_CHUNK_ROWS = 4096
+
+
+def predict_csv(
+    trained: TrainedModel,
+    source: Path,
+    *,
+    code: str | None,
+    device: str,
+    decimal: Literal["point", "comma"] | None,
+) -> str:
+    """Return one line per input: its file or line number, its label, and that label's share."""
+    spec, learner = trained.card.spec, trained.learner(code, device)
+    samples = _read(source, spec, decimal)
+    try:
+        stored = samples.encode(spec)
+    except RefusalError as error:
+        raise DataError(f"Cannot label {source}: {error}.") from None
+    chunks = np.split(stored, range(_CHUNK_ROWS, len(stored), _CHUNK_ROWS))
+    logits = np.concatenate([learner.outputs(spec.model_inputs(chunk)) for chunk in chunks])
+    confidence = 1 / np.exp(logits - logits.max(axis=1, keepdims=True)).sum(axis=1)
+
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(["input", "label", "probability"])
+    for name, label, share in zip(
+        samples.describe_rows(), logits.argmax(axis=1), confidence, strict=True
+    ):
+        writer.writerow([as_text(name), as_text(spec.classes[label]), f"{share:.4f}"])
+    return text.getvalue()
+
+
+def as_text(cell: str) -> str:
+    """Keep a spreadsheet from running a cell as a formula."""
+    is_formula = re.match(r"\s*[=+\-@]|[\t\r]", cell) and not re.fullmatch(r"[+-]?[\d.]*", cell)
+    return f"'{cell}" if is_formula else cell
+
+
+def _read(source: Path, spec: DataSpec, decimal: Literal["point", "comma"] | None) -> Samples:
+    if not source.exists():
+        raise DataError(f"There is no {source}.")
+    files = files_under(source) if source.is_dir() else [source]
+    if pictures := [(str(file), file) for file in files if file.suffix.lower() in images.SUFFIXES]:
+        note_skipped(source, [file for file in files if file.suffix.lower() not in images.SUFFIXES])
+        return images.Images(pictures, [""] * len(pictures))
+    kinds = {column.name: column.kind for column in spec.columns}
+    options = ReadOptions(kinds=kinds, decimal=decimal, unlabelled=True)
+    if source.suffix.lower() == ".txt" and list(kinds.values()) == ["text"]:
+        return Table([TableFile.of_lines(source, *kinds)], options)
+    return read_one(str(source), options)

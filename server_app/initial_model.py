@@ -1,0 +1,94 @@
+"""Builds a run's starting weights, and finds a model's faults before any client meets them."""
+
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError
+
+from strategies.registry import find_algorithm
+from strategies.settings.run import RunSettings
+from task.definition import Task
+from task.errors import NovalayerError, RefusalError, SettingsError
+from task.layout import Layout
+from task.log import log
+from task.names import some
+from task.plugins import described
+from task.samples import DataSpec
+from task.seeds import derive_rng
+from task.storage import Tensors
+
+_TRIAL_ROWS = 3
+
+
+def initial_model(settings: RunSettings, spec: DataSpec) -> Tensors:
+    from task.learner import CPU, Learner
+    from task.models import model_for
+
+    job = settings.job
+    if job.augment != "none" and spec.kind != "images":
+        raise SettingsError(f"augment is for images, and the data is {spec.kind}.")
+    blank = spec.blank_inputs(_TRIAL_ROWS), np.zeros(_TRIAL_ROWS, np.int64)
+    task, rng = (
+        Task(model_for(job.model, spec), blank, blank),
+        derive_rng(settings.training.seed, "model"),
+    )
+    try:
+        learner = Learner(task, CPU, rng)
+        if job.init_weights:
+            learner.load(_read_weights(Path(job.init_weights), learner.weights(), learner.layout))
+        weights = learner.weights()
+        shape, wanted = learner.outputs(blank[0]).shape, (_TRIAL_ROWS, len(spec.classes))
+        if shape != wanted:
+            raise RefusalError(
+                f"its output for {_TRIAL_ROWS} samples has the shape {shape}, not {wanted}"
+            )
+        find_algorithm(job.algorithm).rule_type(
+            settings.training, learner, "", 0, {}, {}
+        ).describe()
+    except RefusalError as error:
+        raise SettingsError(f"Cannot train {job.model}: {error}.") from None
+    except NovalayerError:
+        raise
+    except Exception as error:  # The user's own code may fail in any way.
+        raise SettingsError(
+            f"{job.model} fails as factory({spec.input_shape}, {len(spec.classes)}) or on a batch "
+            f"of such samples: {described(error)}"
+        ) from error
+    return weights
+
+
+def _read_weights(path: Path, model: Tensors, layout: Layout) -> Tensors:
+    """Return the file's tensors. Only the last layer may differ, as it does for other classes."""
+    import safetensors.torch
+    import torch
+
+    try:
+        stored = safetensors.torch.load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise SettingsError(
+            f"init-weights must be a safetensors file, and {path} cannot be read as one: {error}. "
+            "safetensors.torch.save_model(model, FILE) writes one."
+        ) from None
+    found = {n: (t.float() if t.dtype == torch.bfloat16 else t).numpy() for n, t in stored.items()}
+    if unknown := [name for name in found if name not in model]:
+        raise SettingsError(f"{path} has tensors that the model lacks: {some(unknown)}.")
+    if faulty := [name for name, tensor in found.items() if not np.isfinite(tensor).all()]:
+        raise SettingsError(f"{path} has tensors that are not finite: {some(faulty)}.")
+
+    fitting = {name: tensor for name, tensor in found.items() if tensor.shape == model[name].shape}
+    loaded = {layout.positions.get(name, name) for name in fitting}  # Tied tensors count once.
+    lacking = [
+        name
+        for name in model
+        if layout.positions.get(name, name) not in loaded
+        and not name.endswith("num_batches_tracked")
+    ]
+    if not fitting or not set(lacking) <= set(layout.head(1)):
+        raise SettingsError(
+            f"{path} lacks these tensors, or has them in other shapes: {some(lacking)}."
+        )
+    if lacking:
+        log.warning(
+            "%s has no %s of this model's shape, so those start afresh.", path, some(lacking)
+        )
+    return fitting

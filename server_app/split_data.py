@@ -1,0 +1,177 @@
+"""Reads a simulation's data once, and divides it among the clients."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from strategies.settings.job import SplitSettings
+from strategies.settings.paths import anchored
+from strategies.settings.run import RunSettings, is_given
+from strategies.state import id_order
+from task.agreement import agree
+from task.client_data import ClientData, Manifest
+from task.errors import DataError, RefusalError, SettingsError
+from task.log import log
+from task.names import client_id
+from task.partition import deal_test_set, own_split, split_samples
+from task.samples import DataSpec
+from task.seeds import derive_rng
+from task.sources.base import Samples
+from task.sources.named import DATASETS, load_named
+from task.storage import Tensor
+
+
+@dataclass(frozen=True)
+class _Share:
+    holder: str
+    train: Tensor
+    test: Tensor
+
+
+@dataclass(frozen=True)
+class SplitData:
+    settings: RunSettings
+    """Resolved in full, now that the data is known."""
+    spec: DataSpec
+    moved: int
+    _shares: dict[str, _Share]
+    _encoded: dict[str, tuple[Tensor, Tensor]]
+
+    @classmethod
+    def load(cls, given: Mapping[str, object]) -> "SplitData":
+        values = anchored(given)
+        settings = RunSettings.resolve(values)
+        found = _read(settings)
+        holders = found if isinstance(found, dict) else {_split(settings).dataset: found}
+        if isinstance(found, dict) or found.owners:
+            shares, moved = _natural_shares(holders, settings, by_holder=isinstance(found, dict)), 0
+            values = _as_natural(values, len(shares))
+        else:
+            own_test = found.is_test is not None and _split(settings).dataset not in DATASETS
+            values = _filled(values, {"test-set": "central"} if own_test else {})
+            shares, moved = _dealt_shares(found, RunSettings.resolve(values))
+
+        trained = {h: [s.train for s in shares.values() if s.holder == h] for h in holders}
+        summaries = {
+            h: samples.summarise(np.concatenate(trained[h])) for h, samples in holders.items()
+        }
+        model = settings.job.model if is_given(values, "model") else None
+        spec = agree(summaries, model=model, image_size=settings.reading.image_size)
+        settings = RunSettings.resolve(anchored(RunSettings.resolve(values, spec).flat()), spec)
+        encoded = {holder: _encode(holder, samples, spec) for holder, samples in holders.items()}
+        return cls(settings, spec, moved, shares, encoded)
+
+    @property
+    def ids(self) -> list[str]:
+        return list(self._shares)
+
+    @cached_property
+    def checksum(self) -> str:
+        fingerprints = (data.fingerprint() for _, data in self.clients())
+        return hashlib.sha256("".join(fingerprints).encode()).hexdigest()
+
+    def clients(self) -> Iterator[tuple[str, ClientData]]:
+        for client, share in self._shares.items():
+            manifest, (inputs, labels) = (
+                Manifest(client=client, spec=self.spec),
+                self._encoded[share.holder],
+            )
+            yield client, ClientData.of_rows(manifest, inputs, labels, share.train, share.test)
+
+
+def _read(settings: RunSettings) -> Samples | dict[str, Samples]:
+    split = _split(settings)
+    if split.dataset in DATASETS:
+        return load_named(split.dataset, Path(split.data_dir).expanduser())
+    from task.sources.own import read_own  # Its libraries are slow to import.
+
+    return read_own(split.dataset, settings.reading.options(split.client_column))
+
+
+def _natural_shares(
+    holders: Mapping[str, Samples], settings: RunSettings, *, by_holder: bool
+) -> dict[str, _Share]:
+    """Give each client what it brought, held out exactly as it would be at a site."""
+    shares = {}
+    for holder, samples in holders.items():
+        rows = {holder: np.arange(len(samples.labels.codes))}
+        if owners := samples.owners:
+            if by_holder:
+                raise SettingsError("client-column would be ignored: each client has its own file.")
+            order = np.argsort(owners.codes, kind="stable")
+            parts = np.split(order, np.bincount(owners.codes).cumsum()[:-1])
+            rows = dict(zip(map(client_id, owners.names), parts, strict=True))
+        seed, fraction = settings.training.seed, settings.reading.test_fraction
+        for client, own in rows.items():
+            shares[client] = _Share(
+                holder, *own_split(samples.is_test, own, client, seed, fraction)
+            )
+    return dict(sorted(shares.items(), key=lambda item: id_order(item[0])))
+
+
+def _as_natural(values: dict[str, object], clients: int) -> dict[str, object]:
+    values = _filled(values, {"partition": "natural", "clients": clients})
+    split = _split(RunSettings.resolve(values))
+    if split.partition != "natural" or split.clients != clients:
+        raise SettingsError(
+            f"The data comes divided into {clients} clients, so partition must be natural and "
+            f"clients {clients}; got {split.partition} and {split.clients}."
+        )
+    return values
+
+
+def _dealt_shares(samples: Samples, settings: RunSettings) -> tuple[dict[str, _Share], int]:
+    split, seed, labels = _split(settings), settings.training.seed, samples.labels.codes
+    if split.partition == "natural":
+        raise SettingsError(
+            "partition natural needs a folder or file per client, or a table with client-column."
+        )
+    rows, central = np.arange(len(labels)), None
+    if split.max_samples:
+        rows = np.sort(derive_rng(seed, "subset").permutation(rows)[: split.max_samples])
+    if split.test_set == "central":
+        if samples.is_test is None or not samples.is_test[rows].any():
+            raise SettingsError(f"test-set is central, but {split.dataset} has no test set.")
+        rows, central = rows[~samples.is_test[rows]], rows[samples.is_test[rows]]
+
+    dealt = split_samples(
+        labels[rows],
+        split.clients,
+        seed=seed,
+        partition=split.partition,
+        alpha=split.alpha,
+        classes_per_client=split.classes_per_client,
+        test_fraction=settings.reading.test_fraction if central is None else 0,
+    )
+    if dealt.moved:
+        log.info(
+            "No Dirichlet draw gave every client enough samples, so %d were moved from the "
+            "largest clients to the smallest.",
+            dealt.moved,
+        )
+    train, test = ([rows[part] for part in parts] for parts in (dealt.train, dealt.test))
+    if central is not None:
+        parts = deal_test_set([labels[own] for own in train], labels[central], seed)
+        test = [central[part] for part in parts]
+    pairs = enumerate(zip(train, test, strict=True))
+    return {str(i): _Share(split.dataset, *pair) for i, pair in pairs}, dealt.moved
+
+
+def _encode(holder: str, samples: Samples, spec: DataSpec) -> tuple[Tensor, Tensor]:
+    try:
+        return samples.encode(spec), samples.labels.among(spec.classes)
+    except RefusalError as error:
+        raise DataError(f"{holder} cannot take part: {error}.") from None
+
+
+def _filled(values: dict[str, object], found: Mapping[str, object]) -> dict[str, object]:
+    return values | {name: value for name, value in found.items() if not is_given(values, name)}
+
+
+def _split(settings: RunSettings) -> SplitSettings:
+    assert settings.split is not None  # Only a simulation has data to divide.
+    return settings.split

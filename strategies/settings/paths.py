@@ -1,0 +1,34 @@
+"""The settings that hold paths."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from task.plugins import file_of, with_place
+from task.sources.named import DATASETS, HUB_PREFIX
+
+CODE_SETTINGS = ("model", "algorithm")
+
+
+def is_path(dataset: str, base: Path = Path()) -> bool:
+    """Tell a path from a name, also from a mistyped one."""
+    if dataset in DATASETS or dataset.startswith(HUB_PREFIX):
+        return False
+    return "/" in dataset or "." in dataset or (bool(dataset) and (base / dataset).exists())
+
+
+def anchored(values: Mapping[str, object], base: Path = Path()) -> dict[str, object]:
+    """Make every path absolute. The ServerApp has another working directory, and another home."""
+
+    def absolute(path: str | Path) -> str:
+        return str((base / Path(path).expanduser()).resolve())
+
+    result = dict(values)
+    for name, value in values.items():
+        text = str(value)
+        if name in CODE_SETTINGS and (file := file_of(text)):
+            result[name] = with_place(text, absolute(file))
+        elif (name in ("data-dir", "init-weights") and text not in ("", "auto")) or (
+            name == "dataset" and is_path(text, base)
+        ):
+            result[name] = absolute(text)
+    return result

@@ -1,0 +1,115 @@
+"""Reads CSV and TSV files as people save them, with every cell as text."""
+
+import csv
+import io
+import itertools
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+from bs4.dammit import UnicodeDammit
+
+from task.errors import DataError
+from task.log import log
+from task.names import column_key
+
+_DELIMITERS = ",;\t|"
+_HEADER_SEARCH_ROWS = 50
+_CHUNK_ROWS = 5000
+
+csv.field_size_limit(2**27)
+
+
+@dataclass(frozen=True)
+class Cells:
+    header: list[str]
+    columns: list[pa.ChunkedArray]
+    lines: list[int]
+    """The line on which each row starts."""
+    delimiter: str | None = None
+
+
+def read_text(path: Path) -> str:
+    decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"])
+    if decoded.unicode_markup is None or "\0" in decoded.unicode_markup:
+        raise DataError(f"{path} is not a text file. Save it as CSV in UTF-8.")
+    if not (decoded.original_encoding or "utf").startswith("utf"):
+        log.warning("%s is not UTF-8, so it is read as %s.", path, decoded.original_encoding)
+    return decoded.unicode_markup
+
+
+def read_delimited(path: Path, wanted: Collection[str]) -> Cells:
+    """Read the table whose header names the most of the columns in `wanted`."""
+    text = read_text(path)
+    delimiter, header_line = _find_header(path, text[: 1 << 22], wanted)
+    rows = _rows(path, text, delimiter)
+    header = next(row for line, row in rows if line == header_line)
+    if any(line < header_line for line, _ in itertools.islice(_rows(path, text, delimiter), 1)):
+        log.info(
+            "%s: the header is on line %d, and the lines above it are skipped.", path, header_line
+        )
+    width = max(i for i, name in enumerate(header) if name.strip()) + 1
+    header = header[:width]
+
+    chunks: list[list[pa.Array]] = [[] for _ in header]
+    lines: list[int] = []
+    while block := list(itertools.islice(rows, _CHUNK_ROWS)):
+        kept = []
+        for line, row in block:
+            if len(row) < width or "".join(row[width:]).strip():
+                raise DataError(
+                    f"{path}, line {line}: the row has {len(row)} cells, and the header has "
+                    f"{width}. A cell that contains {delimiter!r} needs quotes around it."
+                )
+            if row[0] == header[0] and row[:width] == header:
+                log.info("%s, line %d: the header is repeated, and is skipped.", path, line)
+                continue
+            lines.append(line)
+            kept.append(row)
+        for column, cells in zip(chunks, zip(*kept, strict=False), strict=False):
+            column.append(pa.array(cells, pa.string()))
+    return Cells(header, [pa.chunked_array(c, pa.string()) for c in chunks], lines, delimiter)
+
+
+def _rows(
+    path: Path, text: str, delimiter: str, *, strict: bool = True
+) -> Iterator[tuple[int, list[str]]]:
+    """Yield the rows that are not empty, each with the line on which it starts."""
+    lines, ended = io.StringIO(text, newline=""), False
+
+    def source() -> Iterator[str]:
+        nonlocal ended
+        yield from lines
+        ended = True
+
+    reader, line = csv.reader(source(), delimiter=delimiter, skipinitialspace=True), 1
+    for row in reader:
+        if ended and strict:  # Only an open quote makes the reader ask for a line past the last.
+            raise DataError(f"{path}, line {line}: a quote is opened and never closed.")
+        if any(map(str.strip, row)):
+            yield line, row
+        line = reader.line_num + 1
+
+
+def _find_header(path: Path, start: str, wanted: Collection[str]) -> tuple[str, int]:
+    """Return the delimiter and the header's line. With no match, the first widest row is it."""
+    candidates = []
+    for delimiter in _DELIMITERS:
+        rows = _rows(path, start, delimiter, strict=False)
+        for line, row in itertools.islice(rows, _HEADER_SEARCH_ROWS):
+            names = [column_key(cell) for cell in row if cell.strip()]
+            matches = len(set(names).intersection(wanted))
+            # "label;width" beats a title that says "label", and an earlier row beats a later one.
+            rank = (
+                min(matches, 1),
+                len(names) > 1,
+                matches,
+                -line if matches else len(names),
+                -line,
+            )
+            candidates.append((rank, delimiter, line))
+    if not candidates:
+        raise DataError(f"{path} is empty.")
+    _, delimiter, line = max(candidates, key=lambda candidate: candidate[0])
+    return delimiter, line

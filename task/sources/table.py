@@ -1,0 +1,220 @@
+"""Tables as samples: finds what each column holds, and encodes the rows."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from task.agreement import ColumnKind, ColumnSummary, Summary, feature_count
+from task.errors import DataError
+from task.log import log
+from task.names import some, value_key
+from task.samples import MAX_CLASSES, Column, DataSpec
+from task.sources.base import Labels, ReadOptions, Samples, check_fits_in_memory, expect_kind
+from task.sources.table_file import UNNAMED, USUAL_LABELS, TableFile
+from task.storage import Tensor
+from task.tokens import WORD_FEATURES, token_ids, words
+
+MAX_CATEGORIES = 100
+# A rarer value could point at a person, and there is little to learn from it.
+FEWEST_PER_CATEGORY = 3
+
+_ID_NAME = re.compile(
+    r"(.* )?(id|uuid|guid)|id .*|index( level \d)?|idx|row( number)?|unnamed: 0|nr|no\.?|#"
+)
+_KIND_SAMPLE = 2000
+
+
+class Table(Samples):
+    """One table, or a training table followed by a test table."""
+
+    def __init__(self, files: Sequence[TableFile], options: ReadOptions) -> None:
+        self._files, self._options = files, options
+        sizes = [len(file.lines) for file in files]
+        if len(files) > 1:
+            self.is_test = np.arange(sum(sizes)) >= sizes[0]
+        self.labels = Labels(("",), np.zeros(sum(sizes), np.int64))
+        self._label = None if options.unlabelled else options.label_column or self._usual_label()
+        if self._label:
+            self.labels = self._names_in(self._label, "label-column")
+            self._check_classes(self._label)
+        if options.client_column:
+            self.owners = self._names_in(options.client_column, "client-column")
+
+    def describe_rows(self) -> list[str]:
+        return [str(line) for file in self._files for line in file.lines]
+
+    def summarise(self, train_rows: Tensor) -> Summary:
+        first, options = self._files[0], self._options
+        for name, kind in options.kinds.items():
+            first.require(name, f"{kind}-columns")
+        if absent := [name for name in options.ignore_columns if name not in first.columns]:
+            log.warning(
+                "%s has no column %s, which ignore-columns names.", first.origin, some(absent)
+            )
+        taken = {self._label, options.client_column, *options.ignore_columns}
+        columns = [self._summarise(name, train_rows) for name in first.columns if name not in taken]
+        if gaps := [column.name for column in columns if column.has_missing]:
+            log.info(
+                "%s: missing numbers count as the mean, and are flagged, in %s.",
+                first.origin,
+                some(gaps),
+            )
+        return Summary(kind="table", classes=self.labels.names, columns=tuple(columns))
+
+    def encode(self, spec: DataSpec) -> Tensor:
+        expect_kind(spec, "a table", "features", "tokens")
+        for file in self._files:
+            if lacking := [c.name for c in spec.columns if c.name not in file.columns]:
+                reason = f"lacks the columns {some(lacking)}"
+                raise DataError(f"{file.origin} {reason}.", public=f"its table {reason}")
+        count, [width] = len(self.labels.codes), spec.input_shape
+        dtype = np.dtype(np.uint16 if spec.kind == "tokens" else np.float32)
+        size = count * width * dtype.itemsize
+        check_fits_in_memory(
+            f"Encoding {self._files[0].origin}", size, "Use fewer rows or columns."
+        )
+        encoded = np.zeros((count, width), dtype)
+        if spec.kind == "tokens":
+            self._encode_tokens(spec.columns, encoded)
+            return encoded
+        start = 0
+        for column in spec.columns:
+            self._encode_features(
+                column, encoded[:, start : (start := start + feature_count(column))]
+            )
+        return encoded
+
+    def _encode_features(self, column: Column, out: Tensor) -> None:
+        if column.kind == "numeric":
+            scores = self._scores(column)
+            out[:, 0] = np.nan_to_num(scores)
+            out[:, 1:] = np.isnan(scores)[:, np.newaxis]
+        elif column.kind == "categorical":
+            values, place = (
+                Labels.of(self._texts(column.name)),
+                {c: i for i, c in enumerate(column.categories)},
+            )
+            hot = np.array([place.get(value_key(name), -1) for name in values.names])[values.codes]
+            out[hot >= 0, hot[hot >= 0]] = 1
+        else:
+            for row, text in zip(out, self._texts(column.name), strict=True):
+                if buckets := list({i % WORD_FEATURES for i in token_ids(words(text))}):
+                    row[buckets] = len(buckets) ** -0.5
+
+    def _encode_tokens(self, columns: Sequence[Column], out: Tensor) -> None:
+        ordered = sorted(columns, key=lambda column: column.kind == "text")
+        cut = 0
+        for row, *parts in zip(out, *map(self._tokens, ordered), strict=True):
+            ids = token_ids(token for part in parts for token in part)
+            row[: len(ids)] = ids[: len(row)]
+            cut += len(ids) > len(row)
+        if cut:
+            log.info("%d rows have over %d words, and only the first count.", cut, out.shape[1])
+
+    def _tokens(self, column: Column) -> Iterator[list[str]]:
+        if column.kind == "text":
+            return map(words, self._texts(column.name))
+        if column.kind == "numeric":
+            return ([f"{column.name}={step + 0.0}"] for step in np.rint(2 * self._scores(column)))
+        return ([f"{column.name}={value_key(text)}"] for text in self._texts(column.name))
+
+    def _scores(self, column: Column) -> Tensor:
+        return (self._numbers(column.name) - column.mean) / column.scale
+
+    def _summarise(self, name: str, rows: Tensor) -> ColumnSummary:
+        for file in self._files[1:]:
+            file.require(name, "the training table")
+        kind = self._options.kinds.get(name) or self._kind_of(name)
+        if kind == "numeric":
+            values = self._numbers(name)[rows]
+            known = values[~np.isnan(values)]
+            if not len(known):
+                return ColumnSummary(name=name, kind="empty")
+            if np.abs(known).max() > 1e150:
+                raise DataError(
+                    f"{self._files[0].origin}: the column {name} has numbers above 1e150."
+                )
+            return ColumnSummary(
+                name=name,
+                kind=kind,
+                count=len(known),
+                mean=float(known.mean()),
+                variance=float(known.var()),
+                has_missing=len(known) < len(values),
+            )
+        if kind != "categorical":
+            return ColumnSummary(name=name, kind=kind)
+        found = Labels.of(self._texts(name))
+        counts = np.bincount(found.codes[rows], minlength=len(found.names))
+        commonest = np.argsort(-counts, kind="stable")[:MAX_CATEGORIES]
+        kept = [value_key(found.names[i]) for i in commonest if counts[i] >= FEWEST_PER_CATEGORY]
+        if 0 < len(kept) < np.count_nonzero(counts):
+            log.info(
+                "%d rare values in %s share one code.", np.count_nonzero(counts) - len(kept), name
+            )
+        return ColumnSummary(name=name, kind=kind, categories=tuple(sorted(kept)))
+
+    def _kind_of(self, name: str) -> ColumnKind:
+        first = self._files[0]
+        cells = first.cells(name)
+        if cells.is_missing.all():
+            return "empty"
+        if name == UNNAMED or (_ID_NAME.fullmatch(name) and _mostly_distinct(first.texts(name))):
+            return "id"
+        if cells.looks_numeric:
+            steps = np.diff(cells.values("point"))
+            return "id" if len(steps) >= 20 and (steps == 1).all() else "numeric"
+        texts = [text for text in first.texts(name) if text.strip()]
+        texts = texts[:: len(texts) // _KIND_SAMPLE + 1]
+        length = sum(len(text.split()) for text in texts) / len(texts)
+        has_letters = sum(bool(re.search(r"[^\W\d]{2}", text)) for text in texts) > len(texts) / 2
+        return (
+            "text"
+            if has_letters and length >= (2 if _mostly_distinct(texts) else 6)
+            else "categorical"
+        )
+
+    def _usual_label(self) -> str:
+        first = self._files[0]
+        found = [name for name in USUAL_LABELS if name in first.columns]
+        if len(found) != 1:
+            raise DataError(
+                f"Say which column of {first.origin} holds the label, with label-column. "
+                f"Its columns are {some(list(first.columns), 20)}.",
+                public="the run must name the table's label-column",
+            )
+        log.info("%s: the label is in the column %s.", first.origin, found[0])
+        return found[0]
+
+    def _names_in(self, name: str, setting: str) -> Labels:
+        for file in self._files:
+            file.require(name, setting)
+            for row, text in enumerate(file.texts(name)):
+                if not text.strip():
+                    raise DataError(
+                        f"{file.place(row)}: {name} is empty. Fill it in, or delete the row."
+                    )
+        return Labels.of(self._texts(name))
+
+    def _check_classes(self, label: str) -> None:
+        classes, rows = len(self.labels.names), len(self.labels.codes)
+        if classes > min(MAX_CLASSES, max(rows / 2, 10)):
+            raise DataError(
+                f"{self._files[0].origin}: the column {label} has {classes} different values in "
+                f"{rows} rows, so it does not hold classes. Check label-column."
+            )
+        if lone := [
+            self.labels.names[i] for i in np.flatnonzero(np.bincount(self.labels.codes) == 1)
+        ]:
+            log.warning("%s: these labels occur once only: %s.", self._files[0].origin, some(lone))
+
+    def _texts(self, name: str) -> list[str]:
+        return [text for file in self._files for text in file.texts(name)]
+
+    def _numbers(self, name: str) -> Tensor:
+        return np.concatenate([file.numbers(name) for file in self._files])
+
+
+def _mostly_distinct(texts: Sequence[str]) -> bool:
+    return len(set(texts)) > len(texts) / 2

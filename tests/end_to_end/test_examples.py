@@ -1,0 +1,36 @@
+"""The examples, as their own docstrings run them. own_flower_app is in test_plain_flower.py."""
+
+import pytest
+
+from novalayer.launch.processes import free_port
+from tests.support.jobs import rows_of, run_job
+from tests.support.processes import REPOSITORY, environment, flags, novalayer, run
+
+pytestmark = pytest.mark.slow
+
+EXAMPLES = REPOSITORY / "examples"
+CODE = {
+    "model": f"{EXAMPLES}/own_model.py:make_model",
+    "algorithm": f"{EXAMPLES}/own_algorithm.py:FedAdam",
+}
+
+
+def test_own_model_and_own_algorithm(tmp_path):
+    output = novalayer("run", **CODE, fedadam_lr=0.02, rounds=5, partition="iid", out=tmp_path)
+    assert rows_of(tmp_path)[-1]["global_accuracy"] > 0.7, output
+    assert 'model = "code/model.py:make_model"' in (tmp_path / "config.toml").read_text()
+
+
+def test_a_table_across_three_sites(tmp_path):
+    variables = environment(PORT=str(free_port()), CONTROL_PORT=str(free_port()))
+    # The algorithm's file reaches the sites in the app bundle.
+    settings = {"rounds": 2, "algorithm": CODE["algorithm"], "fedadam_lr": 0.05}
+    output = run(
+        EXAMPLES / "three_sites/run.sh", tmp_path / "work", *flags(**settings), env=variables
+    )
+
+    table = {"dataset": str(tmp_path / "work/tables"), "label_column": "diagnosis"}
+    simulated = run_job(tmp_path / "simulated", 3, **table, **settings)
+    assert (tmp_path / "work/run/model.safetensors").read_bytes() == simulated.model.read_bytes()
+    assert "2 classes: benign, malignant" in output
+    assert (tmp_path / "work/east-labels.csv").read_text().count("\n") == 191

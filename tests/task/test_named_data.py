@@ -1,0 +1,146 @@
+"""The papers' data sets, as tiny copies in their official forms, from a server on loopback."""
+
+import hashlib
+import io
+import pickle
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from task.errors import DataError
+from task.sources.ag_news import AG_NEWS
+from task.sources.cifar import CIFAR10, CIFAR100
+from task.sources.tiny_imagenet import TINY_IMAGENET
+from tests.support.web import serving
+
+PIXELS = np.random.default_rng(0).integers(256, size=(6, 3072), dtype=np.uint8)
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def md5(path):
+    return hashlib.md5(path.read_bytes()).hexdigest()
+
+
+def png(pixels):
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "png")
+    return file.getvalue()
+
+
+class Python2Pickler(pickle._Pickler):
+    """Writes strings and bytes alike, as the official files have them."""
+
+    def save_string(self, value):
+        raw = value.encode() if isinstance(value, str) else value
+        self.write(pickle.BINSTRING + len(raw).to_bytes(4, "little") + raw)
+
+    dispatch = pickle._Pickler.dispatch | {str: save_string, bytes: save_string}
+
+
+def pickled(value):
+    file = io.BytesIO()
+    Python2Pickler(file, protocol=2).dump(value)
+    return file.getvalue()
+
+
+def cifar_python(folder, classes):
+    prefix, names = (
+        ("", [f"data_batch_{i}" for i in range(1, 6)] + ["test_batch"])
+        if classes == 10
+        else ("fine_", ["train", "test"])
+    )
+    for name, rows in zip(names, np.array_split(np.arange(6), len(names)), strict=True):
+        batch = {
+            "filenames": ["a.png"],
+            f"{prefix}labels": (rows + 3).tolist(),
+            "coarse_labels": [0],
+            "data": PIXELS[rows],
+        }
+        write(folder / name, pickled(batch))
+    meta = {"num_cases_per_batch": 1, f"{prefix}label_names": [f"c{i}" for i in range(classes)]}
+    write(folder / ("batches.meta" if classes == 10 else "meta"), pickled(meta | {"num_vis": 3072}))
+
+
+@pytest.mark.parametrize(("source", "tests"), [(CIFAR10, 1), (CIFAR100, 3)], ids=["10", "100"])
+def test_cifar_is_downloaded_or_found(source, tests, tmp_path):
+    folder = f"cifar-{source.classes}-python"
+    cifar_python(tmp_path / "unpacked" / folder, source.classes)
+    archive = shutil.make_archive(tmp_path / "web" / folder, "gztar", tmp_path / "unpacked")
+    with serving(tmp_path / "web") as url:
+        source = replace(source, url=f"{url}{folder}.tar.gz", md5=md5(tmp_path / archive))
+        downloaded = source.load(tmp_path / "cache")
+    for samples in (
+        downloaded,
+        *(source.load(tmp_path / at) for at in ("cache", "web", "unpacked")),
+    ):
+        np.testing.assert_array_equal(samples.inputs.reshape(6, -1), PIXELS)
+        assert samples.labels.codes.tolist() == [3, 4, 5, 6, 7, 8]
+        assert (samples.labels.names[3], samples.is_test.sum()) == ("c3", tests)
+    with pytest.raises(DataError, match=rf"put {folder}\.tar\.gz in .*empty/{source.name}"):
+        source.load(tmp_path / "empty")
+
+
+def test_cifars_binary_version(tmp_path):
+    for name, rows in (("train", PIXELS[:4]), ("test", PIXELS[4:])):
+        write(
+            tmp_path / f"cifar-100-binary/{name}.bin",
+            b"".join(b"\1\x63" + row.tobytes() for row in rows),
+        )
+    write(tmp_path / "cifar-100-binary/fine_label_names.txt", "\n".join(map(str, range(100))))
+    samples = CIFAR100.load(tmp_path)
+    np.testing.assert_array_equal(samples.inputs.reshape(6, -1), PIXELS)
+    assert set(samples.labels.codes) == {99}
+
+
+def test_cifar_as_folders_of_images(tmp_path):
+    for split in ("train", "test"):
+        for label in "abcdefghij":
+            write(tmp_path / split / label / "0.png", png(PIXELS[0].reshape(32, 32, 3)))
+    samples = replace(CIFAR10, url="unused:").load(tmp_path)
+    assert samples.labels.codes.tolist() == [*range(10)] * 2
+    assert samples.is_test.tolist() == [False] * 10 + [True] * 10
+    with pytest.raises(DataError, match="has 10 classes, and cifar100 has 100"):
+        replace(CIFAR100, url="unused:").load(tmp_path)
+
+
+def test_tiny_imagenet(tmp_path):
+    root = tmp_path / "unpacked/tiny-imagenet-200"
+    for path, shade in {
+        "train/n2/images/a": 2,
+        "train/n1/images/b": 1,
+        "val/images/v": 9,
+        "test/images/t": 0,
+    }.items():
+        write(root / f"{path}.JPEG", png(np.full((64, 64), shade, np.uint8)))
+    write(root / "val/val_annotations.txt", "v.JPEG\tn2\t0\t0\t9\t9\n")
+    archive = shutil.make_archive(tmp_path / "web/tiny-imagenet-200", "zip", root.parent)
+    with serving(tmp_path / "web") as url:
+        source = replace(
+            TINY_IMAGENET, url=f"{url}tiny-imagenet-200.zip", md5=md5(tmp_path / archive)
+        )
+        for samples in (
+            source.load(tmp_path / "cache"),
+            source.load(root.parent),
+            source.load(root),
+        ):
+            assert samples.inputs[:, 2, 0, 0].tolist() == [1, 2, 9]
+            assert samples.labels.codes.tolist() == [0, 1, 1]
+            assert samples.is_test.tolist() == [False, False, True]
+
+
+def test_ag_news(tmp_path):
+    write(tmp_path / "web/train.csv", '"3","Oil up","Oil, again"\n"1","","Storm"\n')
+    write(tmp_path / "web/test.csv", '"4","OIL","chips"\n')
+    md5s = tuple(md5(tmp_path / f"web/{name}.csv") for name in ("train", "test"))
+    with serving(tmp_path / "web") as url:
+        samples = replace(AG_NEWS, url=url, md5s=md5s).load(tmp_path / "cache")
+    assert samples.labels.codes.tolist() == [2, 0, 3]
+    assert np.count_nonzero(samples.inputs, axis=1).tolist() == [4, 1, 2]
+    assert samples.inputs[0, 0] == samples.inputs[0, 2] == samples.inputs[2, 0]

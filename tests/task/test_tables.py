@@ -1,0 +1,162 @@
+"""Tables as people save them give what the clean one gives, or a message with the place."""
+
+import io
+
+import numpy as np
+import pyarrow.csv
+import pyarrow.parquet
+import pytest
+
+from novalayer import NovalayerError
+from server_app.split_data import SplitData
+
+HEADER = ["größe", "colour", "price", "label"]
+ROWS = [
+    [
+        f"{1.5 + i / 4}",
+        ["red", "grün", "blue"][i % 3],
+        f"{1000 + 37 * (i * i % 11)}.25",
+        ["NA", "cat"][i % 2],
+    ]
+    for i in range(24)
+]
+
+
+def text(rows=ROWS, header=HEADER, delimiter=","):
+    return "".join(delimiter.join(row) + "\n" for row in [header, *rows])
+
+
+def cells(change, column=None):
+    return [[change(c) if column in (None, i) else c for i, c in enumerate(row)] for row in ROWS]
+
+
+def load(tmp_path, content, name="table.csv", **settings):
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    usual = {"dataset": str(tmp_path / name), "clients": 2, "partition": "iid"}
+    return SplitData.load(usual | {n.replace("_", "-"): v for n, v in settings.items()})
+
+
+def as_parquet():
+    table = pyarrow.csv.read_csv(io.BytesIO(text().encode()))
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(table, file)
+    return file.getvalue()
+
+
+SAME = {
+    "semicolons and decimal commas": text(cells(lambda c: c.replace(".", ",")), delimiter=";"),
+    "quoted decimal commas": text(cells(lambda c: f'"{c.replace(".", ",")}"')),
+    "thousands and a currency": text(cells(lambda c: f'"${c[0]},{c[1:]}"', 2)),
+    "tabs": text(delimiter="\t"),
+    "byte-order mark": "\ufeff" + text(),
+    "windows": text().replace("\n", "\r\n").encode("cp1252"),
+    "utf-16": text(delimiter="\t").encode("utf-16"),
+    "old mac": text().replace("\n", "\r"),
+    "titles": "sep=,\nLabel\nReport, 2024,,\n\n" + text(),
+    "empty rows": text().replace("\n", "\n,,,\n\n"),
+    "trailing delimiters": text().replace("\n", ",,\n"),
+    "repeated header": text(ROWS[:9]) + text(ROWS[9:]),
+    "spaces and case": text(cells(lambda c: f" {c.upper()} "), [f" {n.title()} " for n in HEADER]),
+    "column order": text([row[::-1] for row in ROWS], HEADER[::-1]),
+    "id column": text([[str(7 * i), *row] for i, row in enumerate(ROWS)], ["Patient_ID", *HEADER]),
+    "row counter": text([[str(i), *row] for i, row in enumerate(ROWS)], ["case", *HEADER]),
+    "pandas index": text([[str(i), *row] for i, row in enumerate(ROWS)], ["", *HEADER]),
+    "labels with gaps": text(cells({"cat": "2", "NA": "10.0"}.get, 3)),
+    "parquet": as_parquet(),
+}
+
+
+@pytest.mark.parametrize("form", SAME)
+def test_gives_the_same_samples(form, tmp_path):
+    name = "table.parquet" if form == "parquet" else "table.csv"
+    assert load(tmp_path, SAME[form], name).checksum == load(tmp_path, text()).checksum
+
+
+def test_the_clean_table_is_read_rightly(tmp_path):
+    data = load(tmp_path, text(), test_fraction=0)
+    assert data.spec.classes == ("cat", "NA")
+    colour, size, _ = data.spec.columns
+    assert colour.categories == ("blue", "grün", "red")
+    assert (size.mean, size.scale) == pytest.approx((4.375, np.std(np.arange(24) / 4)))
+    inputs, labels = (np.concatenate([s.train[i] for _, s in data.clients()]) for i in (0, 1))
+    first = inputs[:, 3].argmin()
+    assert inputs[first, :3].tolist() == [0, 0, 1]
+    assert labels[first] == 1
+    assert data.settings.job.model == "mlp"
+
+
+def with_cell(row, column, value):
+    rows = [list(row) for row in ROWS]
+    rows[row][column] = value
+    return rows
+
+
+@pytest.mark.parametrize("gap", ["", "n/a", "?"])
+def test_a_missing_number_is_flagged_and_said(gap, tmp_path, caplog):
+    data = load(tmp_path, text(with_cell(3, 0, gap)), test_fraction=0)
+    inputs = np.concatenate([share.train[0] for _, share in data.clients()])
+    assert inputs[inputs[:, 4] == 1, 3].tolist() == [0]
+    assert "missing numbers" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "settings", "message"),
+    [
+        (text(with_cell(3, 0, "1.5cm")), {}, r"table\.csv, line 5: '1\.5cm' in the column grösse"),
+        (text(with_cell(3, 0, "inf")), {}, "line 5: 'inf'"),
+        (text(with_cell(3, 0, "1,5")), {}, "line 5: the row has 5 cells"),
+        (text(with_cell(3, 1, '"red')), {}, "line 5: a quote is opened"),
+        (text(with_cell(3, 3, " ")), {}, "line 5: label is empty"),
+        (text() + "1.5,red\n", {}, "line 26: the row has 2 cells"),
+        ("a;label\n" + "1,234;x\n2,345;y\n" * 3, {}, "line 2: '1,234'.*Set decimal"),
+        (text(header=["a", "A ", "b", "label"]), {}, "two columns are called 'A'"),
+        (text(header=list("abcd")), {}, "with label-column. Its columns are a, b, c, d"),
+        (text(), {"label_column": "lable"}, "Did you mean label"),
+        (text(), {"label_column": "größe"}, "does not hold classes"),
+        (text(), {"image_size": 8}, "image-size would be ignored"),
+        (text(cells(lambda _: "cat", 3)), {}, "the data has 1: cat"),
+        (text([]), {}, "no rows"),
+        ("", {}, "is empty"),
+        (b"PK\3\4\0\0\0\0", {}, "not a text file"),
+    ],
+    ids=range(16),
+)
+def test_a_fault_is_named_with_its_place(content, settings, message, tmp_path):
+    with pytest.raises(NovalayerError, match=message):
+        load(tmp_path, content, **settings)
+
+
+def test_settings_overrule_the_guesses(tmp_path):
+    content = "a;zip;label\n" + "1,234;1011;x\n3,234;2022;y\n" * 6
+    number, code = load(
+        tmp_path, content, decimal="comma", categorical_columns="ZIP", test_fraction=0
+    ).spec.columns
+    assert number.mean == pytest.approx(2.234)
+    assert code.categories == ("1011", "2022")
+    assert len(load(tmp_path, text(), ignore_columns="price,colour").spec.columns) == 1
+
+
+def test_text_becomes_the_same_tokens_everywhere(tmp_path):
+    rows = "".join(f'"The {i}th FILM, was\ngreat",{i % 2}\n' for i in range(8))
+    data = load(tmp_path, f"review,label\n{rows}")
+    tokens = next(data.clients())[1].train[0][0]
+    assert data.settings.job.model == "fasttext"
+    # Fixed numbers, because exported models depend on them.
+    assert (tokens[[0, 2, 3, 4]].tolist(), tokens[5:].any()) == ([43564, 16488, 63677, 7157], False)
+    assert load(tmp_path, f"review,label\n{rows}", model="mlp").spec.input_shape == (512,)
+
+
+def test_a_column_names_the_clients(tmp_path):
+    rows = [[*row, ["St. Mary's", "north", "NORTH "][i % 3]] for i, row in enumerate(ROWS)]
+    data = load(
+        tmp_path,
+        text(rows, [*HEADER, "site"]),
+        client_column="site",
+        clients="auto",
+        partition="auto",
+    )
+    sizes = {
+        client.casefold()[:9]: len(s.train[1]) + len(s.test[1]) for client, s in data.clients()
+    }
+    assert sizes == {"north": 16, "st-mary-s": 8}
+    assert len(data.spec.columns) == 3
