@@ -35,6 +35,6 @@ lint: install
 
 docker-demo:
 	$(COMPOSE) up --build --detach && $(COMPOSE) logs --follow job; \
-	code=$$($(COMPOSE) ps --all --format '{{.ExitCode}}' job); \
+	code=$$($(COMPOSE) ps --all --format '{{.State}} {{.ExitCode}}' job); \
 	$(COMPOSE) down; \
-	test "$$code" = 0 && ls docker/out/*/report.html
+	test "$$code" = "exited 0" && ls docker/out/*/report.html

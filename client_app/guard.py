@@ -1,5 +1,6 @@
 """Wraps a handler so that it ends in time, and so that its failures reveal no data."""
 
+import re
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -51,12 +52,21 @@ def answer(
     except Exception as error:
         explained = isinstance(error, StorageError | DataError)
         log.error("%s", error, exc_info=not explained)
-        machine = isinstance(error, StorageError | MemoryError) or "OutOfMemory" in _kind(error)
-        code = Failure.MACHINE if machine else Failure.RAISED
+        code = Failure.MACHINE if _is_the_machines(error) else Failure.RAISED
         reason = _in_full(error) if simulated else _without_details(error)
     if name is not None and message.metadata.message_type.startswith("query"):
         reason = f"{name} says: {reason}"
     return Message(Error(int(code), reason), reply_to=message)
+
+
+def _is_the_machines(error: Exception) -> bool:
+    """Tell a full disk, a lack of memory or a GPU's failure from a fault of the client's."""
+    words = (
+        "OutOfMemory|AcceleratorError|CUDA error|CUBLAS_STATUS|CUDNN_STATUS|can't allocate memory"
+    )
+    return isinstance(error, StorageError | MemoryError) or bool(
+        re.search(words, f"{_kind(error)} {error}")
+    )
 
 
 def _kind(error: Exception) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from strategies.protocol import CLIENTS_FOLDER
 from task.errors import DamagedFileError, RefusalError
 from task.storage import PARTIAL_SUFFIX, Tensors, load_tensors, save_tensors, write_atomically
 
@@ -35,7 +36,8 @@ class ClientStore:
             if not self.is_reset:
                 raise RefusalError(
                     f"its stored state {self.state_path(version).name} is missing or damaged; "
-                    "restore the file, or let the client start afresh with `novalayer reset`"
+                    "restore the file, or let the client start afresh with "
+                    f"`novalayer reset {self._run_folder()} --client {self.folder.name}`"
                 ) from None
         self.save_state(version, {})
         (self.folder / _RESET).unlink(missing_ok=True)
@@ -83,6 +85,11 @@ class ClientStore:
         for path in self.folder.glob(f".*-*{PARTIAL_SUFFIX}"):
             if path.name.partition("-")[2] < token:
                 path.unlink(missing_ok=True)
+
+    def _run_folder(self) -> str:
+        """Name the run's folder for a message, without giving a site's own paths away."""
+        run = self.folder.parent.name
+        return "RUN-DIR" if run == CLIENTS_FOLDER else f"STATE-DIR/{run}"
 
     def _update_path(self, token: str) -> Path:
         return self.folder / f"update-{token}.safetensors"

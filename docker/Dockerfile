@@ -10,7 +10,7 @@ COPY constraints.txt .
 # hadolint ignore=DL3013
 RUN python -m venv /opt/venv \
     && pip install --no-cache-dir --constraint constraints.txt \
-        --index-url "https://download.pytorch.org/whl/${TORCH}" torch torchvision
+        --index-url "https://download.pytorch.org/whl/${TORCH}" --no-deps torch torchvision
 COPY . .
 RUN pip install --no-cache-dir --constraint constraints.txt .
 

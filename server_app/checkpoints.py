@@ -37,6 +37,9 @@ class Checkpoint:
     def is_finished(self, rounds: int) -> bool:
         return self.state.ledger.round == rounds and self.state.ledger.pending is None
 
+    def needs_clients(self, rounds: int) -> bool:
+        return not self.is_finished(rounds) or bool(self.state.ledger.without_final_model)
+
 
 def save_checkpoint(
     directory: RunDirectory, checkpoint: Checkpoint, new_rows: Iterable[Row] = ()

@@ -49,7 +49,7 @@ def run_job(grid: Grid, directory: RunDirectory) -> None:
         checkpoint.settings = directory.portable(settings.flat())
         directory.write_config(checkpoint.settings)
         rewind_to(directory, checkpoint)
-        if checkpoint.is_finished(settings.job.rounds):
+        if not checkpoint.needs_clients(settings.job.rounds):
             save_model(directory, checkpoint.state.model)
         else:
             _train(grid, directory, settings, spec, checkpoint)
@@ -151,7 +151,11 @@ def _train(
 
 def _introduce(settings: RunSettings, spec: DataSpec, done: int, versions: dict[str, str]) -> None:
     job = settings.job
-    span = f"rounds {done + 1} to {job.rounds}" if 0 < done < job.rounds else f"{job.rounds} rounds"
+    span = (
+        f"rounds {done + 1} to {job.rounds}"
+        if 0 < done < job.rounds
+        else f"{job.rounds} round{'s' * (job.rounds > 1)}"
+    )
     data = f"{settings.split.dataset}" if settings.split else spec.name or "the sites' data"
     if spec.name is None:
         log.info("%s", spec.sentence())
@@ -175,6 +179,3 @@ def _announce(directory: RunDirectory, row: Row, rounds: int) -> None:
     log.info("%s", row.summary(rounds), extra={"quiet": True})
     figures = row.model_dump(include={"round", "global_accuracy", "personal_accuracy"})
     emit(directory, Event(kind="row", text=row.summary(rounds), rounds=rounds, **figures))
-    if row.not_evaluated and row.round == rounds:
-        absent = "; ".join(f"{c}: {why}" for c, why in list(row.not_evaluated.items())[:5])
-        log.warning("The last round's scores leave out client %s.", absent)

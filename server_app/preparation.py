@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from server_app.checkpoints import Checkpoint
 from server_app.run_directory import RunDirectory
 from strategies.settings.paths import anchored
-from strategies.settings.run import RunSettings
+from strategies.settings.run import SIMULATION_ONLY, RunSettings
 from strategies.settings.schema import AUTO
 from strategies.state import Ledger, ServerState
 from task.errors import SettingsError
 from task.storage import Tensors
 
 CHANGEABLE = (
-    *("rounds", "eval-every", "workers", "device", "dataset", "data-dir", "sites"),
+    *("rounds", "eval-every", "workers", "device", "dataset", "data-dir", "expected-sites"),
     *("min-clients", "max-skipped-rounds", "round-timeout", "join-timeout"),
 )
 """The settings that say how long and where a run goes, and not what it learns.
@@ -33,7 +33,13 @@ def with_changes(config: Mapping[str, object], changes: Mapping[str, object]) ->
             raise SettingsError(
                 f"{name} cannot change within a run. A resume takes {', '.join(CHANGEABLE)}."
             )
-    if "sites" in changes and bool(changes["sites"]) != bool(config.get("sites")):
+    if config.get("expected-sites") and (
+        theirs := [name for name in SIMULATION_ONLY if name in changes]
+    ):
+        raise SettingsError(f"{theirs[0]} would be ignored: each site has its own data and device.")
+    if "expected-sites" in changes and bool(changes["expected-sites"]) != bool(
+        config.get("expected-sites")
+    ):
         raise SettingsError("A run cannot move between simulation and sites.")
     return {**config, **anchored(changes)}
 

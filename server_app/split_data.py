@@ -16,7 +16,7 @@ from task.agreement import agree
 from task.client_data import ClientData, Manifest
 from task.errors import DataError, RefusalError, SettingsError
 from task.log import log
-from task.names import client_id
+from task.names import client_id, some
 from task.partition import deal_test_set, own_split, split_samples
 from task.samples import DataSpec
 from task.seeds import derive_rng
@@ -45,7 +45,7 @@ class SplitData:
     def load(cls, given: Mapping[str, object]) -> "SplitData":
         values = anchored(given)
         settings = RunSettings.resolve(values)
-        found = _read(settings)
+        found = _read(settings, chose_partition=is_given(values, "partition"))
         holders = found if isinstance(found, dict) else {_split(settings).dataset: found}
         if isinstance(found, dict) or found.owners:
             shares, moved = _natural_shares(holders, settings, by_holder=isinstance(found, dict)), 0
@@ -63,6 +63,11 @@ class SplitData:
         spec = agree(summaries, model=model, image_size=settings.reading.image_size)
         settings = RunSettings.resolve(anchored(RunSettings.resolve(values, spec).flat()), spec)
         encoded = {holder: _encode(holder, samples, spec) for holder, samples in holders.items()}
+        seen = {
+            label for s in shares.values() for label in np.unique(encoded[s.holder][1][s.train])
+        }
+        if unseen := [name for label, name in enumerate(spec.classes) if label not in seen]:
+            log.warning("No client has a training sample of the classes %s.", some(unseen))
         return cls(settings, spec, moved, shares, encoded)
 
     @property
@@ -83,13 +88,15 @@ class SplitData:
             yield client, ClientData.of_rows(manifest, inputs, labels, share.train, share.test)
 
 
-def _read(settings: RunSettings) -> Samples | dict[str, Samples]:
+def _read(settings: RunSettings, *, chose_partition: bool) -> Samples | dict[str, Samples]:
     split = _split(settings)
     if split.dataset in DATASETS:
         return load_named(split.dataset, Path(split.data_dir).expanduser())
     from task.sources.own import read_own  # Its libraries are slow to import.
 
-    return read_own(split.dataset, settings.reading.options(split.client_column))
+    natural = split.partition == "natural" if chose_partition else None
+    options = settings.reading.options(split.client_column).model_copy(update={"natural": natural})
+    return read_own(split.dataset, options)
 
 
 def _natural_shares(

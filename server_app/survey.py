@@ -33,14 +33,14 @@ def probe_simulation(grid: Grid, settings: TrainingSettings, device: str) -> Des
     if not answers[0].simulated:
         raise SettingsError(
             f"This federation has real sites, such as {answers[0].name}. "
-            'List the ones to wait for: sites="a,b,c".'
+            'List the ones to wait for: expected-sites="a,b,c".'
         )
     return answers[0]
 
 
 def agree_on_data(grid: Grid, settings: RunSettings, brief: Brief, model: str | None) -> DataSpec:
     """Return the encoding that fits the data of all the expected sites."""
-    sites, summaries = split_list(settings.training.sites), dict[str, Summary]()
+    sites, summaries = split_list(settings.training.expected_sites), dict[str, Summary]()
 
     def admit(_node: int, answer: Description) -> None:
         if answer.summary is None:

@@ -9,10 +9,11 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from strategies.algorithm import Aggregator, ClientRule
+from strategies.engine.failures import RunError
 from strategies.engine.federation import Federation
 from strategies.engine.round import Round
 from strategies.engine.scoring import Scoring
-from strategies.engine.watchdog import Watchdog
+from strategies.engine.watchdog import Watchdog, reasons
 from strategies.protocol import EVALUATE
 from strategies.selection import SELECTORS, Selector
 from strategies.settings.training import TrainingSettings
@@ -208,12 +209,24 @@ class FederatedStrategy(Strategy):
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        row = self._federation.state.ledger.pending
-        for client, answer in self._federation.answers(
-            self._evaluations, replies, server_round + 1
-        ):
+        federation, ledger = self._federation, self._federation.state.ledger
+        row, absent = ledger.pending, dict.fromkeys(ledger.clients, "not connected")
+        for client, answer in federation.answers(self._evaluations, replies, server_round + 1):
             if self._scoring:
                 self._scoring.take(client, answer)
+            if isinstance(answer, str):
+                absent[client] = answer
+            else:
+                del absent[client]
+        if self._final:
+            if len(absent) == len(ledger.clients):
+                raise RunError(f"Nobody answered the last exchange: {reasons(absent)}")
+            if absent:
+                log.warning(
+                    "The last scores and models lack %s A resume sends the models again.",
+                    reasons(absent),
+                )
+            ledger.without_final_model = list(absent)
         self._evaluations = {}
         self._finish_pending()
         return _metrics(row, _EVALUATE_METRICS) if row and row.evaluated else None

@@ -46,9 +46,16 @@ def _lowest(key: Callable[[Candidate], float]) -> Selector:
     return select
 
 
+def _loss_rank(candidate: Candidate) -> float:
+    """Try each client once. One that never gave a loss comes last, or it would hold its place."""
+    if candidate.last_loss is None:
+        return math.inf if candidate.times_selected else -math.inf
+    return -candidate.last_loss
+
+
 SELECTORS: dict[str, Selector] = {
     "uniform": uniform,
     "size": by_size,
-    "least-selected": _lowest(lambda c: c.times_selected),
-    "highest-loss": _lowest(lambda c: -math.inf if c.last_loss is None else -c.last_loss),
+    "least-selected": _lowest(lambda candidate: candidate.times_selected),
+    "highest-loss": _lowest(_loss_rank),
 }

@@ -63,6 +63,8 @@ class Ledger(BaseModel):
     round: int = 0
     rounds_aggregated: int = 0
     clients: dict[str, ClientRecord] = {}
+    without_final_model: list[str] = []
+    """The clients that missed the last exchange. A resume repeats it for them."""
     pending: Row | None = None
     """The last round's row, which is scored during the next exchange."""
 

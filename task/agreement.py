@@ -25,6 +25,7 @@ class ColumnSummary(Agreed):
     mean: float = 0.0
     variance: NonNegativeFloat = 0.0
     has_missing: bool = False
+    counts_rows: bool = False
     categories: tuple[str, ...] = ()
 
 
@@ -53,6 +54,10 @@ def agree(
         return spec
     kind = _commonest({name: f"is of the kind {s.kind}" for name, s in summaries.items()})
     classes, every = _classes(list(summaries.values())), list(summaries.values())
+    holders = Counter(value_key(name) for summary in every for name in summary.classes)
+    apart = [n for n, s in summaries.items() if all(holders[value_key(c)] == 1 for c in s.classes)]
+    if apart and len(summaries) > 1:
+        log.warning("No other client has any class of %s. Do they name them alike?", some(apart))
     if kind.endswith("table"):
         return _table_spec(summaries, classes, model)
     if kind.endswith("arrays"):
@@ -84,6 +89,8 @@ def _table_spec(
     held = {name: {c.name: c for c in summary.columns} for name, summary in summaries.items()}
     # A column that identifies rows is left out anyway, so a site need not have it.
     ids = {c.name for columns in held.values() for c in columns.values() if c.kind == "id"}
+    counters = {c.name for columns in held.values() for c in columns.values() if c.counts_rows}
+    ids |= {n for n in counters if all(own[n].counts_rows for own in held.values() if n in own)}
     names = {site: frozenset(columns.keys() - ids) for site, columns in held.items()}
     [(usual, _)] = Counter(names.values()).most_common(1)
     _refuse({site: _column_misfit(own, usual) for site, own in names.items()})
@@ -93,7 +100,10 @@ def _table_spec(
     }
     columns = tuple(column for column in merged.values() if column)
     if ids:
-        log.info("Left out, because they identify rows: %s.", some(sorted(ids)))
+        log.warning(
+            "Left out as identifiers: %s. numeric-columns or categorical-columns keeps one.",
+            some(sorted(ids)),
+        )
     if idle := [name for name, column in merged.items() if column is None]:
         log.warning(
             "Left out, because they are empty or their values do not recur: %s.", some(idle)

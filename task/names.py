@@ -4,11 +4,11 @@ import hashlib
 import re
 import unicodedata
 from collections.abc import Sequence
-from decimal import Decimal
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
 
-_PLAIN_NUMBER = re.compile(r"[+-]?\d{1,18}([.,]0{1,2})?|[+-]?\d{1,18}\.\d{1,18}", re.ASCII)
+_WHOLE_NUMBER = re.compile(r"(-?\d+)(?:[.,]0{1,2})?", re.ASCII)
+_NUMBER = re.compile(r"[+-]?\d{1,18}(\.\d{1,18})?", re.ASCII)
 
 
 def tidy(text: str) -> str:
@@ -18,9 +18,8 @@ def tidy(text: str) -> str:
 def value_key(text: str) -> str:
     """Return what identifies a label or category: "Cat " is "cat", and "1.0" is "1"."""
     key = unicodedata.normalize("NFKC", tidy(text)).casefold()
-    if _PLAIN_NUMBER.fullmatch(key):
-        return f"{Decimal(key.replace(',', '.')).normalize():f}"
-    return key
+    whole = _WHOLE_NUMBER.fullmatch(key)
+    return whole[1] if whole else key
 
 
 def column_key(text: str) -> str:
@@ -32,7 +31,7 @@ def column_key(text: str) -> str:
 def value_order(text: str) -> tuple[bool, float, str]:
     """Sort numbers by value, and before words."""
     key = value_key(text)
-    is_number = bool(_PLAIN_NUMBER.fullmatch(key))
+    is_number = bool(_NUMBER.fullmatch(key))
     return (not is_number, float(key) if is_number else 0.0, key)
 
 

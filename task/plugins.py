@@ -44,6 +44,7 @@ def load_reference(reference: str) -> object:
     except ModuleNotFoundError as error:
         raise SettingsError(
             f"{reference} needs the module {error.name}, which is not installed here."
+            + (" A file cannot import the files beside it." if path else "")
         ) from None
     except Exception as error:
         raise SettingsError(f"Cannot load {place}: {described(error)}") from error

@@ -11,7 +11,11 @@ MAX_TOKENS = 200
 WORD_FEATURES = 512
 """How many inputs a text column gets in a vector of features."""
 
-_WORD = re.compile(r"\w+")
+# Chinese and Japanese have no spaces, so each character counts as a word.
+UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
+# Vowel signs and accents, which `\w` would split words at.
+_MARKS = "\u0300-\u036f\u0591-\u05bd\u064b-\u065f\u0900-\u0963\u0970-\u0dff\u0e30-\u0e4e"
+_WORD = re.compile(rf"[{UNSPACED}]|(?:[^\W{UNSPACED}]|[{_MARKS}])+")
 
 
 def words(text: str) -> list[str]:

@@ -20,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"]},
 )
-app.command(cls=with_settings(all_declarations().keys() - {"sites"}))(runs.run)
+app.command(cls=with_settings(all_declarations().keys() - {"expected-sites"}))(runs.run)
 app.command(cls=with_settings(CHANGEABLE))(runs.resume)
 app.command()(runs.report)
 app.command()(models.export)

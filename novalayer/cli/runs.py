@@ -45,7 +45,7 @@ def resume(
 ) -> None:
     """Continue a run from its last checkpoint, or extend a finished one with --rounds."""
     directory = RunDirectory.open(folder)
-    if not directory.config().get("sites"):
+    if not directory.config().get("expected-sites"):
         if server:
             raise SettingsError("This run is a simulation, so it needs no --server.")
         resume_simulation(directory, flag_values(context), ray_address)
@@ -76,12 +76,16 @@ def reset(
     """Let a client whose stored state is lost go on as a newcomer."""
     if (folder / "run.json").exists():
         directory = RunDirectory.open(folder)
-        if directory.config().get("sites"):
+        if directory.config().get("expected-sites"):
             raise NovalayerError("A site keeps its own state: run this command at the site.")
         if client not in directory.info().clients:
             raise SettingsError(f"This run has no client {client}.")
         folder = directory.clients
     elif not (re.fullmatch(r"[0-9a-f]{16}", folder.name) and re.fullmatch(NAME_PATTERN, client)):
         raise SettingsError(f"{folder} is neither a run directory nor a site's folder for a run.")
+    elif not folder.parent.is_dir():
+        raise SettingsError(f"There is no state directory {folder.parent}.")
+    elif (held := [path.name for path in folder.glob("*")]) and client not in held:
+        raise SettingsError(f"In that run, this site is client {held[0]}, not {client}.")
     ClientStore(folder / client).reset()
     say(f"If client {client} lacks the state that the server names next, it will start afresh.")

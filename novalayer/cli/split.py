@@ -34,7 +34,7 @@ def partition(
     given = {name: value for name, value in gather(context, config).items() if name != "out"}
     if out:
         refuse_if_used(out)
-    data = SplitData.load(given | {"sites": ""})
+    data = SplitData.load(given | {"expected-sites": ""})
 
     table, classes = (
         Table("Client", "Train", "Held out", "Largest classes", box=None),

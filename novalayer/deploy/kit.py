@@ -159,7 +159,12 @@ def check_site_names(names: Sequence[str]) -> None:
 
 def _write_start_script(folder: Path, role: str, insecure: bool) -> None:
     flag = " --insecure" if insecure else ""
-    script = f'#!/bin/sh\nexec novalayer deploy {role} "$(dirname "$0")"{flag} "$@"\n'
+    script = (
+        "#!/bin/sh\n"
+        "command -v novalayer >/dev/null ||\n"
+        '  { echo "Activate the environment that has novalayer." >&2; exit 1; }\n'
+        f'exec novalayer deploy {role} "$(dirname "$0")"{flag} "$@"\n'
+    )
     write_atomically(folder / "start.sh", script.encode(), mode=0o777)
 
 

@@ -79,7 +79,7 @@ def running_control(kit: ServerKit) -> Control:
 
 def add_site(kit: ServerKit, name: str, folder: Path) -> None:
     kit.add_site(name, folder)
-    if kit.control.is_up():
+    if kit.control.is_listening():
         _register(kit, name)
 
 
@@ -88,7 +88,7 @@ def revoke_site(kit: ServerKit, name: str) -> None:
         raise SettingsError("This federation has no keys, so anyone who reaches it can connect.")
     if name not in kit.config.sites:
         raise SettingsError(f"There is no site {name}.{nearest(name, kit.config.sites)}")
-    if kit.control.is_up():
+    if kit.control.is_listening():
         control, record = running_control(kit), _nodes(kit) / name
         if record.exists():
             control.flwr("supernode", "unregister", record.read_text())

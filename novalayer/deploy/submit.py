@@ -22,8 +22,8 @@ def submit(kit: ServerKit, given: Mapping[str, object], out: Path | None) -> Run
     if theirs := [name for name in SIMULATION_ONLY if name in given]:
         say(f"Each site has its own data and device, so these do not apply: {', '.join(theirs)}.")
     values = {name: value for name, value in given.items() if name not in SIMULATION_ONLY}
-    if not values.get("sites"):
-        values["sites"] = ",".join(kit.config.sites)
+    if not values.get("expected-sites"):
+        values["expected-sites"] = ",".join(kit.config.sites)
     settings = _checked(kit, values)
     if is_given(values, "model"):
         from task.models import find_model  # It imports torch.
@@ -49,7 +49,7 @@ def resume_on_sites(kit: ServerKit, directory: RunDirectory, changes: Mapping[st
 
 def _checked(kit: ServerKit, values: Mapping[str, object]) -> RunSettings:
     settings = RunSettings.resolve(values)
-    sites = split_list(settings.training.sites)
+    sites = split_list(settings.training.expected_sites)
     if not sites:
         raise SettingsError(
             "This federation has no sites. Add one with `novalayer deploy add-site`."
@@ -58,7 +58,7 @@ def _checked(kit: ServerKit, values: Mapping[str, object]) -> RunSettings:
         if site not in kit.config.sites:
             raise SettingsError(
                 f"This federation has no site {site}.{nearest(site, kit.config.sites)} "
-                f"Choose from {', '.join(kit.config.sites)} with --sites."
+                f"Choose from {', '.join(kit.config.sites)} with --expected-sites."
             )
     settings.training.check_count(len(kit.config.sites))
     return settings

@@ -1,5 +1,6 @@
 """Starts and resumes runs: checks everything, hands over to Flower, and reports the outcome."""
 
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -39,7 +40,9 @@ class _Simulation:
     ) -> None:
         machine = RunSettings.resolve(given).machine
         if machine is None:
-            raise SettingsError("sites are for `novalayer deploy submit`; `run` is a simulation.")
+            raise SettingsError(
+                "expected-sites is for `novalayer deploy submit`; `run` is a simulation."
+            )
         if ray_address:
             check_reachable(ray_address)
         self._ray_address, self._device = ray_address, machine.device
@@ -86,7 +89,14 @@ def start_simulation(
     directory = RunDirectory.create(out, simulation.settings.flat())
     say(f"Writing the run to {directory.path}")
     with directory.locked("launcher"):
-        simulation.run(directory)
+        try:
+            simulation.run(directory)
+        except NovalayerError:
+            if (
+                not directory.checkpoints.exists()
+            ):  # Nothing began, so `out` is free for another try.
+                shutil.rmtree(directory.path, ignore_errors=True)
+            raise
     return directory
 
 
@@ -133,7 +143,7 @@ def show_if_finished(
 ) -> bool:
     """If nothing is left to train, restore the results from the checkpoint and say so."""
     rounds = RunSettings.resolve(values, directory.info().spec).job.rounds
-    if checkpoint is None or not checkpoint.is_finished(rounds):
+    if checkpoint is None or checkpoint.needs_clients(rounds):
         return False
     say(f"This run has finished its {rounds} rounds. A larger --rounds extends it.")
     rewind_to(directory, checkpoint)

@@ -39,7 +39,7 @@ def _from_run(directory: RunDirectory, client: str | None) -> TrainedModel:
         if ledger.pending:
             log.warning("The run is not finished. This is its model after round %d.", ledger.round)
         return shared
-    if settings.get("sites"):
+    if settings.get("expected-sites"):
         raise NovalayerError(
             "A personal model never leaves its site. There, run: "
             f"novalayer export SITE-DIR --client {client} --out FILE"
@@ -82,7 +82,8 @@ def _personal(shared: TrainedModel, folder: Path) -> TrainedModel:
     if facts["round"] != shared.card.round:
         raise NovalayerError(
             f"Client {folder.name} missed the run's last exchange: its personal model is from "
-            f"round {facts['round']}, and the global one from round {shared.card.round}."
+            f"round {facts['round']}, and the global one from round {shared.card.round}. "
+            "`novalayer resume` repeats that exchange."
         )
     return TrainedModel(
         shared.weights | own, shared.card.model_copy(update={"client": folder.name})

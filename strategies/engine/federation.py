@@ -6,11 +6,12 @@ import secrets
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
 from strategies.engine.exchange import Window, exchange
-from strategies.engine.failures import reason_for
+from strategies.engine.failures import RunError, reason_for
 from strategies.engine.roster import Member, Roster
 from strategies.protocol import Instruction, Report, Stamp
 from strategies.settings.training import SITE_ROUND_TIMEOUT, TrainingSettings
@@ -51,7 +52,13 @@ class Federation:
         self._algorithm, self._attempt, self._nonce = algorithm, attempt, secrets.token_hex(4)
         self._flat_settings = settings.flat()
         self._workers = workers or os.cpu_count() or 1
-        question = RecordDict({HEADER: pack_header(self._instruction(0)), CONFIG: config})
+        if faulty := [name for name, t in state.model.items() if not np.isfinite(t).all()]:
+            raise RunError(
+                f"The model's {faulty[0]} is not finite before any training. If it is a constant, "
+                "such as an attention mask, register it with persistent=False."
+            )
+        joining = self._instruction(0).model_copy(update={"seconds": settings.join_timeout})
+        question = RecordDict({HEADER: pack_header(joining), CONFIG: config})
         self.roster = Roster(grid, question, settings, state, simulated=simulated)
         try:
             self.roster.assemble()

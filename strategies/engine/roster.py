@@ -56,9 +56,11 @@ class Roster:
 
     def assemble(self) -> None:
         """Wait until the expected clients have joined."""
-        self._canvass.wait_for(self._missing, required=split_list(self._settings.sites) or None)
+        self._canvass.wait_for(
+            self._missing, required=split_list(self._settings.expected_sites) or None
+        )
         self._assembled = True
-        if not self._settings.sites:
+        if not self._settings.expected_sites:
             self._settings.check_count(len(self._members))
         devices = Counter(member.profile.device for member in self._members.values())
         where = ", ".join(f"{count} on {device}" for device, count in sorted(devices.items()))
@@ -94,7 +96,7 @@ class Roster:
         return {client: m for client, m in ordered if m.node in self._canvass.connected}
 
     def _missing(self) -> str | None:
-        if sites := split_list(self._settings.sites):
+        if sites := split_list(self._settings.expected_sites):
             joined = {member.profile.name for member in self._connected().values()}
             return ", ".join(site for site in sites if site not in joined) or None
         size = self._first.federation_size if self._members else None
@@ -125,7 +127,7 @@ class Roster:
         except SettingsError as error:
             raise BadMessageError(str(error)) from None
 
-        if not self._members and not self._settings.sites:
+        if not self._members and not self._settings.expected_sites:
             self._canvass.simulated |= profile.simulated
         self._members[client] = Member(node, profile)
         if record is None:
@@ -135,7 +137,7 @@ class Roster:
                 test_samples=profile.test_samples,
                 label_counts=profile.label_counts,
             )
-        if self._assembled or self._settings.sites:
+        if self._assembled or self._settings.expected_sites:
             log.info(
                 "%s joined as client %s with %d samples, on %s.",
                 *(profile.name, client, profile.samples, profile.device),

@@ -199,7 +199,9 @@ class Round:
 
     def _commit(self) -> None:
         row, needed = self.row, self._settings.min_clients
-        if not self._accepted and 0 < self._not_finite == self._rejected:
+        # One client's NaN is that client's fault, even in a round where it is alone.
+        witnesses = min(2, sum(record.samples > 0 for record in self._ledger.clients.values()))
+        if not self._accepted and 0 < witnesses <= self._not_finite == self._rejected:
             raise self._diverged("every update is")
         if len(self._accepted) < needed:
             row.skipped = f"{len(self._accepted)} updates were accepted, and a round needs {needed}"

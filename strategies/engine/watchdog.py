@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from strategies.engine.failures import RunError
+from strategies.engine.failures import DivergedError, RunError
 from strategies.settings.training import TrainingSettings
 from strategies.state import Ledger, Row
 from task.log import log
@@ -18,25 +18,35 @@ class Watchdog:
         """Look at a round that has been saved. `simulated` excuses a skip."""
         real = {c: why for c, why in row.dropped.items() if not why.startswith("simulated")}
         if news := {c: why for c, why in real.items() if self._warned.get(c) != why}:
-            log.warning("Round %d dropped %s", row.round, _reasons(news))
+            log.warning("Round %d dropped %s", row.round, reasons(news))
         self._warned = real
         if not row.skipped:
             self._skipped_in_a_row = 0
         elif not simulated:
             self._skipped_in_a_row += 1
         if self._skipped_in_a_row >= self._limit:
-            raise RunError(
+            raise _stuck(
+                row,
                 f"{self._limit} rounds in a row were skipped. In round {row.round}, "
-                f"{row.skipped}. It dropped {_reasons(row.dropped)}"
+                f"{row.skipped}. It dropped {reasons(row.dropped)}",
             )
 
     def check_progress(self, ledger: Ledger) -> None:
-        if not ledger.rounds_aggregated:
-            last = _reasons(ledger.pending.dropped if ledger.pending else {})
-            raise RunError(f"No round aggregated anything. The last one dropped {last}")
+        if not ledger.rounds_aggregated and (last := ledger.pending):
+            raise _stuck(
+                last, f"No round aggregated anything. The last one dropped {reasons(last.dropped)}"
+            )
 
 
-def _reasons(dropped: dict[str, str]) -> str:
+def _stuck(row: Row, message: str) -> RunError:
+    if any(reason.endswith("is not finite") for reason in row.dropped.values()):
+        return DivergedError(
+            f"{message} Training may have diverged. The learning rate is {row.lr:g}."
+        )
+    return RunError(message)
+
+
+def reasons(dropped: dict[str, str]) -> str:
     clients = defaultdict(list)
     for client, reason in dropped.items():
         clients[reason].append(client)

@@ -1,5 +1,6 @@
 """The settings that hold paths."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -20,7 +21,7 @@ def anchored(values: Mapping[str, object], base: Path = Path()) -> dict[str, obj
     """Make every path absolute. The ServerApp has another working directory, and another home."""
 
     def absolute(path: str | Path) -> str:
-        return str((base / Path(path).expanduser()).resolve())
+        return str((base / os.path.expanduser(path)).resolve())
 
     result = dict(values)
     for name, value in values.items():

@@ -68,17 +68,17 @@ class RunSettings:
         own = _part(training_type, values)
         training = training_type.parse(own)
 
-        dataset = spec.name if spec else None if training.sites else _named_dataset(values)
+        dataset = spec.name if spec else None if training.expected_sites else _named_dataset(values)
         model = (
             chosen.model
             if is_given(values, "model")
             else default_model(dataset, spec.kind if spec else None)
         )
         presets = presets_for(dataset, model, with_momentum=bool(getattr(training, "momentum", 0)))
-        presets["round-timeout"] = SITE_ROUND_TIMEOUT if training.sites else 0.0
+        presets["round-timeout"] = SITE_ROUND_TIMEOUT if training.expected_sites else 0.0
         presets |= {"partition": "natural"} if values.get("client-column") else {}
         split = machine = None
-        if not training.sites:
+        if not training.expected_sites:
             split = SplitSettings.parse(_part(SplitSettings, values), presets)
             machine = MachineSettings.parse(_part(MachineSettings, values))
 

@@ -98,8 +98,10 @@ class TrainingSettings(Section):
         le=1e7,
     )
     join_timeout: float = setting(600.0, "Seconds to wait for missing clients.", gt=0, le=1e7)
-    sites: Annotated[str, AfterValidator(_names_list)] = setting(
-        "", "The sites to wait for. Without any, the run is a simulation.", form="names such as a,b"
+    expected_sites: Annotated[str, AfterValidator(_names_list)] = setting(
+        "",
+        "The sites to wait for; others that connect take part too. Without any, a simulation.",
+        form="names such as a,b",
     )
 
     availability: float = setting(

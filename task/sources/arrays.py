@@ -61,25 +61,25 @@ class Arrays(Samples):
 
 def read_npz(path: Path, options: ReadOptions) -> Samples:
     arrays = _load(path)
-    parts = [
-        _part(path, arrays, split, options)
-        for split in (["train", "test"] if _find(arrays, _INPUTS, "train") else [""])
-    ]
-    present = [part for part in parts if part is not None]
-    if not present:
+    train = "train" if _find(arrays, _INPUTS, "train") else ""
+    if not _find(arrays, _INPUTS, train):
         raise DataError(
             f"{path} has the arrays {some(list(arrays))}. It needs x and y, or x_train, y_train, "
             "x_test and y_test."
         )
+    tests = [split for split in ("test", "val", "valid") if _find(arrays, _INPUTS, split)]
+    present = [_take_split(path, arrays, split, options) for split in (train, *tests[:1])]
+    if arrays and not options.unlabelled:
+        log.warning("%s: these arrays are not used: %s.", path, some(list(arrays)))
     if len({inputs.shape[1:] for inputs, _, _ in present}) > 1:
         raise DataError(f"{path}: the training and the test samples differ in shape.")
 
     samples: Samples
     if present[0][0].ndim <= 2:
         files = [_as_table(path, inputs, labels) for inputs, labels, _ in present]
-        kinds = {name: "numeric" for name in files[0].columns if name != "label"}
-        own = {"label_column": "label", "kinds": kinds, "unlabelled": options.unlabelled}
-        samples = Table(files, ReadOptions.model_validate(own))
+        kinds = dict.fromkeys(files[0].columns.keys() - {"label"}, "numeric") | options.kinds
+        own = {"label_column": "label", "client_column": None, "kinds": kinds}
+        samples = Table(files, options.model_copy(update=own), positional=True)
     else:
         inputs = np.concatenate([inputs for inputs, _, _ in present])
         is_test = np.arange(len(inputs)) >= len(present[0][0]) if len(present) > 1 else None
@@ -91,14 +91,12 @@ def read_npz(path: Path, options: ReadOptions) -> Samples:
     return samples
 
 
-def _part(
+def _take_split(
     path: Path, arrays: Tensors, split: str, options: ReadOptions
-) -> tuple[Tensor, list[str], list[str]] | None:
-    """Return the inputs, labels and clients of one split, if the file has it."""
-    name = _find(arrays, _INPUTS, split)
-    if name is None:
-        return None
-    inputs = arrays[name]
+) -> tuple[Tensor, list[str], list[str]]:
+    """Remove one split's inputs, labels and clients from `arrays`, and return them."""
+    name = _find(arrays, _INPUTS, split) or ""
+    inputs = arrays.pop(name)
     if inputs.dtype.kind not in "biuf" or inputs.ndim == 0 or not inputs.size:
         raise DataError(f"{path}: {name} must hold numbers, with one row per sample.")
     if inputs.ndim > 2 and len(
@@ -112,7 +110,7 @@ def _part(
             raise DataError(
                 f"{path} has {name}, but no {names[0]} to go with it, among {some(list(arrays))}."
             )
-        values = arrays[key]
+        values = arrays.pop(key)
         if (
             values.ndim == 2
             and values.shape[1] > 1

@@ -12,6 +12,7 @@ from pydantic import Field
 
 from task.agreement import Summary
 from task.errors import DataError, RefusalError
+from task.log import log
 from task.names import some, tidy, value_key, value_order
 from task.samples import Agreed, DataSpec
 from task.storage import Tensor
@@ -27,6 +28,8 @@ class ReadOptions(Agreed):
     ignore_columns: tuple[str, ...] = ()
     kinds: dict[str, Literal["numeric", "categorical", "text"]] = Field(default_factory=dict)
     decimal: Literal["point", "comma"] | None = None
+    natural: bool | None = None
+    """Whether a folder's subfolders are clients. `None` goes by their look."""
     unlabelled: bool = False
     """For prediction, where the header is known by the columns in `kinds`."""
 
@@ -37,12 +40,19 @@ class Labels:
     codes: Tensor
 
     @classmethod
-    def of(cls, texts: Sequence[str]) -> "Labels":
+    def of(cls, texts: Sequence[str], *, quiet: bool = False) -> "Labels":
         """Merge the spellings of each label under its commonest one."""
         counts, names = Counter(texts), dict[str, str]()
         for text in sorted(counts, key=lambda text: (-counts[text], text)):
             key = value_key(text)
             names.setdefault(key, tidy(text) if value_order(text)[0] else key)
+        merged = {
+            f"{t!r} is {names[value_key(t)]!r}"
+            for t in map(tidy, counts)
+            if t != names[value_key(t)]
+        }
+        if merged and not quiet:
+            log.warning("These spellings count as one: %s.", some(sorted(merged)))
         ordered = sorted(names, key=value_order)
         place = {key: i for i, key in enumerate(ordered)}
         code = {text: place[value_key(text)] for text in counts}

@@ -58,9 +58,13 @@ def read_delimited(path: Path, wanted: Collection[str]) -> Cells:
         kept = []
         for line, row in block:
             if len(row) < width or "".join(row[width:]).strip():
+                advice = f"A cell that contains {delimiter!r} needs quotes around it."
+                advice = (
+                    f"Keep a {delimiter!r} for each empty cell." if len(row) < width else advice
+                )
                 raise DataError(
                     f"{path}, line {line}: the row has {len(row)} cells, and the header has "
-                    f"{width}. A cell that contains {delimiter!r} needs quotes around it."
+                    f"{width}. {advice}"
                 )
             if row[0] == header[0] and row[:width] == header:
                 log.info("%s, line %d: the header is repeated, and is skipped.", path, line)
@@ -76,37 +80,54 @@ def _rows(
     path: Path, text: str, delimiter: str, *, strict: bool = True
 ) -> Iterator[tuple[int, list[str]]]:
     """Yield the rows that are not empty, each with the line on which it starts."""
-    lines, ended = io.StringIO(text, newline=""), False
+    record: list[str] = []
 
     def source() -> Iterator[str]:
-        nonlocal ended
-        yield from lines
-        ended = True
+        for physical in io.StringIO(text, newline=""):
+            record.append(physical)
+            yield physical
+        record.append("")  # Within a row, only an open quote makes the reader ask for more.
 
     reader, line = csv.reader(source(), delimiter=delimiter, skipinitialspace=True), 1
     for row in reader:
-        if ended and strict:  # Only an open quote makes the reader ask for a line past the last.
-            raise DataError(f"{path}, line {line}: a quote is opened and never closed.")
+        if strict and len(record) > 1:
+            _check_quotes(f"{path}, line {line}", record, delimiter, len(row))
         if any(map(str.strip, row)):
             yield line, row
         line = reader.line_num + 1
+        record.clear()
+
+
+def _check_quotes(place: str, record: list[str], delimiter: str, width: int) -> None:
+    """Make sure that a row of several lines is one, and that no stray quote has swallowed rows."""
+    try:
+        next(csv.reader(record, delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:
+        raise DataError(f"{place}: a quote is opened and never closed at a cell's end.") from None
+    if width > 1 and len(record) > 3 and all(text.count(delimiter) == width - 1 for text in record):
+        log.warning("%s: a quoted cell spans %d lines that look like rows.", place, len(record))
 
 
 def _find_header(path: Path, start: str, wanted: Collection[str]) -> tuple[str, int]:
     """Return the delimiter and the header's line. With no match, the first widest row is it."""
     candidates = []
     for delimiter in _DELIMITERS:
-        rows = _rows(path, start, delimiter, strict=False)
-        for line, row in itertools.islice(rows, _HEADER_SEARCH_ROWS):
-            names = [column_key(cell) for cell in row if cell.strip()]
-            matches = len(set(names).intersection(wanted))
-            # "label;width" beats a title that says "label", and an earlier row beats a later one.
+        rows = list(
+            itertools.islice(_rows(path, start, delimiter, strict=False), _HEADER_SEARCH_ROWS)
+        )
+        names = [[column_key(cell) for cell in row if cell.strip()] for _, row in rows]
+        matches = [len(set(found).intersection(wanted)) for found in names]
+        for i, (line, row) in enumerate(rows):
+            # A title may name the label too, but has another width than the row below it, or is
+            # followed by the real header.
+            below = min(i + 1, len(rows) - 1)
+            has_index = not row[0].strip()
+            fits = len(names[below]) - has_index <= len(names[i]) <= len(rows[below][1])
+            is_last = below == i or not matches[below]
             rank = (
-                min(matches, 1),
-                len(names) > 1,
-                matches,
-                -line if matches else len(names),
-                -line,
+                (True, fits, len(names[i]) > 1, is_last, matches[i], -line, len(names[i]))
+                if matches[i]
+                else (False, len(names[i]), -line)
             )
             candidates.append((rank, delimiter, line))
     if not candidates:

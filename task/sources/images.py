@@ -78,6 +78,11 @@ class Images(Samples):
                 *shape[:1],
                 *shape[:1:-1],
             )
+        if 0 < pixels.max() < 32:
+            log.warning(
+                "The brightest pixel is %d of 255. Scale 16-bit images to their full range.",
+                pixels.max(),
+            )
         return with_range(pixels, spec)
 
 

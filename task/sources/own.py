@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +21,7 @@ from task.sources.named import HUB_PREFIX
 from task.sources.table import Table
 from task.sources.table_file import TableFile
 
-_TRAIN, _TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation")
+_TRAIN, _TEST = {"train", "training"}, ("test", "testing", "val", "valid", "validation")
 _LITTER = re.compile(r"[.~].*|thumbs\.db|desktop\.ini|__macosx", re.IGNORECASE)
 _DATA_SUFFIXES = {*table_file.SUFFIXES, ".npz"} - {".txt"}
 
@@ -35,7 +35,10 @@ def read_own(location: str, options: ReadOptions) -> Samples | dict[str, Samples
         if not path.is_dir():
             return _read_file(path, options)
         files = files_under(path)
-        if clients := _clients(path, files):
+        # Archives often wrap everything in one folder.
+        while len({file.parts[len(path.parts)] for file in files}) == 1 and _is_nested(path, files):
+            path /= files[0].parts[len(path.parts)]
+        if clients := _clients(path, files, options):
             log.info("%s holds %d clients: %s.", path, len(clients), some(list(clients)))
             return {name: _read_holder(*where, options) for name, where in clients.items()}
         return _read_holder(path, files, options)
@@ -82,67 +85,105 @@ def _read_holder(path: Path, files: Sequence[Path], options: ReadOptions) -> Sam
         data = ClientData.load(path)
         inputs, labels = (np.concatenate(pair) for pair in zip(data.train, data.test, strict=True))
         return Prepared(data.manifest.spec, inputs, labels, len(data.train[1]))
-    if any(map(_is_image, files)):
+    if _holds_images(files, options):
         return _read_images(path, files)
-    tables = {file.stem.lower(): file for file in files if _is_data(file)}
+    found = [file for file in files if _is_data(file)]
     note_skipped(path, [file for file in files if not _is_data(file)])
-    train, test = (
-        next((tables[s] for s in stems if s in tables), None) for stems in (_TRAIN, _TEST)
-    )
-    if len(found := [file for file in files if _is_data(file)]) == 1:
+    if len(found) == 1:
         return _read_file(found[0], options)
-    if train and test and ".npz" not in (train.suffix, test.suffix):
-        note_skipped(path, [file for file in found if file not in (train, test)])
-        return Table([TableFile.read(file, options) for file in (train, test)], options)
-    raise DataError(
-        f"{path} should hold a folder of images per class, one table or .npz file, or a train and "
-        f"a test table. It has {some([file.name for file in files]) or 'nothing'}."
-    )
+    train, test = _divide(found, lambda file: file.stem)
+    if len(train) != 1 or len(test) != 1 or ".npz" in (train[0].suffix, test[0].suffix):
+        raise DataError(
+            f"{path} should hold a folder of images per class, one table or .npz file, or a train "
+            f"and a test table. It has {some([file.name for file in files]) or 'nothing'}."
+        )
+    note_skipped(path, [file for file in found if file not in train + test])
+    tables = [TableFile.read(file, options) for file in train + test]
+    if lacking := tables[0].columns.keys() - tables[1].columns.keys():
+        raise DataError(
+            f"{test[0]} lacks the columns {some(sorted(lacking))}. "
+            f"To do without it, give only {train[0]}."
+        )
+    return Table(tables, options)
+
+
+def _divide(parts: Sequence[Path], name: Callable[[Path], str]) -> tuple[list[Path], list[Path]]:
+    """Return the parts that are named for training, and those of the first name for testing."""
+    words = {part: set(re.split(r"[\W_]+", name(part).lower())) for part in parts}
+    tests = ([part for part in parts if word in words[part]] for word in _TEST)
+    return [part for part in parts if words[part] & _TRAIN], next(filter(None, tests), [])
 
 
 def _read_images(folder: Path, files: Sequence[Path]) -> Images:
-    tops = {entry.name.lower() for entry in folder.iterdir() if entry.is_dir()}
-    divided = not tops.isdisjoint(_TRAIN)
-    test_name = next((name for name in _TEST if name in tops), None)
+    depth = len(folder.parts)
+    # A class may be called "train" too, but then it has no folders in it.
+    tops = {folder / f.parts[depth] for f in files if len(f.parts) > depth + 2 and _is_image(f)}
+    train, test = _divide(sorted(tops), lambda top: top.name)
     pictures, labels, is_test, skipped = [], [], [], []
     for file in files:
-        parts = file.parts[len(folder.parts) :]
-        if not _is_image(file) or (divided and parts[0].lower() not in (*_TRAIN, test_name)):
+        top, *below = file.parts[depth:]
+        if not _is_image(file) or (train and folder / top not in train + test):
             skipped.append(file)
-        elif len(parts) < 2 + divided:
+        elif len(below) < 1 + bool(train):
             raise DataError(f"{file} is in no class's folder. Move it into one, or delete it.")
         else:
             pictures.append((str(file), file))
-            labels.append(parts[divided])
-            is_test.append(divided and parts[0].lower() == test_name)
+            labels.append(below[0] if train else top)
+            is_test.append(bool(train) and folder / top not in train)
     note_skipped(folder, skipped)
-    if all(is_test):
-        raise DataError(f"{folder} has no training images.")
     return Images(pictures, labels, is_test)
 
 
-def _clients(folder: Path, files: Sequence[Path]) -> dict[str, tuple[Path, list[Path]]]:
+def _clients(
+    folder: Path, files: Sequence[Path], options: ReadOptions
+) -> dict[str, tuple[Path, list[Path]]]:
     """Return each client's place and files, or nothing if the folder is one holder's."""
-    depth, has_images = len(folder.parts), any(map(_is_image, files))
-    groups, inner = defaultdict(list), defaultdict(set)
+    depth, has_images = len(folder.parts), _holds_images(files, options)
+    groups = defaultdict(list)
     for file in files:
-        top, *rest = file.parts[depth:]
-        if rest or (_is_data(file) and not has_images):
-            groups[top].append(file)
-        if len(rest) > 1 and _is_image(file):
-            inner[value_key(rest[0])].add(top)
-    names = {top: top if (folder / top).is_dir() else Path(top).stem for top in groups}
-    if len(groups) < 2 or any(name.lower() in _TRAIN for name in names.values()):
+        if len(file.parts) > depth + 1 or (_is_data(file) and not has_images):
+            groups[folder / file.parts[depth]].append(file)
+    names = {top: top.name if top.is_dir() else top.stem for top in groups}
+    if len(groups) < 2 or all(_divide(list(groups), names.__getitem__)):
         return {}
-    if has_images:
-        # Clients have class folders in them, where a class has its images, or one folder of them.
-        direct = any(_is_image(file) and len(file.parts) == depth + 2 for file in files)
-        if direct or len(inner) < 2:
-            return {}
-    clients = {client_id(names[top]): (folder / top, group) for top, group in groups.items()}
+    if has_images and not _are_clients(groups, options.natural):
+        return {}
+    clients = {client_id(names[top]): (top, group) for top, group in groups.items()}
     if len({name.lower() for name in clients}) < len(groups):
-        raise DataError(f"Two clients in {folder} have the same name: {some(sorted(groups))}.")
+        raise DataError(
+            f"Two clients in {folder} have the same name: {some([t.name for t in groups])}."
+        )
     return clients
+
+
+def _are_clients(groups: Mapping[Path, Sequence[Path]], natural: bool | None) -> bool:
+    """Tell CLIENT/CLASS/image from CLASS/SUBFOLDER/image: classes recur among the clients."""
+    if natural is not None:
+        return natural
+    inner = Counter(
+        name
+        for top, files in groups.items()
+        for name in {
+            value_key(f.parts[len(top.parts)]) for f in files if f.parent != top and _is_image(f)
+        }
+    )
+    if len(inner) > 1 and max(inner.values()) == 1:
+        log.warning(
+            "The top folders are read as classes. If they are clients, set partition to natural."
+        )
+    return len(inner) > 1 and max(inner.values()) > 1
+
+
+def _holds_images(files: Sequence[Path], options: ReadOptions) -> bool:
+    """A table may have a few pictures beside it, and images a few tables."""
+    tables = sum(map(_is_data, files))
+    return sum(map(_is_image, files)) > 3 * tables and not (tables and options.label_column)
+
+
+def _is_nested(folder: Path, files: Sequence[Path]) -> bool:
+    return all(
+        len(file.parts) > len(folder.parts) + 2 for file in files if _is_image(file)
+    ) and any(map(_is_image, files))
 
 
 def _is_image(file: Path) -> bool:

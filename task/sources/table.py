@@ -8,28 +8,33 @@ import numpy as np
 from task.agreement import ColumnKind, ColumnSummary, Summary, feature_count
 from task.errors import DataError
 from task.log import log
-from task.names import some, value_key
+from task.names import column_key, some, value_key
 from task.samples import MAX_CLASSES, Column, DataSpec
 from task.sources.base import Labels, ReadOptions, Samples, check_fits_in_memory, expect_kind
 from task.sources.table_file import UNNAMED, USUAL_LABELS, TableFile
 from task.storage import Tensor
-from task.tokens import WORD_FEATURES, token_ids, words
+from task.tokens import UNSPACED, WORD_FEATURES, token_ids, words
 
 MAX_CATEGORIES = 100
 # A rarer value could point at a person, and there is little to learn from it.
 FEWEST_PER_CATEGORY = 3
+# Names and record numbers recur too, but there are many of them, each on a few rows.
+MANY_VALUES = FEWEST_AMONG_MANY = 20
 
-_ID_NAME = re.compile(
-    r"(.* )?(id|uuid|guid)|id .*|index( level \d)?|idx|row( number)?|unnamed: 0|nr|no\.?|#"
-)
+_ID_NAME = re.compile(r"(.* )?(id|uuid|guid)|id .*")
+_ROW_NAME = re.compile(r"index( level \d)?|idx|row( number)?|unnamed: 0|nr|no\.?|#")
+_WITH_UNIT = re.compile(r"[+-]?\d[\d.,]* ?[^\d\s]{1,6}")
 _KIND_SAMPLE = 2000
 
 
 class Table(Samples):
     """One table, or a training table followed by a test table."""
 
-    def __init__(self, files: Sequence[TableFile], options: ReadOptions) -> None:
-        self._files, self._options = files, options
+    def __init__(
+        self, files: Sequence[TableFile], options: ReadOptions, *, positional: bool = False
+    ) -> None:
+        """`positional` columns have no names of their own, so an extra one is suspect."""
+        self._files, self._options, self._positional = files, options, positional
         sizes = [len(file.lines) for file in files]
         if len(files) > 1:
             self.is_test = np.arange(sum(sizes)) >= sizes[0]
@@ -68,6 +73,14 @@ class Table(Samples):
             if lacking := [c.name for c in spec.columns if c.name not in file.columns]:
                 reason = f"lacks the columns {some(lacking)}"
                 raise DataError(f"{file.origin} {reason}.", public=f"its table {reason}")
+        width_given = len(self._files[0].columns) - 1
+        if self._positional and f"x{width_given - 1:04d}" > spec.columns[-1].name:
+            log.warning(
+                "%s has %d columns, and the model ends at %s.",
+                self._files[0].origin,
+                width_given,
+                spec.columns[-1].name,
+            )
         count, [width] = len(self.labels.codes), spec.input_shape
         dtype = np.dtype(np.uint16 if spec.kind == "tokens" else np.float32)
         size = count * width * dtype.itemsize
@@ -90,13 +103,19 @@ class Table(Samples):
             scores = self._scores(column)
             out[:, 0] = np.nan_to_num(scores)
             out[:, 1:] = np.isnan(scores)[:, np.newaxis]
+            if not column.flags_missing and (gaps := np.isnan(scores).sum()):
+                log.warning("%d missing numbers in %s count as the mean.", gaps, column.name)
         elif column.kind == "categorical":
-            values, place = (
-                Labels.of(self._texts(column.name)),
-                {c: i for i, c in enumerate(column.categories)},
-            )
+            values = Labels.of(self._texts(column.name), quiet=True)
+            place = {category: i for i, category in enumerate(column.categories)}
             hot = np.array([place.get(value_key(name), -1) for name in values.names])[values.codes]
             out[hot >= 0, hot[hot >= 0]] = 1
+            if others := (hot < 0).sum():
+                log.warning(
+                    "%d rows have a rare or unknown value in %s, and share one code.",
+                    others,
+                    column.name,
+                )
         else:
             for row, text in zip(out, self._texts(column.name), strict=True):
                 if buckets := list({i % WORD_FEATURES for i in token_ids(words(text))}):
@@ -120,7 +139,16 @@ class Table(Samples):
         return ([f"{column.name}={value_key(text)}"] for text in self._texts(column.name))
 
     def _scores(self, column: Column) -> Tensor:
-        return (self._numbers(column.name) - column.mean) / column.scale
+        scores: Tensor = (self._numbers(column.name) - column.mean) / column.scale
+        if len(far := np.flatnonzero(np.abs(scores) > 1e12)):
+            raise DataError(
+                f"{self._place(far[0])}: the number in {column.name} is far out of its range."
+            )
+        return scores
+
+    def _place(self, row: int) -> str:
+        first = len(self._files[0].lines)
+        return self._files[0].place(row) if row < first else self._files[1].place(row - first)
 
     def _summarise(self, name: str, rows: Tensor) -> ColumnSummary:
         for file in self._files[1:]:
@@ -129,12 +157,13 @@ class Table(Samples):
         if kind == "numeric":
             values = self._numbers(name)[rows]
             known = values[~np.isnan(values)]
-            if not len(known):
+            if len(known) < FEWEST_PER_CATEGORY:  # Their mean would give them away.
                 return ColumnSummary(name=name, kind="empty")
             if np.abs(known).max() > 1e150:
                 raise DataError(
                     f"{self._files[0].origin}: the column {name} has numbers above 1e150."
                 )
+            steps = np.diff(self._files[0].numbers(name))
             return ColumnSummary(
                 name=name,
                 kind=kind,
@@ -142,17 +171,22 @@ class Table(Samples):
                 mean=float(known.mean()),
                 variance=float(known.var()),
                 has_missing=len(known) < len(values),
+                counts_rows=name not in self._options.kinds
+                and len(steps) >= 20
+                and (steps == 1).all(),
             )
         if kind != "categorical":
             return ColumnSummary(name=name, kind=kind)
-        found = Labels.of(self._texts(name))
+        found = Labels.of(self._texts(name), quiet=True)
         counts = np.bincount(found.codes[rows], minlength=len(found.names))
+        guessed = name not in self._options.kinds
+        if guessed and sum(bool(_WITH_UNIT.fullmatch(v)) for v in found.names) > max(
+            len(counts) / 2, 5
+        ):
+            log.warning("%s is read as categories. If it holds numbers, remove their unit.", name)
+        fewest = FEWEST_AMONG_MANY if guessed and len(counts) > MANY_VALUES else FEWEST_PER_CATEGORY
         commonest = np.argsort(-counts, kind="stable")[:MAX_CATEGORIES]
-        kept = [value_key(found.names[i]) for i in commonest if counts[i] >= FEWEST_PER_CATEGORY]
-        if 0 < len(kept) < np.count_nonzero(counts):
-            log.info(
-                "%d rare values in %s share one code.", np.count_nonzero(counts) - len(kept), name
-            )
+        kept = [value_key(found.names[i]) for i in commonest if counts[i] >= fewest]
         return ColumnSummary(name=name, kind=kind, categories=tuple(sorted(kept)))
 
     def _kind_of(self, name: str) -> ColumnKind:
@@ -160,20 +194,22 @@ class Table(Samples):
         cells = first.cells(name)
         if cells.is_missing.all():
             return "empty"
-        if name == UNNAMED or (_ID_NAME.fullmatch(name) and _mostly_distinct(first.texts(name))):
+        parted = column_key(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", first.spellings.get(name, name)))
+        is_measure = cells.looks_numeric and any(
+            (cells.values(mark) % 1 > 0).any() for mark in ("point", "comma")
+        )
+        counts_up = _ROW_NAME.fullmatch(name) and len(set(first.texts(name))) == len(first.lines)
+        if name == UNNAMED or (not is_measure and (_ID_NAME.fullmatch(parted) or counts_up)):
             return "id"
         if cells.looks_numeric:
-            steps = np.diff(cells.values("point"))
-            return "id" if len(steps) >= 20 and (steps == 1).all() else "numeric"
+            return "numeric"
         texts = [text for text in first.texts(name) if text.strip()]
         texts = texts[:: len(texts) // _KIND_SAMPLE + 1]
-        length = sum(len(text.split()) for text in texts) / len(texts)
+        whole = " ".join(texts)
+        length = (len(whole.split()) + len(re.findall(f"[{UNSPACED}]", whole)) / 4) / len(texts)
         has_letters = sum(bool(re.search(r"[^\W\d]{2}", text)) for text in texts) > len(texts) / 2
-        return (
-            "text"
-            if has_letters and length >= (2 if _mostly_distinct(texts) else 6)
-            else "categorical"
-        )
+        is_varied = len(set(texts)) > len(texts) / 2
+        return "text" if has_letters and length >= (2 if is_varied else 6) else "categorical"
 
     def _usual_label(self) -> str:
         first = self._files[0]
@@ -214,7 +250,3 @@ class Table(Samples):
 
     def _numbers(self, name: str) -> Tensor:
         return np.concatenate([file.numbers(name) for file in self._files])
-
-
-def _mostly_distinct(texts: Sequence[str]) -> bool:
-    return len(set(texts)) > len(texts) / 2

@@ -1,5 +1,6 @@
 """One table, with named columns whose cells can be read as numbers or as text."""
 
+import re
 from collections import Counter
 from functools import cached_property
 from pathlib import Path
@@ -29,6 +30,7 @@ class TableFile:
         self._delimiter, self._options = cells.delimiter, options
         self._numbers: dict[str, NumberColumn] = {}
         names = [column_key(name) for name in cells.header]
+        self.spellings = dict(zip(names, cells.header, strict=True))
         if len(names) > MAX_COLUMNS:
             raise DataError(f"{origin} has {len(names)} columns, and the limit is {MAX_COLUMNS}.")
         if not cells.lines:
@@ -75,7 +77,11 @@ class TableFile:
     @classmethod
     def of_lines(cls, path: Path, column: str) -> "TableFile":
         """Read a file with one text on each line."""
-        lines = {n: text for n, text in enumerate(read_text(path).splitlines(), 1) if text.strip()}
+        lines = {
+            n: text
+            for n, text in enumerate(re.split(r"\r\n?|\n", read_text(path)), 1)
+            if text.strip()
+        }
         cells = [pa.chunked_array([list(lines.values())], pa.string())]
         return cls(str(path), Cells([column], cells, list(lines), "\n"), ReadOptions())
 
@@ -135,8 +141,11 @@ class TableFile:
         column, types = self.columns[name], pa.types
         if types.is_dictionary(column.type):
             column = column.cast(column.type.value_type)
-        if types.is_integer(column.type) or types.is_floating(column.type):
+        if types.is_integer(column.type):
             return column
+        if types.is_floating(column.type) or types.is_decimal(column.type):
+            column = column.cast(pa.float64())
+            return pc.if_else(pc.is_nan(column), None, column)
         try:
             return column.cast(pa.string())
         except pa.ArrowException:

@@ -80,7 +80,7 @@ def test_an_unregistered_key_and_a_revoked_one_are_refused(federation, tmp_path)
 
 @pytest.mark.slow
 def test_plain_flwr_run_works_on_the_federation(federation, tmp_path):
-    settings = f'sites="a,b,c" rounds=1 out="{tmp_path}/run"'
+    settings = f'expected-sites="a,b,c" rounds=1 out="{tmp_path}/run"'
     variables = environment(FLWR_HOME=str(federation.kit / "flwr"))
     output = run("flwr", "run", REPOSITORY, "--stream", "-c", settings, env=variables)
     assert [row["aggregated"] for row in rows_of(tmp_path / "run")] == [["0", "1", "2"]], output
@@ -93,7 +93,7 @@ def test_without_keys_a_missing_site_is_named_and_can_join_later(tmp_path):
         late = federation.submit(tmp_path / "late", join_timeout=8).wait(expect=1)
         assert "Still missing after 8 s: b." in late
 
-        job = federation.submit(tmp_path / "run", sites="a", rounds=99)
+        job = federation.submit(tmp_path / "run", expected_sites="a", rounds=99)
         job.wait_for("a joined")
         federation.start_site("b")
         job.wait_until(

@@ -21,7 +21,7 @@ from task.client_data import ClientData
         ("--clients 2 --local-epochs 0=1", "no value for client 1"),
         ("--clients 1 --local-epochs 0=1,7=2", "lists 7"),
         ("--flayer-head-layers 9", "only 4 of the model's modules"),
-        ("--sites a,b", "novalayer deploy submit"),
+        ("--expected-sites a,b", "novalayer deploy submit"),
         ("absent.toml", "Cannot read absent.toml"),
     ],
 )

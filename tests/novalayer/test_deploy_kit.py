@@ -29,7 +29,7 @@ def test_each_folder_holds_only_its_own_secret(cli, tmp_path):
         ("revoke fed/server nort", 2, "Did you mean north?"),
         ("status fed", 1, "not the server's folder"),
         ("submit fed/server", 1, "not running"),
-        ("submit fed/server --sites west", 2, "no site west"),
+        ("submit fed/server --expected-sites west", 2, "no site west"),
         ("submit fed/server --lr 0", 2, "lr must be"),
         ("site fed/sites/north --data nowhere", 1, "nowhere"),
         ("server fed/server --insecure", 2, "has TLS and keys"),

@@ -66,3 +66,16 @@ def test_learns_with_30_percent_of_each_message_lost(settings, measure, target, 
     rows = rows_of(tmp_path)
     assert rows[-1][measure] > target
     assert sum(len(row["dropped"]) for row in rows) > 0.4 * 10 * len(rows)
+
+
+def test_a_machines_failure_in_simulation_is_no_dropout(tmp_path):
+    (tmp_path / "net.py").write_text(
+        "from task.models import Cnn\n"
+        "class Net(Cnn):\n"
+        "    def forward(self, x):\n"
+        "        if self.training:\n"
+        "            raise RuntimeError('CUDA error: out of memory')\n"
+        "        return super().forward(x)\n"
+    )
+    with pytest.raises(NovalayerError, match="could not run: RuntimeError: CUDA error"):
+        run_job(tmp_path / "run", algorithm="fedavg", model=f"{tmp_path}/net.py:Net")

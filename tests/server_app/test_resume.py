@@ -2,6 +2,7 @@ import json
 import resource
 import shutil
 import threading
+from contextlib import nullcontext
 
 import pytest
 
@@ -9,7 +10,7 @@ from novalayer import NovalayerError, SettingsError
 from novalayer.launch.runs import reopen
 from server_app.run_directory import RunDirectory
 from task.errors import DamagedFileError
-from tests.support.grid import round_of
+from tests.support.grid import lost, round_of
 from tests.support.jobs import resume_job, rows_of, run_job, untimed_rows, weights_files
 
 COMMON = {"rounds": 6, "local_steps": "2..4", "fraction": 0.5, "burst_start": 0.2}
@@ -158,3 +159,20 @@ def test_a_run_json_that_cannot_be_read_is_named(content, message, tmp_path):
     (tmp_path / "run.json").write_text(content)
     with pytest.raises(NovalayerError, match=message):
         RunDirectory.open(tmp_path)
+
+
+@pytest.mark.parametrize("absent", ["1", "0123"])
+def test_the_last_exchange_can_be_repeated(absent, unbroken, tmp_path):
+    def network(client, request, deliver):
+        return lost(request) if client in absent and round_of(request) == 7 else deliver()
+
+    with (
+        pytest.raises(NovalayerError, match="Nobody answered")
+        if absent == "0123"
+        else nullcontext()
+    ):
+        run_job(tmp_path, network=network, **JOBS["flayer"])
+    assert not (tmp_path / "clients/1/personal.safetensors").exists()
+    resume_job(tmp_path)
+    assert weights_files(tmp_path) == weights_files(unbroken["flayer"])
+    assert [row["round"] for row in rows_of(tmp_path)] == [1, 2, 3, 4, 5, 6]

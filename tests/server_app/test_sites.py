@@ -28,7 +28,7 @@ def sites(tmp_path):
 
 
 def submit(out, grid, **settings):
-    usual = {"out": str(out), "sites": "a,b,c", "rounds": 2, "local_steps": 2}
+    usual = {"out": str(out), "expected_sites": "a,b,c", "rounds": 2, "local_steps": 2}
     return serve(grid, flower_config(usual | settings), lambda directory: None)
 
 
@@ -95,7 +95,7 @@ def test_a_site_joins_in_the_middle_of_a_run_and_a_stranger_does_not(sites, tmp_
         return deliver()
 
     grid = LocalGrid(app, [sites["a"], sites["b"]], network)
-    run = submit(tmp_path / "run", grid, sites="a,b", rounds=8)
+    run = submit(tmp_path / "run", grid, expected_sites="a,b", rounds=8)
     rows = rows_of(run.path)
     assert rows[1]["aggregated"] == ["0", "1"]
     assert rows[-1]["aggregated"] == list(run.info().clients) == ["0", "1", "2"]

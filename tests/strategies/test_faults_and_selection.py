@@ -4,12 +4,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from novalayer import FLAYER, Candidate, FedAvg, FedNova, SettingsError
+from novalayer import FLAYER, Candidate, FedAvg, FedNova, SettingsError, Task
 from strategies.faults import Faults
 from strategies.fednova import FedNovaSettings
 from strategies.selection import SELECTORS
 from tests.support.grid import lost, round_of
-from tests.support.toys import blob_tasks, same_bytes, train
+from tests.support.toys import blob_tasks, mlp, same_bytes, train
 
 FIVE = blob_tasks((10, 10, 10, 10, 20))
 
@@ -88,3 +88,16 @@ def test_highest_loss_tries_everyone_and_then_follows_the_loss(tmp_path):
 def test_a_selector_must_choose_among_the_candidates(tmp_path):
     with pytest.raises(SettingsError, match="select chose 9"):
         train(FedAvg(select=lambda *_: ["9"]), FIVE, tmp_path)
+
+
+@pytest.mark.parametrize("selection", ["least-selected", "highest-loss"])
+def test_a_client_that_always_sends_nan_neither_ends_the_run_nor_holds_its_place(
+    selection, tmp_path
+):
+    broken = Task(mlp, (np.full((5, 4), np.nan), np.zeros(5, np.int64)))
+    rows = train(
+        FedAvg(selection=selection, clients_per_round=1), [broken, *FIVE], tmp_path, 6
+    ).rows
+    assert [row.dropped for row in rows if row.skipped] == [
+        {"0": "its training loss is not finite"}
+    ]

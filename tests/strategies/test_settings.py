@@ -35,7 +35,7 @@ def resolved(**given):
         ({"partition": "iid", "alpha": 1}, "alpha would be ignored"),
         ({"lr-decay": 0.5}, "no lr-milestones"),
         ({"lr-milestones": "a"}, "rounds such as 50,75"),
-        ({"sites": "../a"}, "sites must be names"),
+        ({"expected-sites": "../a"}, "sites must be names"),
     ],
     ids=str,
 )
@@ -63,7 +63,7 @@ def test_the_papers_setting_is_the_default():
         {},
         {"algorithm": "fednova", "local_steps": {"0": 1}, "lr_milestones": [2, 4], "alpha": "0.5"},
         {"partition": "classes", "clients_per_round": 2, "flayer_rates": "uniform"},
-        {"sites": ["a", "b"], "local_seconds": 1.5},
+        {"expected_sites": ["a", "b"], "local_seconds": 1.5},
     ],
 )
 def test_resolved_settings_resolve_to_themselves(given):

@@ -90,6 +90,28 @@ def test_a_folder_per_client_with_different_classes(tmp_path):
         load(tmp_path, clients=3)
 
 
+@pytest.mark.parametrize(
+    ("folders", "classes"),
+    [
+        (["bus", "train"], ("bus", "train")),
+        (["wrapper/cat", "wrapper/dog"], ("cat", "dog")),
+        (["benign/p1", "benign/p2", "malignant/p3"], ("benign", "malignant")),
+        (["seg_train/a", "seg_train/b", "seg_test/a"], ("a", "b")),
+    ],
+    ids=range(4),
+)
+def test_which_folders_are_the_classes(folders, classes, tmp_path):
+    fill(tmp_path, folders)
+    assert load(tmp_path, clients=2).spec.classes == classes
+
+
+def test_a_stray_image_does_not_turn_clients_into_classes(tmp_path):
+    fill(tmp_path, ["north/a", "north/b", "south/a", "south/b"])
+    save(tmp_path / "north/logo.png")
+    with pytest.raises(NovalayerError, match=r"logo\.png is in no class's folder"):
+        load(tmp_path)
+
+
 def test_too_much_is_refused_before_it_is_decoded(tmp_path):
     fill(tmp_path)
     huge = SPEC.model_copy(update={"input_shape": (3, 10**6, 10**6)})

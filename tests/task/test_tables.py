@@ -1,6 +1,7 @@
 """Tables as people save them give what the clean one gives, or a message with the place."""
 
 import io
+import re
 
 import numpy as np
 import pyarrow.csv
@@ -9,6 +10,9 @@ import pytest
 
 from novalayer import NovalayerError
 from server_app.split_data import SplitData
+from task.sources.base import ReadOptions
+from task.sources.own import read_one
+from task.tokens import words
 
 HEADER = ["größe", "colour", "price", "label"]
 ROWS = [
@@ -53,6 +57,10 @@ SAME = {
     "utf-16": text(delimiter="\t").encode("utf-16"),
     "old mac": text().replace("\n", "\r"),
     "titles": "sep=,\nLabel\nReport, 2024,,\n\n" + text(),
+    "a title that names the label": "Target:,label,,\nStudy, label, 2024\n" + text(),
+    "a recurring id": text(
+        [[str(i // 5), *row] for i, row in enumerate(ROWS)], ["CustomerID", *HEADER]
+    ),
     "empty rows": text().replace("\n", "\n,,,\n\n"),
     "trailing delimiters": text().replace("\n", ",,\n"),
     "repeated header": text(ROWS[:9]) + text(ROWS[9:]),
@@ -160,3 +168,39 @@ def test_a_column_names_the_clients(tmp_path):
     }
     assert sizes == {"north": 16, "st-mary-s": 8}
     assert len(data.spec.columns) == 3
+
+
+def test_two_stray_quotes_do_not_swallow_the_rows_between_them(tmp_path):
+    rows = with_cell(3, 1, '"red')
+    rows[9][1] = '27" wide'
+    with pytest.raises(NovalayerError, match="line 5: a quote is opened"):
+        load(tmp_path, text(rows))
+
+
+def test_recurring_names_and_lone_numbers_stay_out_of_the_summary(tmp_path):
+    rows = "".join(
+        f"ann{i // 5}@x.org,{'' if i else 123.456},{i % 7}.5,{i % 2}\n" for i in range(200)
+    )
+    (tmp_path / "visits.csv").write_text(f"mail,rare,NO,label\n{rows}")
+    summary = read_one(str(tmp_path / "visits.csv"), ReadOptions()).summarise(np.arange(200))
+    assert not re.search(r"ann|123\.456", summary.model_dump_json())
+    assert summary.columns[2].kind == "numeric"
+
+
+def test_labels_that_only_look_alike_stay_apart_and_merges_are_said(tmp_path, caplog):
+    labels = ["1.1", "1.10", "038", "38", "Cat", "Cat", "CAT"] * 3
+    rows = "".join(f"{i / 2},{label}\n" for i, label in enumerate(labels))
+    assert len(load(tmp_path, f"x,label\n{rows}").spec.classes) == 5
+    assert "'CAT' is 'Cat'" in caplog.text
+
+
+def test_words_in_scripts_without_spaces_or_with_vowel_signs():
+    assert words("很好 GPU版, हिन्दी") == ["很", "好", "gpu", "版", "हिन्दी"]
+
+
+def test_train_and_test_files_are_no_clients(tmp_path):
+    (tmp_path / "adult_train.csv").write_text(text())
+    (tmp_path / "adult_test.csv").write_text(text(ROWS[:5]))
+    (tmp_path / "plot.png").write_text("")
+    data = SplitData.load({"dataset": str(tmp_path), "clients": 2})
+    assert sum(len(share.test[1]) for _, share in data.clients()) == 5
