@@ -15,7 +15,7 @@ from task.tokens import MAX_TOKENS, WORD_FEATURES
 
 LARGEST_AUTO_SIDE = 64
 
-ColumnKind = Literal["numeric", "categorical", "text", "id", "empty"]
+ColumnKind = Literal["numeric", "categorical", "text", "id", "date", "empty"]
 
 
 class ColumnSummary(Agreed):
@@ -91,7 +91,8 @@ def _table_spec(
     ids = {c.name for columns in held.values() for c in columns.values() if c.kind == "id"}
     counters = {c.name for columns in held.values() for c in columns.values() if c.counts_rows}
     ids |= {n for n in counters if all(own[n].counts_rows for own in held.values() if n in own)}
-    names = {site: frozenset(columns.keys() - ids) for site, columns in held.items()}
+    dates = {c.name for columns in held.values() for c in columns.values() if c.kind == "date"}
+    names = {site: frozenset(columns.keys() - ids - dates) for site, columns in held.items()}
     [(usual, _)] = Counter(names.values()).most_common(1)
     _refuse({site: _column_misfit(own, usual) for site, own in names.items()})
 
@@ -103,6 +104,10 @@ def _table_spec(
         log.warning(
             "Left out as identifiers: %s. numeric-columns or categorical-columns keeps one.",
             some(sorted(ids)),
+        )
+    if dates:
+        log.warning(
+            "Left out as dates: %s. To use one, turn it into a number.", some(sorted(dates))
         )
     if idle := [name for name, column in merged.items() if column is None]:
         log.warning(

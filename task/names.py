@@ -18,6 +18,8 @@ def tidy(text: str) -> str:
 def value_key(text: str) -> str:
     """Return what identifies a label or category: "Cat " is "cat", and "1.0" is "1"."""
     key = unicodedata.normalize("NFKC", tidy(text)).casefold()
+    if re.fullmatch(r"-?\d(\.\d+)?e[+-]0\d", key, re.ASCII) and float(key).is_integer():
+        return str(int(float(key)))  # As NumPy's savetxt writes a label.
     whole = _WHOLE_NUMBER.fullmatch(key)
     return whole[1] if whole else key
 

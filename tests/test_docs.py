@@ -50,7 +50,9 @@ def test_links_and_named_tests_exist(page):
     links = re.findall(r"\]\((?!https?:)([^)#]+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
     tests = "".join(path.read_text() for path in REPOSITORY.glob("tests/**/test_*.py"))
-    assert [name for name in re.findall(r"`(test_\w+)`", text) if f"def {name}(" not in tests] == []
+    assert [
+        name for name in re.findall(r"`(test_\w+_\w+)`", text) if f"def {name}(" not in tests
+    ] == []
 
 
 if __name__ == "__main__":

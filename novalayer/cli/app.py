@@ -1,5 +1,6 @@
 """The commands, and how their failures become exit codes."""
 
+import io
 import signal
 import sys
 from typing import Annotated
@@ -51,6 +52,8 @@ def run_cli() -> None:
     """Exit with 0 on success, 1 on failure, 2 on bad settings and 130 when interrupted."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Class names are in any script.
     try:
         with showing_log():
             app(prog_name="novalayer")

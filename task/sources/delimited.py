@@ -32,11 +32,15 @@ class Cells:
 
 def read_text(path: Path) -> str:
     decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"])
-    if decoded.unicode_markup is None or "\0" in decoded.unicode_markup:
-        raise DataError(f"{path} is not a text file. Save it as CSV in UTF-8.")
+    text = "\0" if decoded.unicode_markup is None else decoded.unicode_markup
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise DataError(
+            f"{path}, line {line}: a NUL byte, so this is not a text file. Save it as CSV in UTF-8."
+        )
     if not (decoded.original_encoding or "utf").startswith("utf"):
         log.warning("%s is not UTF-8, so it is read as %s.", path, decoded.original_encoding)
-    return decoded.unicode_markup
+    return text
 
 
 def read_delimited(path: Path, wanted: Collection[str]) -> Cells:

@@ -8,7 +8,7 @@ import numpy as np
 from task.agreement import ColumnKind, ColumnSummary, Summary, feature_count
 from task.errors import DataError
 from task.log import log
-from task.names import column_key, some, value_key
+from task.names import column_key, some, value_key, value_order
 from task.samples import MAX_CLASSES, Column, DataSpec
 from task.sources.base import Labels, ReadOptions, Samples, check_fits_in_memory, expect_kind
 from task.sources.table_file import UNNAMED, USUAL_LABELS, TableFile
@@ -24,6 +24,13 @@ MANY_VALUES = FEWEST_AMONG_MANY = 20
 _ID_NAME = re.compile(r"(.* )?(id|uuid|guid)|id .*")
 _ROW_NAME = re.compile(r"index( level \d)?|idx|row( number)?|unnamed: 0|nr|no\.?|#")
 _WITH_UNIT = re.compile(r"[+-]?\d[\d.,]* ?[^\d\s]{1,6}")
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
+_DATE = re.compile(
+    rf"(\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](\d\d){{1,2}}"
+    rf"|\d\d?[ .-]+{_MONTH}[ ,-]+(\d\d){{1,2}}"
+    rf"|{_MONTH} \d\d?(st|nd|rd|th)?,? \d{{4}})([ t,]+\d\d?:\d\d.{{0,20}})?",
+    re.IGNORECASE,
+)
 _KIND_SAMPLE = 2000
 
 
@@ -205,6 +212,8 @@ class Table(Samples):
             return "numeric"
         texts = [text for text in first.texts(name) if text.strip()]
         texts = texts[:: len(texts) // _KIND_SAMPLE + 1]
+        if sum(bool(_DATE.fullmatch(text.strip())) for text in texts) > len(texts) / 2:
+            return "date"
         whole = " ".join(texts)
         length = (len(whole.split()) + len(re.findall(f"[{UNSPACED}]", whole)) / 4) / len(texts)
         has_letters = sum(bool(re.search(r"[^\W\d]{2}", text)) for text in texts) > len(texts) / 2
@@ -240,10 +249,22 @@ class Table(Samples):
                 f"{self._files[0].origin}: the column {label} has {classes} different values in "
                 f"{rows} rows, so it does not hold classes. Check label-column."
             )
-        if lone := [
-            self.labels.names[i] for i in np.flatnonzero(np.bincount(self.labels.codes) == 1)
-        ]:
-            log.warning("%s: these labels occur once only: %s.", self._files[0].origin, some(lone))
+        names, codes = self.labels.names, self.labels.codes
+        worded = [name for name in names if value_order(name)[0]]
+        lone = np.flatnonzero(np.bincount(codes)[codes] == 1)
+        if strays := [row for row in lone if [names[codes[row]]] == worded and classes > 2]:
+            raise DataError(
+                f"{self._place(strays[0])}: the label is {worded[0]!r}, and all the others are "
+                "numbers. Correct it, or delete the row."
+            )
+        if len(lone):
+            others = f", and so do {len(lone) - 1} others" if len(lone) > 1 else ""
+            log.warning(
+                "%s: the label %r occurs only once%s.",
+                self._place(lone[0]),
+                names[codes[lone[0]]],
+                others,
+            )
 
     def _texts(self, name: str) -> list[str]:
         return [text for file in self._files for text in file.texts(name)]

@@ -70,6 +70,10 @@ SAME = {
     "row counter": text([[str(i), *row] for i, row in enumerate(ROWS)], ["case", *HEADER]),
     "pandas index": text([[str(i), *row] for i, row in enumerate(ROWS)], ["", *HEADER]),
     "labels with gaps": text(cells({"cat": "2", "NA": "10.0"}.get, 3)),
+    "labels from savetxt": text(cells({"cat": "2.000e+00", "NA": "1.000e+01"}.get, 3)),
+    "dates": text(
+        [[*row, f"{i + 1} May 2024", "3/4/24"] for i, row in enumerate(ROWS)], [*HEADER, "a", "b"]
+    ),
     "parquet": as_parquet(),
 }
 
@@ -123,11 +127,12 @@ def test_a_missing_number_is_flagged_and_said(gap, tmp_path, caplog):
         (text(), {"label_column": "größe"}, "does not hold classes"),
         (text(), {"image_size": 8}, "image-size would be ignored"),
         (text(cells(lambda _: "cat", 3)), {}, "the data has 1: cat"),
+        ("a,label\ncm,-\n" + "x,1\ny,2\n" * 3, {}, "line 2: the label is '-'"),
         (text([]), {}, "no rows"),
         ("", {}, "is empty"),
         (b"PK\3\4\0\0\0\0", {}, "not a text file"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_a_fault_is_named_with_its_place(content, settings, message, tmp_path):
     with pytest.raises(NovalayerError, match=message):
