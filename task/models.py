@@ -96,6 +96,8 @@ def fasttext(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
     """The mean of the real tokens' embeddings, and two linear layers."""
     # Sparse gradients let a step touch only the rows of its own words.
     embedding = nn.EmbeddingBag(VOCABULARY, 32, mode="mean", padding_idx=0, sparse=True)
+    with torch.no_grad():
+        embedding.weight.mul_(0.3)  # At torch's own scale, it learns half as fast.
     return nn.Sequential(
         OrderedDict(embedding=embedding, fc1=nn.Linear(32, 32), fc=nn.Linear(32, num_classes))
     )

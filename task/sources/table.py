@@ -1,19 +1,20 @@
-"""Tables as samples: finds what each column holds, and encodes the rows."""
+"""Tables as samples: summarises the columns, and encodes the rows."""
 
 import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from task.agreement import ColumnKind, ColumnSummary, Summary, feature_count
+from task.agreement import ColumnSummary, Summary, feature_count
 from task.errors import DataError
 from task.log import log
-from task.names import column_key, some, value_key, value_order
+from task.names import some, value_key, value_order
 from task.samples import MAX_CLASSES, Column, DataSpec
 from task.sources.base import Labels, ReadOptions, Samples, check_fits_in_memory, expect_kind
-from task.sources.table_file import UNNAMED, USUAL_LABELS, TableFile
+from task.sources.column_kinds import guess_kind
+from task.sources.table_file import USUAL_LABELS, TableFile
 from task.storage import Tensor
-from task.tokens import UNSPACED, WORD_FEATURES, token_ids, words
+from task.tokens import WORD_FEATURES, token_ids, words
 
 MAX_CATEGORIES = 100
 # A rarer value could point at a person, and there is little to learn from it.
@@ -21,17 +22,7 @@ FEWEST_PER_CATEGORY = 3
 # Names and record numbers recur too, but there are many of them, each on a few rows.
 MANY_VALUES = FEWEST_AMONG_MANY = 20
 
-_ID_NAME = re.compile(r"(.* )?(id|uuid|guid)|id .*")
-_ROW_NAME = re.compile(r"index( level \d)?|idx|row( number)?|unnamed: 0|nr|no\.?|#")
 _WITH_UNIT = re.compile(r"[+-]?\d[\d.,]* ?[^\d\s]{1,6}")
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
-_DATE = re.compile(
-    rf"(\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](\d\d){{1,2}}"
-    rf"|\d\d?[ .-]+{_MONTH}[ ,-]+(\d\d){{1,2}}"
-    rf"|{_MONTH} \d\d?(st|nd|rd|th)?,? \d{{4}})([ t,]+\d\d?:\d\d.{{0,20}})?",
-    re.IGNORECASE,
-)
-_KIND_SAMPLE = 2000
 
 
 class Table(Samples):
@@ -160,7 +151,7 @@ class Table(Samples):
     def _summarise(self, name: str, rows: Tensor) -> ColumnSummary:
         for file in self._files[1:]:
             file.require(name, "the training table")
-        kind = self._options.kinds.get(name) or self._kind_of(name)
+        kind = self._options.kinds.get(name) or guess_kind(self._files[0], name)
         if kind == "numeric":
             values = self._numbers(name)[rows]
             known = values[~np.isnan(values)]
@@ -195,30 +186,6 @@ class Table(Samples):
         commonest = np.argsort(-counts, kind="stable")[:MAX_CATEGORIES]
         kept = [value_key(found.names[i]) for i in commonest if counts[i] >= fewest]
         return ColumnSummary(name=name, kind=kind, categories=tuple(sorted(kept)))
-
-    def _kind_of(self, name: str) -> ColumnKind:
-        first = self._files[0]
-        cells = first.cells(name)
-        if cells.is_missing.all():
-            return "empty"
-        parted = column_key(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", first.spellings.get(name, name)))
-        is_measure = cells.looks_numeric and any(
-            (cells.values(mark) % 1 > 0).any() for mark in ("point", "comma")
-        )
-        counts_up = _ROW_NAME.fullmatch(name) and len(set(first.texts(name))) == len(first.lines)
-        if name == UNNAMED or (not is_measure and (_ID_NAME.fullmatch(parted) or counts_up)):
-            return "id"
-        if cells.looks_numeric:
-            return "numeric"
-        texts = [text for text in first.texts(name) if text.strip()]
-        texts = texts[:: len(texts) // _KIND_SAMPLE + 1]
-        if sum(bool(_DATE.fullmatch(text.strip())) for text in texts) > len(texts) / 2:
-            return "date"
-        whole = " ".join(texts)
-        length = (len(whole.split()) + len(re.findall(f"[{UNSPACED}]", whole)) / 4) / len(texts)
-        has_letters = sum(bool(re.search(r"[^\W\d]{2}", text)) for text in texts) > len(texts) / 2
-        is_varied = len(set(texts)) > len(texts) / 2
-        return "text" if has_letters and length >= (2 if is_varied else 6) else "categorical"
 
     def _usual_label(self) -> str:
         first = self._files[0]
