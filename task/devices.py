@@ -6,11 +6,9 @@ from task.errors import RefusalError
 
 
 def choose_device(name: str) -> torch.device:
-    """Return the device called `name`; `auto` is a GPU where there is one."""
+    """Return the device called `name`; `auto` is a CUDA GPU where there is one."""
     if name == "auto":
-        if torch.cuda.is_available():
-            return torch.device("cuda")
-        return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
         device = torch.device(name)
     except RuntimeError:

@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,19 +33,8 @@ def check_reachable(address: str) -> None:
 def cluster_resources(address: str, folder: Path, device: str, threads: int) -> Resources:
     """Return what the cluster offers. Flower starts a worker on every core of it."""
     nodes = _probe(address, folder)
-    for node in nodes:
-        who = f"The Ray node {node['host']} ({node['address']})"
-        if node["missing"]:
-            raise NovalayerError(
-                f"{who} cannot see the code: it cannot import {', '.join(node['missing'])}. "
-                "Install novalayer on every node of the cluster."
-            )
-        if not (node["sees_folder"] and node["writable"]):
-            raise NovalayerError(
-                f"{who} cannot {'write to' if node['sees_folder'] else 'see'} {folder}, which "
-                "holds the clients' data and state. Put `out` on a file system that every node "
-                "mounts at the same path."
-            )
+    if problems := [problem for node in nodes for problem in _problems(node, folder)]:
+        raise NovalayerError("\n".join(problems[:10]))
     gpus = sum(node["gpus"] for node in nodes) if device in ("auto", "cuda") else 0
     if device not in ("auto", "cpu") and not gpus:
         raise SettingsError(
@@ -59,6 +49,21 @@ def cluster_resources(address: str, folder: Path, device: str, threads: int) -> 
         )
     log.info("The Ray cluster has %d nodes, with room for %d workers.", len(nodes), workers)
     return Resources("cuda" if gpus else "cpu", min(workers, 256), gpus)
+
+
+def _problems(node: dict[str, Any], folder: Path) -> Iterator[str]:
+    who = f"The Ray node {node['host']} ({node['address']})"
+    if node["missing"]:
+        yield (
+            f"{who} cannot see the code: it cannot import {node['missing']}. "
+            "Install novalayer on every node of the cluster."
+        )
+    if not (node["sees_folder"] and node["writable"]):
+        yield (
+            f"{who} cannot {'write to' if node['sees_folder'] else 'see'} {folder}, which "
+            "holds the clients' data and state. Put `out` on a file system that every node "
+            "mounts at the same path."
+        )
 
 
 def _probe(address: str, folder: Path) -> list[dict[str, Any]]:

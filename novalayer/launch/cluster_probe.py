@@ -8,14 +8,18 @@ import os
 import sys
 from typing import Any
 
-_PACKAGES = ("flwr", "torch", "task", "strategies", "client_app")
-
 
 def look(folder: str) -> dict[str, Any]:
     import socket
     import tempfile
+    from importlib import import_module
     from importlib.util import find_spec
 
+    missing = None if find_spec("torch") else "torch"
+    try:
+        import_module("client_app.app")
+    except ImportError as error:
+        missing = error.name
     try:
         with tempfile.TemporaryFile(dir=folder):
             writable = True
@@ -23,7 +27,7 @@ def look(folder: str) -> dict[str, Any]:
         writable = False
     return {
         "host": socket.gethostname(),
-        "missing": [package for package in _PACKAGES if find_spec(package) is None],
+        "missing": missing,
         "sees_folder": os.path.exists(os.path.join(folder, "run.json")),
         "writable": writable,
     }

@@ -138,7 +138,7 @@ class MachineSettings(Section):
     device: Annotated[str, AfterValidator(_device_name)] = setting(
         "auto",
         "Where clients train.",
-        auto="a GPU when there is one.",
+        auto="a CUDA GPU when there is one.",
         form="auto or a torch device such as cpu, cuda or cuda:1",
     )
     workers: int | None = setting(

@@ -1,5 +1,6 @@
 """Hugging Face data sets, through Flower Datasets."""
 
+import os
 from pathlib import Path
 
 import pyarrow as pa
@@ -12,8 +13,15 @@ from task.sources.named import HUB_PREFIX
 from task.sources.table import Table
 from task.sources.table_file import TableFile
 
+_NO_TELEMETRY = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+}
+
 
 def read_hub(name: str, options: ReadOptions) -> Samples:
+    os.environ.update(_NO_TELEMETRY)  # The libraries read these when they are imported.
     try:
         import datasets
         from flwr_datasets import FederatedDataset

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from typing import SupportsInt
 
 import numpy as np
 
@@ -144,8 +145,8 @@ class Table(Samples):
             )
         return scores
 
-    def _place(self, row: int) -> str:
-        first = len(self._files[0].lines)
+    def _place(self, index: SupportsInt) -> str:
+        row, first = int(index), len(self._files[0].lines)
         return self._files[0].place(row) if row < first else self._files[1].place(row - first)
 
     def _summarise(self, name: str, rows: Tensor) -> ColumnSummary:

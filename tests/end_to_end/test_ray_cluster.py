@@ -9,7 +9,7 @@ import pytest
 
 from novalayer.launch.processes import free_port
 from tests.support.jobs import run_job, weights_files
-from tests.support.processes import Background, environment, flags, needs, run
+from tests.support.processes import REPOSITORY, Background, environment, flags, needs, run
 
 pytestmark = pytest.mark.slow
 
@@ -55,10 +55,16 @@ def test_two_raylets_give_the_same_weights_and_a_blind_one_is_named(tmp_path):
         )
 
         needs(os.geteuid() == 0 and shutil.which("unshare"), "root, to hide a folder from a node")
-        hide = ("unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {hidden} && exec "$@"', "-")
+        mounts = "".join(
+            f"mount -t tmpfs none {p} && " for p in (hidden, REPOSITORY / "client_app")
+        )
+        hide = ("unshare", "--mount", "sh", "-c", f'{mounts} exec "$@"', "-")
         start_node(4, f"--address={address}", wrapper=hide)
         with simulate(hidden / "run") as launcher:
-            assert f"(127.0.0.4) cannot see {hidden}/run" in launcher.wait(expect=1)
+            output = launcher.wait(expect=1)
+        assert f"(127.0.0.4) cannot see {hidden}/run" in output
+        assert "(127.0.0.4) cannot see the code" in output
+        assert not (hidden / "run").exists()
 
 
 def test_an_address_without_a_cluster_fails_at_once(tmp_path):
