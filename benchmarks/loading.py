@@ -1,6 +1,8 @@
 """Time and memory to read, encode and split data, at its usual size and at ten times that.
 
-python -m benchmarks.loading
+TMPDIR=/dev/shm python -m benchmarks.loading
+
+A folder in memory keeps the disk and its cache, which favours the small size, out of the figures.
 """
 
 import io
