@@ -90,8 +90,8 @@ def test_plain_flwr_run_works_on_the_federation(federation, tmp_path):
 def test_without_keys_a_missing_site_is_named_and_can_join_later(tmp_path):
     with Federation(tmp_path, "ab", insecure=True) as federation:
         federation.start_all("a")
-        late = federation.submit(tmp_path / "late", join_timeout=8).wait(expect=1)
-        assert "Still missing after 8 s: b." in late
+        late = federation.submit(tmp_path / "late", join_timeout=25).wait(expect=1)
+        assert "Still missing after 25 s: b." in late
 
         job = federation.submit(tmp_path / "run", expected_sites="a", rounds=99)
         job.wait_for("a joined")

@@ -28,7 +28,7 @@ def test_two_raylets_give_the_same_weights_and_a_blind_one_is_named(tmp_path):
                 tmp_path / f"ray-{number}.log",
                 *(*wrapper, "ray", "start", "--block", "--num-cpus=1", *options),
                 *(f"--node-ip-address=127.0.0.{number}", "--object-store-memory=200000000"),
-                *(f"--min-worker-port={number}1000", f"--max-worker-port={number}1999"),
+                *(f"--min-worker-port=1{number}000", f"--max-worker-port=1{number}999"),
                 env=variables,
                 cwd=scratch,
             )

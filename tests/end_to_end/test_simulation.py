@@ -64,7 +64,7 @@ def kill_a_worker(launcher, folder):
 
 
 def test_a_dead_worker_restarts_the_run_and_changes_nothing(tmp_path):
-    job = JOB | {"rounds": 12}
+    job = JOB | {"rounds": 20}
     with launch(tmp_path, **job, workers=2) as launcher:
         kill_a_worker(launcher, tmp_path / "run")
         assert "A Ray worker died" in launcher.wait()
