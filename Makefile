@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV := .venv
+EXTRAS := dev
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 COMPOSE := docker compose -f docker/compose.yaml
 
-.PHONY: install demo test test-slow test-kills lint docker-demo
+.PHONY: install demo test test-slow test-kills lint benchmark docker-demo
 
 install: $(VENV)/.installed
 
@@ -12,7 +13,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "novalayer needs Python 3.11 or newer. Try: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 	@echo "Installing into $(VENV). PyTorch makes this take a few minutes."
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	touch $@
 
 demo: install
@@ -32,6 +33,11 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# pfl holds some packages back, so it gets an environment of its own.
+benchmark:
+	$(MAKE) install VENV=.venv-benchmarks EXTRAS=benchmarks
+	.venv-benchmarks/bin/python -m benchmarks $(ARGS)
 
 docker-demo:
 	$(COMPOSE) up --build --detach && $(COMPOSE) logs --follow job; \

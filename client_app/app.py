@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 
+import numpy as np
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
@@ -50,7 +51,7 @@ def _simulated_node(brief: Brief, context: Context) -> Node:
         load_task=lambda: _task(data(), brief),
         device="cuda" if one_gpu and brief.device.startswith("cuda") else brief.device,
         threads=brief.threads,
-        label_counts=lambda: data().label_counts(),
+        count_labels=lambda task: _count_labels(task, data()),
     )
 
 
@@ -69,7 +70,7 @@ def _site_node(brief: Brief, message: Message, context: Context) -> Node:
         load_task=lambda: _task(data(), brief),
         device=str(context.node_config.get("device", "auto")),
         threads=brief.threads,
-        label_counts=(lambda: data().label_counts()) if shares_counts else None,
+        count_labels=(lambda task: _count_labels(task, data())) if shares_counts else None,
         model_info={
             **brief.export_facts,
             "label_column": site.options.label_column,
@@ -79,16 +80,21 @@ def _site_node(brief: Brief, message: Message, context: Context) -> Node:
     )
 
 
+def _count_labels(task: Task, data: ClientData) -> tuple[int, ...]:
+    """Count in the task, whose training samples are fewer if some are set aside to validate."""
+    return tuple(np.bincount(task.train[1], minlength=len(data.manifest.spec.classes)).tolist())
+
+
 def _task(data: ClientData, brief: Brief) -> Task:
     from task.augment import crop_and_flip
-    from task.models import model_for
+    from task.models import copying_model_for
 
     spec = data.manifest.spec
     if brief.spec and (difference := brief.spec.difference(spec)):
         raise RefusalError(f"its data does not fit: {difference}")
     train, test = ((spec.model_inputs(x), y) for x, y in (data.train, data.test))
     augment = crop_and_flip if brief.augment else None
-    return Task(model_for(brief.model, spec), train, test, augment=augment)
+    return Task(copying_model_for(brief.model, spec, brief.seed), train, test, augment=augment)
 
 
 def _find_node(is_simulated: Callable[[], bool], message: Message, context: Context) -> Node:

@@ -1,15 +1,17 @@
 """The message handlers. They carry out any algorithm's rule, and hold no maths."""
 
+import gc
+import sys
 from collections.abc import Callable
 from dataclasses import asdict
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 from flwr.app import ArrayRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from client_app.guard import answer, time_limit
-from client_app.node import Node
+from client_app.node import Node, in_ray_worker
 from client_app.store import ClientStore
 from strategies.algorithm import ClientRule
 from strategies.base import FederatedStrategy
@@ -26,16 +28,17 @@ from strategies.protocol import (
     Training,
 )
 from strategies.registry import find_algorithm
+from strategies.uploads import UploadCodec
 from strategies.wire import (
     HEADER,
     MODEL,
     pack_header,
     pack_model,
-    pack_upload,
     signature,
     unpack_header,
     unpack_model,
 )
+from task.definition import for_validation
 from task.seeds import derive_rng
 from task.storage import Tensor, Tensors
 
@@ -62,8 +65,9 @@ class Visit:
             device=str(learner.device),
             tensors=signature(learner.weights()),
             buffers=learner.layout.buffers,
+            private=self._rule.private,
             note=self._rule.describe(),
-            label_counts=tuple(node.label_counts()) if node.label_counts else None,
+            label_counts=self._label_counts(),
         )
         return RecordDict({HEADER: pack_header(profile)})
 
@@ -81,7 +85,7 @@ class Visit:
             details=update.details,
             has_state=update.state is not None,
         )
-        reply, tensors = self._report(training, scores), pack_upload(update.tensors)
+        reply, tensors = self._report(training, scores), self._codec.pack(update.tensors)
         if self._algorithm.two_uploads:
             self._store.park_update(token, _flatten(tensors))
         else:
@@ -100,7 +104,8 @@ class Visit:
             shared, last_round = self._rule.model, self._stamp.round - 1
             self._store.save_personal(self._personal or {}, shared, last_round)
             if not self._node.simulated:
-                self._store.save_global(shared, {"round": last_round, **self._node.model_info})
+                facts = {"round": last_round, "has_global_model": not self._rule.private}
+                self._store.save_global(shared, facts | self._node.model_info)
             self._store.prune(self._stamp.token, self._instruction.keep)
             if self._node.tidy_up:
                 self._node.tidy_up()
@@ -110,8 +115,14 @@ class Visit:
         rule = self._rule
         if not self._instruction.score or not rule.learner.test_samples:
             return None
-        of_global = self._score(rule.model)
-        of_personal = of_global if self._personal is None else self._score(self._personal)
+        of_global: Result | None
+        if rule.private:
+            of_global, of_personal = None, self._score(self._personal or rule.model)
+        elif self._personal is None:
+            of_global = of_personal = self._score(rule.model)
+        else:
+            both = rule.learner.score_both(rule.model, self._personal, rule.rng("score"))
+            of_global, of_personal = (Result(**asdict(score)) for score in both)
         return Scores(
             samples=rule.learner.test_samples, of_global=of_global, of_personal=of_personal
         )
@@ -129,6 +140,20 @@ class Visit:
             scores=scores,
         )
         return RecordDict({HEADER: pack_header(report)})
+
+    def _label_counts(self) -> tuple[int, ...] | None:
+        if self._node.count_labels is None:
+            return None
+        return self._node.count_labels(self._rule.learner.task)
+
+    @property
+    def _codec(self) -> UploadCodec:
+        rule = self._rule
+        return UploadCodec(
+            rule.model,
+            of_weights=self._algorithm.aggregator_type.takes_weights,
+            halved=rule.settings.halved(rule.model, rule.learner.layout.buffers),
+        )
 
     @cached_property
     def _personal(self) -> Tensors | None:
@@ -150,9 +175,19 @@ class Visit:
         state = self._store.load_state(self._instruction.version)
         if node.threads is not None and torch.get_num_threads() != node.threads:
             torch.set_num_threads(node.threads)
-        rng = derive_rng(settings.seed, "model")
-        learner = Learner(node.load_task(), choose_device(node.device), rng)
-        model = unpack_model(self._message.content.array_records.get(MODEL, ArrayRecord()))
+        task = node.load_task()
+        if share := settings.validation_fraction:
+            task = for_validation(
+                task, share, derive_rng(settings.seed, "validation", 0, node.client)
+            )
+        learner = Learner(
+            task,
+            choose_device(node.device),
+            derive_rng(settings.seed, "model"),
+            mixed=settings.mixed_precision != "none",
+        )
+        received = self._message.content.array_records.get(MODEL)
+        model = {} if received is None else learner.completed(unpack_model(received))
         return self._algorithm.rule_type(
             settings, learner, node.client, self._stamp.round, model, state
         )
@@ -187,7 +222,22 @@ def handle(
             return action(Visit(message, instruction, find_node(message, context)))
 
     name = context.node_config.get("name", context.node_config.get("partition-id"))
-    return answer(message, work, name=name, simulated=is_simulated())
+    reply = answer(message, work, name=name, simulated=is_simulated())
+    if in_ray_worker():
+        _collect_garbage()
+    return reply
+
+
+def _collect_garbage() -> None:
+    """A worker lives on, and reference cycles would keep each message's models in its memory."""
+    gc.collect()
+    if "torch" in sys.modules:
+        _freeze_libraries()
+
+
+@cache
+def _freeze_libraries() -> None:
+    gc.freeze()  # Later collections then need not walk through them.
 
 
 def add_handlers(

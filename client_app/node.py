@@ -26,7 +26,7 @@ class Node:
     load_task: Callable[[], Task]
     device: str = "auto"
     threads: int | None = None
-    label_counts: Callable[[], list[int]] | None = None
+    count_labels: Callable[[Task], tuple[int, ...]] | None = None
     """Given only where the counts may leave the node."""
     model_info: dict[str, Any] = field(default_factory=dict)
     """What a site stores beside the final model, in order to rebuild it."""

@@ -1,5 +1,6 @@
 """The built-in ServerApp."""
 
+import gc
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -71,6 +72,7 @@ def build_app(finish: Finisher) -> ServerApp:
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
+        gc.freeze()  # Collecting old messages then need not walk through every library.
         serve(grid, context.run_config, finish)
 
     return app

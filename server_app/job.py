@@ -23,6 +23,7 @@ from server_app.preparation import (
 from server_app.run_directory import ClientFacts, RunDirectory, installed_versions
 from server_app.split_data import SplitData
 from server_app.survey import agree_on_data, probe_simulation
+from server_app.tracking import Track, tracking
 from strategies.engine.failures import RunError
 from strategies.engine.federation import Federation
 from strategies.protocol import Brief
@@ -52,7 +53,8 @@ def run_job(grid: Grid, directory: RunDirectory) -> None:
         if not checkpoint.needs_clients(settings.job.rounds):
             save_model(directory, checkpoint.state.model)
         else:
-            _train(grid, directory, settings, spec, checkpoint)
+            with tracking(settings.job.tracker, directory) as track:
+                _train(grid, directory, settings, spec, checkpoint, track)
     finally:
         simulated_data.clear(directory)
 
@@ -116,6 +118,7 @@ def _train(
     settings: RunSettings,
     spec: DataSpec,
     checkpoint: Checkpoint,
+    track: Track,
 ) -> None:
     job, machine, state = settings.job, settings.machine, checkpoint.state
     info = directory.update_info(attempts=directory.info().attempts + 1)
@@ -142,6 +145,7 @@ def _train(
             save_checkpoint(directory, checkpoint, rows)
             for row in rows:
                 _announce(directory, row, job.rounds)
+                track(row)
             emit(directory, Event(kind="trained", round=state.ledger.round, rounds=job.rounds))
     except RunError:
         if (last := state.ledger.pending) and last.skipped:

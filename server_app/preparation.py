@@ -13,7 +13,7 @@ from task.storage import Tensors
 
 CHANGEABLE = (
     *("rounds", "eval-every", "workers", "device", "dataset", "data-dir", "expected-sites"),
-    *("min-clients", "max-skipped-rounds", "round-timeout", "join-timeout"),
+    *("min-clients", "max-skipped-rounds", "round-timeout", "join-timeout", "tracker"),
 )
 """The settings that say how long and where a run goes, and not what it learns.
 

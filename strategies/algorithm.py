@@ -5,11 +5,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
 import numpy as np
 
-from strategies.masks import Masked
+from strategies.masks import Masked, Patched
 from strategies.settings.training import TrainingSettings
 from task.plan import Fit, Plan
 from task.seeds import derive_rng
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from task.learner import Learner
 
 SettingsT = TypeVar("SettingsT", bound=TrainingSettings)
-Upload = Mapping[str, Tensor | Masked]
+Upload = Mapping[str, Tensor | Masked | Patched]
 Details = dict[str, float | list[float]]
 
 
@@ -67,6 +68,11 @@ class ClientRule(ABC, Generic[SettingsT]):
         """Say how the rule sees the model, or raise `RefusalError`. Called on joining."""
         return ""
 
+    @cached_property
+    def private(self) -> tuple[str, ...]:
+        """The tensors that never travel. With any, the clients share no whole global model."""
+        return ()
+
     @property
     def plan(self) -> Plan:
         return self.settings.plan(self.round, self.client)
@@ -81,6 +87,10 @@ class Aggregator(ABC, Generic[SettingsT]):
     scalars: ClassVar[tuple[str, ...]] = ()
     """The names of the numbers that each update must carry."""
     takes_masks: ClassVar[bool] = False
+    takes_patches: ClassVar[bool] = False
+    """Whether `add` takes an embedding as a `Patched`, which is faster than a whole one."""
+    takes_weights: ClassVar[bool] = False
+    """Whether an upload holds weights, and not changes. It only decides how they are encoded."""
 
     def __init__(
         self, settings: SettingsT, model: Tensors, buffers: Collection[str], memory: Tensors

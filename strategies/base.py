@@ -188,7 +188,7 @@ class FederatedStrategy(Strategy):
         federation, final = self._federation, self._final
         online = federation.roster.online()
         scoring = self._scoring = self._scoring_if_due()
-        deadline = federation.deadline()
+        deadline, model = federation.deadline(), federation.broadcast(arrays, final=final)
         # A personal model is built with the next round's randomness, as training would build it.
         self._evaluations = {
             client: federation.request(
@@ -197,7 +197,7 @@ class FederatedStrategy(Strategy):
                 server_round + 1,
                 deadline,
                 config,
-                arrays,
+                model,
                 score=True,
                 final=final,
             )

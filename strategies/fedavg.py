@@ -2,22 +2,32 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from typing import Any
 
 from strategies.algorithm import Aggregate, Aggregator, ClientRule, Update, Upload
 from strategies.base import FederatedStrategy
 from strategies.settings.training import MomentumSettings, TrainingSettings
 from strategies.sums import WeightedSums
+from task.storage import Tensors
+
+
+def train_from(rule: ClientRule[Any], start: Tensors) -> Update:
+    """Do the round's local work, and upload the resulting weights."""
+    rule.learner.load(start)
+    fit = rule.learner.fit(rule.plan, rule.rng("train"))
+    return Update(fit, rule.learner.weights())
 
 
 class FedAvgRule(ClientRule[TrainingSettings]):
     def train(self) -> Update:
-        self.learner.load(self.model)
-        fit = self.learner.fit(self.plan, self.rng("train"))
-        return Update(fit, self.learner.weights())
+        return train_from(self, self.model)
 
 
 class MeanAggregator(Aggregator[TrainingSettings]):
     """Each entry becomes the mean, weighted by sample count, over the clients that sent it."""
+
+    takes_weights = True
+    takes_patches = True
 
     @cached_property
     def _sums(self) -> WeightedSums:

@@ -2,26 +2,21 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 
 from strategies.algorithm import Aggregate, Aggregator, ClientRule, Update, Upload
 from strategies.base import FederatedStrategy
 from strategies.settings.schema import setting
-from strategies.settings.training import MomentumSettings
+from strategies.settings.training import ProximalSettings
 from strategies.sums import WeightedSums, in_dtype_of
 from task.plan import Plan
 from task.storage import Tensors
 
 
-class FedNovaSettings(MomentumSettings):
-    prox_mu: float = setting(0.0, "The proximal term μ, a pull towards the global model.", ge=0)
+class FedNovaSettings(ProximalSettings):
     server_momentum: float = setting(0.0, "The server's momentum γ.", ge=0, lt=1)
     drop_second_upload: float = setting(
         0.0, "Simulated: the chance that the cumulative update is lost.", ge=0, le=1
     )
-
-    def plan(self, round: int, client: str) -> Plan:
-        return replace(super().plan(round, client), prox_mu=self.prox_mu)
 
     def drop_rates(self) -> dict[str, float]:
         return super().drop_rates() | {"second upload": self.drop_second_upload}
@@ -51,6 +46,7 @@ class FedNovaAggregator(Aggregator[FedNovaSettings]):
     """τ_eff = Σ p_i a_i;  G = τ_eff Σ p_i c_i / a_i;  m = γm + G;  x = x - m."""
 
     scalars = ("a",)
+    takes_patches = True
 
     def __init__(
         self, settings: FedNovaSettings, model: Tensors, buffers: Collection[str], memory: Tensors
@@ -78,7 +74,7 @@ class FedNovaAggregator(Aggregator[FedNovaSettings]):
         momentum = {}
         for name, x in self.model.items():
             if name not in self.buffers:
-                m = tau_eff * self._sums.totals[name] / self._sum_n
+                m = tau_eff * self._sums.total(name) / self._sum_n
                 if gamma:
                     m = momentum[name] = gamma * self.memory.get(name, 0.0) + m
                 model[name] = in_dtype_of(x, x - m)

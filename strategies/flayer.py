@@ -131,8 +131,7 @@ class FlayerRule(ClientRule[FlayerSettings]):
             weights |= {n: own * self.state[n] + (1 - own) * self.model[n] for n in self._head}
         self.learner.load(weights)
         if epochs := self.settings.flayer_head_epochs:
-            lr = self.plan.lr / _HEAD_SLOWDOWN
-            plan = replace(self.plan, lr=lr, epochs=epochs, steps=None, seconds=None)
+            plan = replace(self.plan.for_epochs(epochs), lr=self.plan.lr / _HEAD_SLOWDOWN)
             self.learner.fit_head(self._head, plan, self.rng("head"))
         return self.learner.weights()
 

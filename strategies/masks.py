@@ -16,6 +16,26 @@ class Masked:
     """The kept entries, in row-major order."""
 
 
+@dataclass(frozen=True, eq=False)
+class Patched:
+    """A whole tensor that is `origin`, or else zero, but for some rows."""
+
+    origin: Tensor | None
+    changed: Tensor
+    """A boolean for each row."""
+    values: Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.changed), *self.values.shape[1:])
+
+    def whole(self) -> Tensor:
+        origin = self.origin
+        tensor = np.zeros(self.shape, self.values.dtype) if origin is None else origin.copy()
+        tensor[self.changed] = self.values
+        return tensor
+
+
 def entries_sent(tensor: Tensor | Masked) -> int:
     return tensor.values.size if isinstance(tensor, Masked) else tensor.size
 

@@ -120,6 +120,7 @@ class Profile(Identity):
     tensors: str
     """A digest of the model's names, shapes and dtypes."""
     buffers: tuple[str, ...]
+    private: tuple[str, ...] = ()
     note: Text = ""
     label_counts: tuple[Count, ...] | None = None
 
@@ -140,7 +141,7 @@ class Result(Header):
 
 class Scores(Header):
     samples: Count
-    of_global: Result
+    of_global: Result | None
     of_personal: Result
 
 

@@ -1,9 +1,14 @@
 """The algorithms that have a name."""
 
 from strategies.base import FederatedStrategy
+from strategies.ditto import Ditto
 from strategies.fedavg import FedAvg
+from strategies.fedavg_ft import FedAvgFT
 from strategies.fednova import FedNova
+from strategies.fedper import FedPer
+from strategies.fedprox import FedProx
 from strategies.flayer import FLAYER
+from strategies.local import Local
 from task.errors import SettingsError, nearest
 from task.plugins import is_reference, load_reference
 
@@ -11,6 +16,11 @@ _REGISTERED: tuple[type[FederatedStrategy], ...] = (
     FedNova,
     FLAYER,
     FedAvg,
+    FedProx,
+    FedAvgFT,
+    FedPer,
+    Ditto,
+    Local,
 )
 
 ALGORITHMS = {algorithm.name: algorithm for algorithm in _REGISTERED}

@@ -63,6 +63,8 @@ class Ledger(BaseModel):
     round: int = 0
     rounds_aggregated: int = 0
     clients: dict[str, ClientRecord] = {}
+    has_global_model: bool = True
+    """False if the clients keep part of the model to themselves."""
     without_final_model: list[str] = []
     """The clients that missed the last exchange. A resume repeats it for them."""
     pending: Row | None = None

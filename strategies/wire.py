@@ -11,12 +11,11 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from numpy.lib import format as npy
 from pydantic import ValidationError
 
-from strategies.algorithm import Upload
-from strategies.masks import Masked
 from strategies.protocol import PROTOCOL, Header, plain_text
 from task.storage import Tensor, Tensors
 
-HEADER, MODEL, CONFIG, VALUES, MASKS = "novalayer", "arrays", "config", "values", "masks"
+HEADER, MODEL, CONFIG = "novalayer", "arrays", "config"
+VALUES, MASKS, ROWS = "values", "masks", "rows"
 
 HeaderT = TypeVar("HeaderT", bound=Header)
 
@@ -66,34 +65,9 @@ def unpack_model(record: ArrayRecord) -> Tensors:
     return {name: _view(name, array) for name, array in record.items()}
 
 
-def pack_upload(upload: Upload) -> dict[str, ArrayRecord]:
-    """A masked tensor travels as one bit per entry and its kept values."""
-    values = {n: t.values if isinstance(t, Masked) else t for n, t in upload.items()}
-    masks = {n: np.packbits(t.kept) for n, t in upload.items() if isinstance(t, Masked)}
-    return {VALUES: pack_model(values)} | ({MASKS: pack_model(masks)} if masks else {})
-
-
-def unpack_upload(content: RecordDict, model: Mapping[str, Tensor], masks_allowed: bool) -> Upload:
-    """Return the upload in `content`, after checking all of it against `model`."""
-    values, masks = content.get(VALUES), content.get(MASKS, ArrayRecord())
-    if not isinstance(values, ArrayRecord) or not isinstance(masks, ArrayRecord):
-        raise BadMessageError("the reply holds no tensors")
-    if missing := [name for name in model if name not in values]:
-        raise BadMessageError(f"the tensor {missing[0]} is missing")
-    if unknown := [name for name in (*values, *masks) if name not in model]:
-        raise BadMessageError(f"the model has no tensor {plain_text(unknown[0])[:100]}")
-    if masks and not masks_allowed:
-        raise BadMessageError("this algorithm takes no masks")
-
-    upload: dict[str, Tensor | Masked] = {}
-    for name, like in model.items():
-        kept = _unpack_mask(name, masks[name], like) if name in masks else None
-        shape = like.shape if kept is None else (int(np.count_nonzero(kept)),)
-        tensor = _expect(name, values[name], like.dtype, shape)
-        if not np.isfinite(tensor).all():
-            raise NotFiniteError(f"{name} is not finite")
-        upload[name] = tensor if kept is None else Masked(kept, tensor)
-    return upload
+def in_half_if_it_fits(tensor: Tensor) -> Tensor:
+    fits = tensor.dtype.kind == "f" and np.abs(tensor).max(initial=0) <= np.finfo(np.float16).max
+    return np.asarray(tensor, np.float16 if fits else None)
 
 
 def payload_bytes(content: RecordDict) -> int:
@@ -106,12 +80,7 @@ def signature(tensors: Mapping[str, Tensor]) -> str:
     return hashlib.sha256(repr(shapes).encode()).hexdigest()
 
 
-def _unpack_mask(name: str, array: Array, like: Tensor) -> Tensor:
-    bits = _expect(f"the mask of {name}", array, np.dtype(np.uint8), (-(-like.size // 8),))
-    return np.unpackbits(bits, count=like.size).view(bool).reshape(like.shape)
-
-
-def _expect(name: str, array: Array, dtype: np.dtype, shape: tuple[int, ...]) -> Tensor:
+def expect_array(name: str, array: Array, dtype: np.dtype, shape: tuple[int, ...]) -> Tensor:
     if len(array.data) > math.prod(shape) * dtype.itemsize + _MAX_NPY_HEADER_BYTES:
         raise BadMessageError(f"{name} has {len(array.data)} bytes, more than the model allows")
     tensor = _view(name, array)

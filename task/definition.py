@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from task.errors import DataError
+from task.partition import hold_out
 
 if TYPE_CHECKING:
     import torch
@@ -59,3 +62,12 @@ class Task:
             inputs, targets = map(len, samples)
             if inputs != targets:
                 raise DataError(f"Task.{name} has {inputs} inputs but {targets} targets.")
+
+
+def for_validation(task: Task, fraction: float, rng: np.random.Generator) -> Task:
+    """Set a share of the training samples aside, to be scored in place of the test samples."""
+    inputs, targets = task.train
+    train, held_out = map(np.sort, hold_out(rng.permutation(len(targets)), fraction))
+    return replace(
+        task, train=(inputs[train], targets[train]), test=(inputs[held_out], targets[held_out])
+    )

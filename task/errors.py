@@ -12,6 +12,14 @@ class SettingsError(NovalayerError, ValueError):
     """A setting is unknown, out of range, or at odds with another."""
 
 
+class IgnoredSettingError(SettingsError):
+    """A setting is valid, but the other settings leave no use for it."""
+
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(f"{name} would be ignored: {reason}.")
+        self.name = name
+
+
 class DataError(NovalayerError):
     """Data is missing or unusable. The text may quote a file, so it never leaves a site."""
 

@@ -1,7 +1,7 @@
 """A task's model and data on a device, with NumPy in and out, so that rules need no torch."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
 
 import numpy as np
@@ -9,15 +9,20 @@ import torch
 from torch import nn
 
 from task import sgd
-from task.definition import Task
+from task.definition import Task, cross_entropy
 from task.errors import RefusalError
+from task.fasttext import FastText, FastTextByHand
 from task.features import cut_before
+from task.gradients import Autograd, Derivatives
 from task.layout import Layout
 from task.plan import Fit, Plan, RatePolicy, Score
 from task.storage import Tensor, Tensors
 
+Forward = Callable[..., torch.Tensor]
+
 CPU = torch.device("cpu")
-_FORWARD_BATCH = 128
+# A CPU is fastest while a batch's activations stay in its cache, and a GPU when it is kept full.
+_CPU_FORWARD_BATCH, _GPU_FORWARD_BATCH = 64, 256
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
@@ -48,9 +53,14 @@ def weights_of(model: nn.Module, names: Iterable[str] | None = None) -> Tensors:
 
 
 class Learner:
-    def __init__(self, task: Task, device: torch.device, rng: np.random.Generator) -> None:
+    def __init__(
+        self, task: Task, device: torch.device, rng: np.random.Generator, *, mixed: bool = False
+    ) -> None:
+        """With `mixed`, training computes in bfloat16 where torch deems that safe."""
         self.task = task
         self.device = device
+        self._is_mixed = mixed
+        self._forward_batch = _CPU_FORWARD_BATCH if device.type == "cpu" else _GPU_FORWARD_BATCH
         with seeded_torch(rng):
             model: object = task.model()
         if not isinstance(model, nn.Module):
@@ -62,6 +72,9 @@ class Learner:
                 "the model has lazy layers: give them their sizes, or call it once in the factory"
             )
         self.model = model.to(device)
+        for layer in self.model.modules():
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and device.type != "cpu":
+                layer.sparse = False  # The size of a sparse gradient makes each step wait for it.
         self.layout = Layout.of(self.model)
         if not any(parameter.requires_grad for parameter in self.model.parameters()):
             raise RefusalError("the model has no parameter that can be trained")
@@ -72,20 +85,45 @@ class Learner:
         """Overwrite the named tensors, and keep the others."""
         state = self.model.state_dict()
         for name, array in weights.items():
-            state[name].copy_(torch.tensor(array))
+            target = state[name]
+            if target.is_cpu and target.dtype != torch.bfloat16:
+                np.copyto(target.numpy(), array, casting="unsafe")
+            else:
+                target.copy_(torch.tensor(array))
+
+    def completed(self, received: Tensors) -> Tensors:
+        """Return `received` in the model's dtypes, and the model's own for any it lacks."""
+        state = self.model.state_dict()
+        own = self.weights(name for name in state if name not in received)
+        return own | {
+            name: array.astype(state[name].new_empty(0, device=CPU).numpy().dtype, copy=False)
+            for name, array in received.items()
+        }
 
     def weights(self, names: Iterable[str] | None = None) -> Tensors:
         return weights_of(self.model, names)
 
-    def fit(self, plan: Plan, rng: np.random.Generator, rates: RatePolicy | None = None) -> Fit:
-        """Train every parameter that is not frozen."""
+    def fit(
+        self,
+        plan: Plan,
+        rng: np.random.Generator,
+        rates: RatePolicy | None = None,
+        anchor: Mapping[str, Tensor] | None = None,
+    ) -> Fit:
+        """Train every parameter that is not frozen.
+
+        The plan's proximal term pulls towards `anchor`, or else towards the present weights.
+        """
         self.model.train()
-        augment = self.task.augment
         inputs, targets = self._train
         trained = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
-        with seeded_torch(rng, self.device), self._allowing_lone_samples(plan):
+        with (
+            seeded_torch(rng, self.device),
+            self._allowing_lone_samples(plan),
+            self._differentiating(trained) as differentiate,
+        ):
             return sgd.train(
-                (lambda batch: self.model(augment(batch))) if augment else self.model,
+                differentiate,
                 trained,
                 [inputs],
                 targets,
@@ -93,6 +131,7 @@ class Learner:
                 plan=plan,
                 rng=rng,
                 rate_policy=rates,
+                anchor={name: self._on_device(anchor[name]) for name in trained if anchor},
             )
 
     def fit_head(self, head: Collection[str], plan: Plan, rng: np.random.Generator) -> None:
@@ -108,33 +147,62 @@ class Learner:
             for name, parameter in parameters.items():
                 if name not in trained and parameter.requires_grad:
                     stack.callback(parameter.requires_grad_(False).requires_grad_, True)
-            features = cut.features(inputs, _FORWARD_BATCH) if cut else [inputs]
+            with self._autocast():
+                features = cut.features(inputs, self._forward_batch) if cut else [inputs]
             for name in head:
                 self.model.get_submodule(name.rpartition(".")[0]).training = True
             stack.enter_context(self._allowing_lone_samples(plan))
-            forward = cut.tail if cut else self.model
-            sgd.train(forward, trained, features, targets, task=self.task, plan=plan, rng=rng)
+            autograd = Autograd(
+                self._mixed(cut.tail if cut else self.model), self.task.loss, trained
+            )
+            sgd.train(autograd, trained, features, targets, task=self.task, plan=plan, rng=rng)
 
-    @torch.no_grad()
     def score(self, rng: np.random.Generator) -> Score:
         """Score the model on every held-out sample. There must be one at least."""
         self.model.eval()
-        loss = hits = 0.0
-        batches = (tensor.split(_FORWARD_BATCH) for tensor in self._test)
         with seeded_torch(rng, self.device):
-            for inputs, targets in zip(*batches, strict=True):
-                outputs = self.model(inputs.clone())
-                loss += float(self.task.loss(outputs, targets)) * len(targets)
-                if self.task.score is not None:
-                    hits += float(self.task.score(outputs, targets).sum())
-        accuracy = None if self.task.score is None else hits / self.test_samples
-        return Score(loss=loss / self.test_samples, accuracy=accuracy)
+            return self._score(self.model, self._test[:1])
+
+    def score_both(
+        self, one: Tensors, other: Tensors, rng: np.random.Generator
+    ) -> tuple[Score, Score]:
+        """Score two sets of weights. What lies before their first difference runs only once."""
+        self.load(one)
+        self.model.eval()
+        changes = {name: t for name, t in other.items() if not np.array_equal(t, one[name])}
+        with seeded_torch(rng, self.device):
+            cut, inputs = None, self._test[:1]
+            if changes.keys() <= self.layout.positions.keys():
+                changed = [self.model.get_parameter(name) for name in changes]
+                cut = cut_before(self.model, changed, inputs[0])
+            if cut:
+                inputs = cut.features(inputs[0], self._forward_batch)
+            forward = cut.tail if cut else self.model
+            first = self._score(forward, inputs)
+            self.load(changes)
+            return first, self._score(forward, inputs)
+
+    @torch.no_grad()
+    def _score(self, forward: Forward, inputs: Sequence[torch.Tensor]) -> Score:
+        batches = (tensor.split(self._forward_batch) for tensor in (self._test[1], *inputs))
+        losses, hits = [], []
+        for targets, *batch in zip(*batches, strict=True):
+            outputs = forward(*(tensor.clone() for tensor in batch))
+            losses.append(self.task.loss(outputs, targets) * len(targets))
+            if self.task.score is not None:
+                hits.append(self.task.score(outputs, targets).sum())
+        accuracy = self._per_sample(hits) if hits else None
+        return Score(loss=self._per_sample(losses), accuracy=accuracy)
+
+    def _per_sample(self, sums: list[torch.Tensor]) -> float:
+        return float(torch.stack(sums).cpu().double().sum()) / self.test_samples
 
     @torch.no_grad()
     def outputs(self, inputs: Tensor) -> Tensor:
         self.model.eval()
-        starts = range(0, len(inputs), _FORWARD_BATCH)
-        batches = [self.model(self._on_device(inputs[i : i + _FORWARD_BATCH])) for i in starts]
+        size = self._forward_batch
+        starts = range(0, len(inputs), size)
+        batches = [self.model(self._on_device(inputs[i : i + size])) for i in starts]
         if not isinstance(batches[0], torch.Tensor):
             raise RefusalError(f"the model returns {type(batches[0]).__name__}, not one tensor")
         return torch.cat(batches).cpu().numpy()
@@ -148,9 +216,37 @@ class Learner:
         return [self._on_device(values) for values in self.task.test or ()]
 
     def _on_device(self, values: Tensor | torch.Tensor) -> torch.Tensor:
-        tensor = values if isinstance(values, torch.Tensor) else torch.tensor(values)
+        tensor = values.detach() if isinstance(values, torch.Tensor) else torch.tensor(values)
         dtype = next(self.model.parameters()).dtype if tensor.is_floating_point() else None
         return tensor.to(self.device, dtype)
+
+    @contextmanager
+    def _differentiating(
+        self, trained: Mapping[str, torch.Tensor]
+    ) -> Iterator[Callable[..., Derivatives]]:
+        model, augment = self.model, self.task.augment
+        is_usual = self.task.loss is cross_entropy and not augment and not self._is_mixed
+        is_whole = len(trained) == len(self.layout.positions)
+        if type(model) is FastText and self.device.type == "cpu" and is_usual and is_whole:
+            yield FastTextByHand(model)
+            return
+        forward = self._mixed((lambda batch: model(augment(batch))) if augment else model)
+        autograd = Autograd(forward, self.task.loss, trained)
+        with autograd.factoring(model):
+            yield autograd
+
+    def _autocast(self) -> AbstractContextManager[object]:
+        return torch.autocast(self.device.type, torch.bfloat16) if self._is_mixed else nullcontext()
+
+    def _mixed(self, forward: Forward) -> Forward:
+        """Enter autocast anew for each step, because it caches the weights that it has cast."""
+
+        def in_bfloat16(*inputs: torch.Tensor) -> torch.Tensor:
+            with self._autocast():
+                outputs = forward(*inputs)
+            return outputs.float() if isinstance(outputs, torch.Tensor) else outputs
+
+        return in_bfloat16 if self._is_mixed else forward
 
     @contextmanager
     def _allowing_lone_samples(self, plan: Plan) -> Iterator[None]:

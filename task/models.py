@@ -1,9 +1,10 @@
 """The built-in models. Each is a `factory(input_shape, num_classes)`."""
 
+import copy
 import math
 from collections import OrderedDict
 from collections.abc import Callable
-from functools import partial
+from functools import cache, lru_cache, partial
 from typing import cast
 
 import torch
@@ -11,9 +12,9 @@ from torch import nn
 from torch.nn import functional
 
 from task.errors import SettingsError, nearest
+from task.fasttext import FastText
 from task.plugins import is_reference, load_reference
 from task.samples import DataSpec
-from task.tokens import VOCABULARY
 
 ModelFactory = Callable[[tuple[int, ...], int], nn.Module]
 
@@ -93,14 +94,7 @@ def mlp(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
 
 
 def fasttext(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
-    """The mean of the real tokens' embeddings, and two linear layers."""
-    # Sparse gradients let a step touch only the rows of its own words.
-    embedding = nn.EmbeddingBag(VOCABULARY, 32, mode="mean", padding_idx=0, sparse=True)
-    with torch.no_grad():
-        embedding.weight.mul_(0.3)  # At torch's own scale, it learns half as fast.
-    return nn.Sequential(
-        OrderedDict(embedding=embedding, fc1=nn.Linear(32, 32), fc=nn.Linear(32, num_classes))
-    )
+    return FastText(num_classes)
 
 
 MODELS: dict[str, ModelFactory] = {
@@ -126,6 +120,17 @@ def model_for(name: str, spec: DataSpec) -> Callable[[], nn.Module]:
     if name in MODELS and (name == "fasttext") != (spec.kind == "tokens"):
         raise SettingsError(f"model {name} cannot take {spec.kind}. Leave model at auto.")
     return partial(factory, spec.input_shape, len(spec.classes))
+
+
+@lru_cache(maxsize=1)
+def copying_model_for(name: str, spec: DataSpec, seed: int) -> Callable[[], nn.Module]:
+    """Like `model_for`, for a worker that serves many messages of the run with this `seed`.
+
+    Copying a model is much faster than drawing its weights. A user's model may not bear it.
+    """
+    build = model_for(name, spec)
+    first = cache(build)
+    return (lambda: copy.deepcopy(first())) if name in MODELS else build
 
 
 def _image_shape(model: str, shape: tuple[int, ...], smallest: int) -> tuple[int, ...]:

@@ -52,7 +52,7 @@ def split_samples(
         else:
             counts = _few_classes_counts(sizes, clients, classes_per_client, fewest, rng)
         shares = _deal(labels, classes, counts, rng)
-    parts = [_hold_out(rng.permutation(share), test_fraction) for share in shares]
+    parts = [hold_out(rng.permutation(share), test_fraction) for share in shares]
     return Split([train for train, _ in parts], [test for _, test in parts], moved)
 
 
@@ -128,7 +128,7 @@ def _deal(
     return np.split(np.argsort(owners, kind="stable"), counts.sum(axis=1).cumsum()[:-1])
 
 
-def _hold_out(rows: Tensor, fraction: float) -> tuple[Tensor, Tensor]:
+def hold_out(rows: Tensor, fraction: float) -> tuple[Tensor, Tensor]:
     held_out = min(max(round(len(rows) * fraction), 1), len(rows) - 1) if fraction else 0
     return rows[held_out:], rows[:held_out]
 
@@ -139,7 +139,7 @@ def own_split(
     """Divide the `rows` of a client that brings its own data, as they come or else by lot."""
     if is_test is not None:
         return rows[~is_test[rows]], rows[is_test[rows]]
-    return _hold_out(derive_rng(seed, "hold-out", 0, client).permutation(rows), fraction)
+    return hold_out(derive_rng(seed, "hold-out", 0, client).permutation(rows), fraction)
 
 
 def deal_test_set(train_labels: list[Tensor], test_labels: Tensor, seed: int) -> list[Tensor]:

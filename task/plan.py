@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -26,6 +26,9 @@ class Plan:
     weight_decay: float = 0.0
     shuffle: bool = True
     drop_last: bool = False
+
+    def for_epochs(self, epochs: int) -> "Plan":
+        return replace(self, epochs=epochs, steps=None, seconds=None)
 
     def batch_bounds(self, samples: int) -> list[tuple[int, int]]:
         """Return the start and end of each batch in one epoch."""

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from novalayer import __version__
-from novalayer.cli import deploy, models, runs, split
+from novalayer.cli import compare, deploy, models, runs, split
 from novalayer.cli.options import with_settings
 from novalayer.launch.display import showing_log
 from server_app.preparation import CHANGEABLE
@@ -22,6 +22,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["--help", "-h"]},
 )
 app.command(cls=with_settings(all_declarations().keys() - {"expected-sites"}))(runs.run)
+app.command(cls=with_settings(all_declarations().keys() - {"expected-sites", "algorithm"}))(
+    compare.compare
+)
 app.command(cls=with_settings(CHANGEABLE))(runs.resume)
 app.command()(runs.report)
 app.command()(models.export)

@@ -11,7 +11,6 @@ from novalayer.cli.options import (
     OutOption,
     flag_values,
     gather,
-    take_out,
     with_settings,
 )
 from novalayer.deploy import server as servers
@@ -19,6 +18,7 @@ from novalayer.deploy.kit import CONTROL_PORT, ServerKit, SiteKit, create_federa
 from novalayer.deploy.site import run_site
 from novalayer.deploy.submit import submit as submit_run
 from novalayer.launch.display import say
+from novalayer.settings_file import take_out
 from strategies.settings.run import SIMULATION_ONLY, all_declarations
 from strategies.settings.schema import split_list
 from task.errors import NovalayerError
@@ -117,9 +117,8 @@ def submit(
         and given.get("round-timeout") == 0
         and "round-timeout" not in flag_values(context)
     ):
-        del given[
-            "round-timeout"
-        ]  # A simulation's config.toml has no deadline, and sites need one.
+        # A simulation's config.toml has no deadline, and sites need one.
+        del given["round-timeout"]
     out = take_out(given, out)
     submit_run(ServerKit.open(folder), given, out)
 

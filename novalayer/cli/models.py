@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from novalayer.launch.display import say, showing_log
-from novalayer.trained.export import open_model
+from novalayer.trained.export import find_weights, open_model
 from novalayer.trained.model_file import refuse_to_overwrite
 from task.errors import SettingsError
 from task.names import column_key
@@ -97,7 +97,7 @@ def adapt(
     if lr is not None and not lr > 0:
         raise SettingsError(f"lr must be a number, above 0; got {lr}.")
     refuse_to_overwrite(out)
-    trained = open_model(model)
+    trained = find_weights(model)
     label = column_key(label_column or "") or trained.card.label_column
     options = ReadOptions(label_column=label, decimal=decimal)
     adapted = adapt_model(

@@ -1,7 +1,7 @@
 """Turns the declared settings into flags, and merges them with a settings file."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,14 +9,10 @@ import click
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from novalayer.launch.display import say
-from server_app.run_directory import read_settings_file
+from novalayer.settings_file import with_file
 from strategies.registry import ALGORITHMS
-from strategies.settings.job import SplitSettings
-from strategies.settings.paths import anchored
 from strategies.settings.run import algorithms_using, all_declarations
-from strategies.settings.schema import AUTO, Declaration, flat_name
-from strategies.settings.training import TrainingSettings
+from strategies.settings.schema import AUTO, Declaration
 from task.errors import SettingsError, nearest
 from task.plugins import is_reference
 
@@ -66,44 +62,7 @@ def flag_values(context: click.Context) -> dict[str, object]:
 
 def gather(context: click.Context, config: Path | None) -> dict[str, object]:
     """Return the file's settings, overridden by the flags."""
-    flags = flag_values(context)
-    if config is None:
-        return flags
-    from_file = {flat_name(name): value for name, value in read_settings_file(config).items()}
-    from_file = anchored(from_file, config.parent)
-    for group in TrainingSettings.alternatives:
-        if not flags.keys().isdisjoint(group):
-            from_file = {name: value for name, value in from_file.items() if name not in group}
-    return _without_displaced(from_file, flags) | flags
-
-
-def take_out(given: dict[str, object], flag: Path | None) -> Path | None:
-    """Remove `out` from a file's settings, and return the folder to use."""
-    from_file = given.pop("out", AUTO)
-    return flag or (None if from_file == AUTO else Path(str(from_file)))
-
-
-def _without_displaced(
-    from_file: Mapping[str, object], flags: Mapping[str, object]
-) -> dict[str, object]:
-    """Drop the file's settings for an algorithm or a partition that a flag replaces."""
-    displaced: set[str] = set()
-    if (algorithm := flags.get("algorithm")) in ALGORITHMS and algorithm != from_file.get(
-        "algorithm", algorithm
-    ):
-        displaced |= {
-            n for n in from_file if algorithms_using(n) and algorithm not in algorithms_using(n)
-        }
-    if "partition" in flags and flags["partition"] != from_file.get(
-        "partition", flags["partition"]
-    ):
-        displaced |= (
-            SplitSettings.parse({"partition": flags["partition"]}).unused().keys()
-            & from_file.keys()
-        )
-    if displaced:
-        say(f"The flags leave no use for the file's {', '.join(sorted(displaced))}.")
-    return {name: value for name, value in from_file.items() if name not in displaced}
+    return with_file(config, flag_values(context))
 
 
 def _flag(declaration: Declaration, *, hidden: bool) -> TyperOption:
@@ -115,7 +74,7 @@ def _flag(declaration: Declaration, *, hidden: bool) -> TyperOption:
     panel = (
         "The job" if not users else "Training" if len(users) == len(ALGORITHMS) else "Algorithms"
     )
-    only = f" Only for {' and '.join(users)}." if panel == "Algorithms" else ""
+    only = f" Only for {', '.join(users)}." if panel == "Algorithms" else ""
     default = "" if declaration.default in (AUTO, "") else f" Default: {declaration.default}."
     return TyperOption(
         param_decls=[f"--{declaration.name}"],

@@ -2,16 +2,19 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from client_app.store import ClientStore
-from novalayer.cli.options import ConfigArgument, OutOption, flag_values, gather, take_out
+from novalayer.cli.options import ConfigArgument, OutOption, flag_values, gather
+from novalayer.compare.directory import MANIFEST, ComparisonDirectory
+from novalayer.compare.runner import run_comparison, sum_up
 from novalayer.deploy.kit import ServerKit
 from novalayer.deploy.submit import resume_on_sites
 from novalayer.launch.display import say
 from novalayer.launch.runs import resume_simulation, start_simulation
+from novalayer.settings_file import take_out
 from server_app.run_directory import RunDirectory
 from task.errors import NovalayerError, SettingsError
 from task.names import NAME_PATTERN
@@ -43,7 +46,13 @@ def resume(
     ] = None,
     ray_address: RayOption = None,
 ) -> None:
-    """Continue a run from its last checkpoint, or extend a finished one with --rounds."""
+    """Continue a run or a comparison from its last checkpoint, or extend it with --rounds."""
+    if (folder / MANIFEST).exists():
+        if server:
+            raise SettingsError("A comparison is a simulation, so it needs no --server.")
+        design = ComparisonDirectory.open(folder).design
+        run_comparison(design.overridden(flag_values(context)), folder, ray_address)
+        return
     directory = RunDirectory.open(folder)
     if not directory.config().get("expected-sites"):
         if server:
@@ -58,12 +67,20 @@ def resume(
     )
 
 
-def report(folder: RunArgument) -> None:
-    """Write report.html for a run, finished or not."""
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run or a comparison.")],
+    figures: Annotated[
+        Literal["svg", "pdf", "png"], typer.Option(help="The format of the files in figures/.")
+    ] = "svg",
+) -> None:
+    """Write report.html and its figures for a run or a comparison, finished or not."""
     from novalayer.report.page import write_report  # matplotlib is slow to import.
 
+    if (folder / MANIFEST).exists():
+        sum_up(ComparisonDirectory.open(folder), figures)
+        return
     directory = RunDirectory.open(folder)
-    write_report(directory)
+    write_report(directory, figures)
     say(f"Report: {directory.report}")
 
 

@@ -12,6 +12,7 @@ from novalayer.launch.follow import follow
 from novalayer.launch.runs import reopen, reporting, show_if_finished
 from server_app.events import EventReader
 from server_app.run_directory import RunDirectory, default_path
+from server_app.tracking import check_installed
 from strategies.settings.run import SIMULATION_ONLY, RunSettings, is_given
 from strategies.settings.schema import split_list
 from task.errors import SettingsError, nearest
@@ -49,6 +50,7 @@ def resume_on_sites(kit: ServerKit, directory: RunDirectory, changes: Mapping[st
 
 def _checked(kit: ServerKit, values: Mapping[str, object]) -> RunSettings:
     settings = RunSettings.resolve(values)
+    check_installed(settings.job.tracker)
     sites = split_list(settings.training.expected_sites)
     if not sites:
         raise SettingsError(

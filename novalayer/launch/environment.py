@@ -14,11 +14,14 @@ QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 
-_TUNING = {
+TUNING = {
     # Gradients are allocated anew on every step. This keeps glibc from returning them to the
     # kernel each time.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+    # A heap in huge pages spares a training step most of its TLB misses.
+    "MALLOC_TOP_PAD_": str(16 << 20),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 
 # Ray's sockets lie deep inside its folder, and a socket's path has about 100 characters.
@@ -26,7 +29,7 @@ _LONGEST_TEMPORARY_ROOT = 20
 
 
 def flower_environment(flower_home: Path) -> dict[str, str]:
-    environment = {**_TUNING, **os.environ, **QUIET, "FLWR_HOME": str(flower_home)}
+    environment = {**TUNING, **os.environ, **QUIET, "FLWR_HOME": str(flower_home)}
     # Flower starts its own commands by name, also when no virtual environment is active.
     environment["PATH"] = os.pathsep.join([str(_flower_scripts()), os.environ.get("PATH", "")])
     environment["PYTHONUNBUFFERED"] = "1"

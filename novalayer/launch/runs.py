@@ -26,6 +26,7 @@ from server_app.preparation import (
 from server_app.run_directory import RunDirectory, default_path, refuse_if_used
 from server_app.simulated_data import check_unchanged
 from server_app.split_data import SplitData
+from server_app.tracking import check_installed
 from strategies.engine.failures import DivergedError, RunError
 from strategies.settings.run import RunSettings
 from task.errors import DamagedFileError, NovalayerError, SettingsError
@@ -43,6 +44,7 @@ class _Simulation:
             raise SettingsError(
                 "expected-sites is for `novalayer deploy submit`; `run` is a simulation."
             )
+        check_installed(RunSettings.resolve(given).job.tracker)
         if ray_address:
             check_reachable(ray_address)
         self._ray_address, self._device = ray_address, machine.device

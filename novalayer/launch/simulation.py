@@ -51,6 +51,13 @@ def simulate(
             simulated_data.clear(directory)
 
 
+def simulation_command(port: int) -> list[str]:
+    return [
+        *("flower-superlink", "--insecure", "--simulation"),
+        *("--disable-runtime-dependency-installation", "--host", "127.0.0.1", "--port", str(port)),
+    ]
+
+
 def _attempt(
     directory: RunDirectory,
     federation: dict[str, object],
@@ -59,11 +66,6 @@ def _attempt(
 ) -> None:
     workspace, log_path = new_workspace(), directory.logs / "superlink.log"
     control = Control(workspace / "flwr", free_port())
-    command = [
-        *("flower-superlink", "--insecure", "--simulation"),
-        *("--disable-runtime-dependency-installation", "--host", "127.0.0.1"),
-        *("--port", str(control.port)),
-    ]
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, workspace, ignore_errors=True)
         control.write_config()
@@ -72,7 +74,7 @@ def _attempt(
         # The workspace is the working directory too, so that workers import nothing from here.
         superlink = stack.enter_context(
             guarded(
-                command,
+                simulation_command(control.port),
                 environment=ray_environment(workspace, ray_address) | resources.environment(),
                 cwd=workspace,
                 output=log_file,

@@ -1,36 +1,105 @@
-"""Writes `report.html` from what a run directory holds, finished or not."""
+"""Writes a run's `report.html` and its figures from what its directory holds, finished or not."""
 
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 
-import jinja2
+import matplotlib
 
-from novalayer.report.figures import draw_all
-from novalayer.report.template import PAGE
+from novalayer.report.clients import accuracy_by_client, label_distribution, participation
+from novalayer.report.curves import Series, curves
+from novalayer.report.internals import algorithm_panels
+from novalayer.report.panels import STYLE, Panel, drawn, save
+from novalayer.report.template import write_page
+from novalayer.results import Run, held_out_name, last_scored, load_run
 from server_app.run_directory import RunDirectory
-from task.storage import write_atomically
+from strategies.state import id_order
 
 
-def write_report(directory: RunDirectory) -> None:
-    rows, info, settings = (
-        directory.rows(),
-        directory.info(),
-        directory.portable(directory.config()),
+def write_report(directory: RunDirectory, figure_format: str = "svg") -> None:
+    run, info = load_run(directory.path), directory.info()
+    with matplotlib.rc_context(STYLE):
+        panels = save(_panels(run, info.samples_moved), directory.path / "figures", figure_format)
+    write_page(
+        directory.report,
+        "run",
+        run=run,
+        panels=panels,
+        versions=info.versions,
+        scored=last_scored(run),
+        held_out=held_out_name(run),
+        skipped=sum(bool(row["skipped"]) for row in run.metrics),
+        dropped=_drops(run),
+        by_reason=_by_reason,
+        duration=timedelta(seconds=round(sum(row["seconds"] for row in run.metrics))),
     )
-    scored = next((row for row in reversed(rows) if row["evaluated"]), None)
-    dropped = Counter(reason for row in rows for reason in row["dropped"].values())
-    template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(
-        PAGE
+
+
+def _panels(run: Run, samples_moved: int) -> Iterator[Panel]:
+    accuracy, samples = _models(run, "accuracy"), f"{held_out_name(run)} samples"
+    loss = [*_models(run, "loss"), Series("During training", [run.metrics], "train_loss", 7)]
+    moved = (
+        f" {samples_moved} samples were moved to the smallest clients, because no Dirichlet draw "
+        "gave them enough."
     )
-    page = template.render(
-        name=directory.path.name,
-        settings=settings,
-        info=info,
-        rows=rows,
-        scored=scored,
-        skipped=sum(bool(row["skipped"]) for row in rows),
-        dropped=dropped.most_common(20),
-        duration=timedelta(seconds=round(sum(row["seconds"] for row in rows))),
-        figures=draw_all(rows, info.clients, info.spec.classes if info.spec else ()),
+    yield from drawn(
+        ("accuracy", "Accuracy", f"Over all the clients' {samples}.", curves(accuracy, "Accuracy")),
+        ("loss", "Loss", f"On the {samples}, and during training.", curves(loss, "Loss")),
+        (
+            "accuracy-by-bytes",
+            "Accuracy against bytes",
+            "Training traffic only.",
+            curves(accuracy, "Accuracy", "bytes"),
+        ),
+        (
+            "accuracy-by-time",
+            "Accuracy against time",
+            "Wall time, with scoring and without start-up.",
+            curves(accuracy, "Accuracy", "time"),
+        ),
+        (
+            "clients",
+            "Each client's accuracy",
+            f"On its own {samples}, in the last round that was scored.",
+            accuracy_by_client(run),
+        ),
+        (
+            "participation",
+            "Who took part",
+            "Whose update counted in each round, and why the others' did not.",
+            participation(run),
+        ),
+        (
+            "labels",
+            "Label distribution",
+            "Each client's training samples, and how they divide among the classes."
+            + (moved if samples_moved else ""),
+            label_distribution(run),
+        ),
     )
-    write_atomically(directory.report, page.encode())
+    yield from algorithm_panels(run)
+
+
+def _models(run: Run, measure: str) -> list[Series]:
+    shared, own = f"global_{measure}", f"personal_{measure}"
+    series = [Series("Global model", [run.metrics], shared, 0)]
+    if any(row[shared] != row[own] for row in run.metrics):
+        series.append(Series("Personal models", [run.metrics], own, 1))
+    return series
+
+
+def _by_reason(dropped: Mapping[str, str]) -> dict[str, list[str]]:
+    clients = defaultdict(list)
+    for client in sorted(dropped, key=id_order):
+        clients[dropped[client]].append(client)
+    return clients
+
+
+def _drops(run: Run) -> list[tuple[str, int, list[str]]]:
+    """Return each reason with how often it was given, and to whom. The commonest is first."""
+    clients = defaultdict(list)
+    for row in run.metrics:
+        for client, reason in row["dropped"].items():
+            clients[reason].append(client)
+    drops = [(why, len(ids), sorted(set(ids), key=id_order)) for why, ids in clients.items()]
+    return sorted(drops, key=lambda drop: -drop[1])

@@ -1,83 +1,155 @@
-"""The report's page. It is a module because a Flower bundle takes no .html files."""
+"""The reports' pages. They are in a module because a Flower bundle takes no .html files."""
 
-PAGE = """<!doctype html>
+from pathlib import Path
+
+import jinja2
+
+from task.names import some
+from task.storage import write_atomically
+
+_BASE = """<!doctype html>
 <html lang="en">
 <head>
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<title>{{ name }} · novalayer</title>
+<title>{% block title %}{% endblock %} · novalayer</title>
 <style>
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c1e21; background: #fff;
-       max-width: 62rem; margin: 2rem auto; padding: 0 1rem; }
-h1 { margin-bottom: 0; } h2 { font-size: 1.15rem; margin: 2rem 0 .2rem; }
+       max-width: 64rem; margin: 2rem auto; padding: 0 1rem; }
+h1 { margin-bottom: 0; } h2 { font-size: 1.15rem; margin: 1.6rem 0 .1rem; }
 p { color: #555; margin: .2rem 0 .6rem; }
+a { color: #0072B2; }
 svg { width: 100%; height: auto; }
+summary { cursor: pointer; font-weight: 600; font-size: 1.05rem; margin: 1.2rem 0 .3rem; }
 .tiles { display: flex; flex-wrap: wrap; gap: .75rem; margin-top: 1.2rem; }
 .tiles div { flex: 1 1 8rem; background: #f3f5f7; border-radius: 6px; padding: .6rem .9rem; }
 .tiles b { display: block; font-size: 1.5rem; }
-.pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(20rem, 1fr)); gap: 0 2rem; }
+.notice { background: #fff6e5; border-left: 4px solid #E69F00; padding: .4rem .9rem;
+          margin-top: 1rem; overflow-wrap: anywhere; max-height: 14rem; overflow-y: auto; }
+.notice p { color: inherit; margin: .2rem 0; }
+.panels { display: grid; grid-template-columns: 1fr 1fr; gap: 0 2rem; }
+.panels section { break-inside: avoid; min-width: 0; } .wide { grid-column: 1 / -1; }
+@media (max-width: 44rem) { .panels { grid-template-columns: 1fr; } }
 .settings { columns: 17rem; font: 13px/1.7 ui-monospace, monospace; overflow-wrap: anywhere; }
-td { padding: .1rem 1rem .1rem 0; vertical-align: top; }
-.scroll { max-height: 28rem; overflow: auto; }
-.figures { width: 100%; border-collapse: collapse; font-variant-numeric: tabular-nums; }
-.figures td, .figures th { text-align: right; padding: .15rem .8rem; }
-.figures tr > :first-child { text-align: left; }
-.figures tr:nth-child(even) { background: #f3f5f7; }
-.figures th { position: sticky; top: 0; background: #fff; }
+.scroll { max-height: 32rem; overflow: auto; }
+table { width: 100%; border-collapse: collapse; font-variant-numeric: tabular-nums; }
+td, th { text-align: left; padding: .2rem .6rem; vertical-align: top; }
+th { position: sticky; top: 0; background: #fff; vertical-align: bottom;
+     box-shadow: inset 0 -1px #999; }
+tr:nth-child(odd) td { background: #f3f5f7; }
+.figures tr > :not(:first-child) { text-align: right; } .figures td { white-space: nowrap; }
 </style>
 </head>
 <body>
+{% block top %}{% endblock %}
+<div class="panels">{% for panel, svg in panels %}
+<section{{ ' class="wide"' | safe if panel.is_wide }}><h2>{{ panel.title }}</h2>
+<p>{{ panel.caption }}</p>{{ svg | safe }}</section>{% endfor %}
+</div>
+{% block bottom %}{% endblock %}
+<h2>Settings</h2>
+<div class="settings">{% for key, value in settings.items() if value != "" %}
+<div>{{ key }} = {{ value }}</div>{% endfor %}</div>
+<p>Each figure is also a file in figures/. <code>novalayer report DIR --figures pdf</code> writes
+them for LaTeX.</p>
+{% block versions %}{% endblock %}
+</body>
+</html>
+"""
+
+_RUN = """{% extends "base" %}{% set settings = run.settings %}{% set rows = run.metrics %}
+{% block title %}{{ run.path.name }}{% endblock %}
+{% block top %}
 <h1>{{ settings.get("algorithm", "flayer").rpartition(":")[2] }} on
 {{ settings.get("dataset", "the sites' data").rpartition("/")[2] }}</h1>
-<p>{{ name }}: {{ info.clients | length }} clients, {{ rows | length }} of
-{{ settings.get("rounds", "?") }} rounds{% if skipped %}, {{ skipped }} of them skipped{% endif %}.
-{% if rows | length != settings.get("rounds") %}<b>This run is not finished.</b>{% endif %}
+<p>{{ run.path.name }}: {{ run.clients | length }} clients, {{ rows | length }} of
+{{ settings.get("rounds", "?") }} rounds.
 {% if "local-seconds" in settings %}It trains by the clock, so it is not repeatable.{% endif %}</p>
 
 <div class="tiles">
 {% for kind in ("personal", "global") if scored and scored[kind ~ "_accuracy"] is not none %}
-<div><b>{{ "%.1f%%" | format(100 * scored[kind ~ "_accuracy"]) }}</b>
-{{ kind }} accuracy, round {{ scored.round }}</div>
+<div><b>{{ scored[kind ~ "_accuracy"] | percent(1) }}</b>
+{{ kind }} {{ "validation" if held_out == "validation" }} accuracy, round {{ scored.round }}</div>
 {% endfor %}
 <div><b>{{ rows | sum(attribute="bytes_up") | filesizeformat }}</b>sent by clients</div>
 <div><b>{{ rows | sum(attribute="bytes_down") | filesizeformat }}</b>sent to clients</div>
 <div><b>{{ duration }}</b>for all rounds</div>
 </div>
 
-<div class="pair">
-{% if figures.accuracy %}<section><h2>Accuracy</h2>
-<p>Over all of the clients' held-out samples.</p>{{ figures.accuracy | safe }}</section>{% endif %}
-{% if figures.loss %}<section><h2>Loss</h2>
-<p>On the held-out samples, and during training.</p>{{ figures.loss | safe }}</section>{% endif %}
-</div>
+{% if not run.finished or skipped or dropped or (scored and scored.not_evaluated) %}
+<div class="notice">
+{% if not run.finished %}<p><b>This run is not finished.</b></p>{% endif %}
+{% if skipped %}<p><b>Rounds skipped: {{ skipped }}.</b></p>{% endif %}
+{% if scored and scored.not_evaluated %}<p><b>Missing from the last scores:</b>
+{{ scored.not_evaluated | some }}.</p>{% endif %}
+{% for reason, count, clients in dropped[:20] %}
+<p><b>Dropped {{ count }}&times;:</b> {{ reason }} (client {{ clients | some }}).</p>{% endfor %}
+</div>{% endif %}
+{% endblock %}
 
-<h2>Label distribution</h2>
-{% if figures.labels %}
-<p>Each client's training samples, and how they divide among the classes.
-{% if info.samples_moved %}{{ info.samples_moved }} samples were moved to the smallest clients,
-because no Dirichlet draw gave them enough.{% endif %}</p>{{ figures.labels | safe }}
-{% else %}<p>No client has shared its label counts.</p>{% endif %}
+{% block bottom %}
+{% if not run.clients.values() | selectattr("label_counts") | list %}
+<p>No client has shared its label counts.</p>{% endif %}
 
-{% if scored %}<h2>Clients</h2>
-<p>After round {{ scored.round }}, on each client's own held-out samples.</p>
+{% if scored %}<details{{ " open" if scored.evaluated | length <= 20 }}>
+<summary>Every client, after round {{ scored.round }}</summary>
 <div class="scroll"><table class="figures">
 <tr><th>Client</th><th>Training samples</th><th>Held out</th><th>Global accuracy</th>
 <th>Personal accuracy</th></tr>
 {% for client in scored.evaluated %}{% set own = scored.clients[client] %}<tr><td>{{ client }}</td>
-<td>{{ info.clients[client].samples }}</td><td>{{ own.test_samples }}</td>
-{% for value in (own.global_accuracy, own.personal_accuracy) %}
-<td>{{ "" if value is none else "%.2f%%" | format(100 * value) }}</td>{% endfor %}</tr>
-{% endfor %}</table></div>{% endif %}
+<td>{{ run.clients[client].samples }}</td><td>{{ own.test_samples }}</td>
+<td>{{ own.global_accuracy | percent(2) }}</td>
+<td>{{ own.personal_accuracy | percent(2) }}</td></tr>
+{% endfor %}</table></div></details>{% endif %}
 
-{% if dropped %}<h2>Dropped clients</h2>
-<table>{% for reason, count in dropped %}<tr><td>{{ count }}&times;</td><td>{{ reason }}</td></tr>
-{% endfor %}</table>{% endif %}
+{% if rows %}<details><summary>Every round</summary><div class="scroll"><table>
+<tr><th>Round</th><th>Aggregated</th><th>Dropped</th></tr>
+{% for row in rows %}<tr><td>{{ row.round }}</td>
+<td>{{ "Skipped: " ~ row.skipped if row.skipped else "everyone"
+       if row.aggregated | length == run.clients | length else row.aggregated | join(", ") }}</td>
+<td>{% for reason, clients in by_reason(row.dropped).items() %}
+<div>{{ clients | join(", ") }}: {{ reason }}</div>{% endfor %}</td></tr>
+{% endfor %}</table></div></details>{% endif %}
+{% endblock %}
 
-<h2>Settings</h2>
-<div class="settings">{% for key, value in settings.items() if value != "" %}
-<div>{{ key }} = {{ value }}</div>{% endfor %}</div>
-<p>{% for package, version in info.versions.items() %}{{ package }} {{ version }}
-{{- ", " if not loop.last }}{% endfor %}</p>
-</body>
-</html>
+{% block versions %}<p>{% for package, version in versions.items() %}{{ package }} {{ version }}
+{{- ", " if not loop.last }}{% endfor %}</p>{% endblock %}
 """
+
+_COMPARISON = """{% extends "base" %}{% set seeds = summary.design.seed_list %}
+{% block title %}{{ name }}{% endblock %}
+{% block top %}
+<h1>Comparison{{ " on " ~ settings.dataset.rpartition("/")[2] if "dataset" in settings }}</h1>
+<p>{{ name }}: seed{{ "s" if seeds | length > 1 }} {{ seeds | join(", ") }}. Within a seed, the
+algorithms get the same split, starting weights, selection and faults.</p>
+{% if summary.problems %}<div class="notice"><p><b>These runs do not count in the table.</b></p>
+{% for run, problem in summary.problems.items() %}<p>{{ run }}: {{ problem }}</p>{% endfor %}
+</div>{% endif %}
+<div class="scroll"><table class="figures">
+<tr>{% for title in grid.header %}<th>{{ title }}</th>{% endfor %}</tr>
+{% for row in grid.rows %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}
+</table></div>
+<p>{{ grid.note }}</p>
+{% endblock %}
+
+{% block bottom %}<h2>Runs</h2>
+<p>Each links to its own report, with its clients, faults and settings.</p>
+<div class="scroll"><table class="figures">
+<tr><th>Algorithm</th>{% for seed in seeds %}<th>Seed {{ seed }}</th>{% endfor %}</tr>
+{% for line in summary.lines %}<tr><td>{{ line.cell.label }}</td>{% for seed in seeds %}
+<td>{% if seed in line.figures %}
+<a href="runs/{{ line.cell.run_name(seed) | urlencode }}/report.html">
+{{ line.figures[seed].accuracy | percent(2) }}</a>{% endif %}</td>{% endfor %}</tr>
+{% endfor %}</table></div>{% endblock %}
+"""
+
+
+def write_page(path: Path, kind: str, **values: object) -> None:
+    environment = jinja2.Environment(
+        loader=jinja2.DictLoader({"base": _BASE, "run": _RUN, "comparison": _COMPARISON}),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.filters["percent"] = lambda x, digits: "-" if x is None else f"{x:.{digits}%}"
+    environment.filters["some"] = lambda names: some(list(names))
+    write_atomically(path, environment.get_template(kind).render(values).encode())

@@ -16,6 +16,14 @@ from task.storage import load_tensors
 
 def open_model(source: Path, client: str | None = None) -> TrainedModel:
     """`source` is an exported file, a run directory, a site's folder, or a site's state."""
+    trained = find_weights(source, client)
+    if not trained.is_whole:
+        raise SettingsError("This run's algorithm has no global model. Name a client: --client ID.")
+    return trained
+
+
+def find_weights(source: Path, client: str | None = None) -> TrainedModel:
+    """Like `open_model`, but a global model may hold starting values where clients keep theirs."""
     if source.name == "model.safetensors" and (source.parent / "run.json").exists():
         source = source.parent
     if not source.is_dir():
@@ -34,7 +42,9 @@ def _from_run(directory: RunDirectory, client: str | None) -> TrainedModel:
     settings, ledger = checkpoint.settings, checkpoint.state.ledger
     facts = {"round": ledger.round, "spec": info.spec, **export_facts(settings)}
     facts["label_column"] = column_key(str(settings.get("label-column", ""))) or None
-    shared = TrainedModel(checkpoint.state.model, ModelCard.model_validate(facts))
+    shared = TrainedModel(
+        checkpoint.state.model, ModelCard.model_validate(facts), ledger.has_global_model
+    )
     if client is None:
         if ledger.pending:
             log.warning("The run is not finished. This is its model after round %d.", ledger.round)
@@ -73,7 +83,9 @@ def _from_site(source: Path, client: str | None) -> TrainedModel:
     if len(own) > 1:
         log.info("Of %d finished runs, this is the last: %s.", len(own), newest.parent.parent)
     weights, facts = load_tensors(newest)
-    shared = TrainedModel(weights, ModelCard.model_validate(facts))
+    shared = TrainedModel(
+        weights, ModelCard.model_validate(facts), facts.get("has_global_model", True)
+    )
     return shared if client is None else _personal(shared, newest.parent)
 
 

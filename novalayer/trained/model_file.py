@@ -44,6 +44,8 @@ class ModelCard(BaseModel):
 class TrainedModel:
     weights: Tensors
     card: ModelCard
+    is_whole: bool = True
+    """False for the server's side of a run whose clients kept part of the model to themselves."""
 
     @classmethod
     def read(cls, path: Path) -> TrainedModel:

@@ -10,10 +10,10 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from strategies.engine.inbox import Inbox
-from strategies.protocol import EVALUATE
+from strategies.protocol import EVALUATE, UPLOAD
 
 _UNFOLDED_BYTES = 64 << 20
-_RECENT_SECONDS = 0.5
+_RECENT_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,9 @@ class Window:
 
         Flower starts queued messages in its own order, so a short queue is what lets the
         largest clients go first. Quick replies lengthen it, or the workers would starve.
+        It also keeps Flower's dispatcher cheap, which scans the whole queue once for each node.
         """
-        return 2 * self.workers + 2 * recent_replies
+        return 2 * self.workers + recent_replies
 
 
 def exchange(
@@ -51,7 +52,10 @@ def exchange(
             return len(requests)
         while recent and recent[0] < time.monotonic() - _RECENT_SECONDS:
             recent.popleft()
-        end = min(answered + window.unanswered(len(recent)), len(requests))
+        # A second upload is no work, so the order in which they start does not matter.
+        is_work = requests[0].metadata.message_type != UPLOAD
+        queued = window.unanswered(len(recent)) if is_work else len(requests)
+        end = min(answered + queued, len(requests))
         beyond = range(max(sent, folded + window.unfolded), end)
         return next((i for i in beyond if requests[i].metadata.message_type != EVALUATE), end)
 

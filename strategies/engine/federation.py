@@ -1,5 +1,6 @@
 """The server's connection to its clients during one attempt at a run."""
 
+import gc
 import math
 import os
 import secrets
@@ -10,6 +11,7 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
+from strategies.engine.broadcast import Broadcast
 from strategies.engine.exchange import Window, exchange
 from strategies.engine.failures import RunError, reason_for
 from strategies.engine.roster import Member, Roster
@@ -21,6 +23,7 @@ from strategies.wire import (
     HEADER,
     MASKS,
     MODEL,
+    ROWS,
     VALUES,
     BadMessageError,
     pack_header,
@@ -30,6 +33,8 @@ from strategies.wire import (
 # A timeout cancels nothing in Flower, so messages expire shortly after their deadline.
 _CLOCK_SLACK_SECONDS = 10.0
 _FOREVER_SECONDS = 365 * 24 * 3600.0
+# Messages are in reference cycles, and the collector counts objects, however large they are.
+_MOST_GARBAGE_BYTES = 80 << 20
 
 Answer = tuple[Report, RecordDict]
 
@@ -51,6 +56,7 @@ class Federation:
         self.grid, self.settings, self.state = grid, settings, state
         self._algorithm, self._attempt, self._nonce = algorithm, attempt, secrets.token_hex(4)
         self._flat_settings = settings.flat()
+        self._uncollected = 0
         self._workers = workers or os.cpu_count() or 1
         if faulty := [name for name, t in state.model.items() if not np.isfinite(t).all()]:
             raise RunError(
@@ -77,6 +83,13 @@ class Federation:
             seconds = 0.0 if self.roster.simulated else SITE_ROUND_TIMEOUT
         return time.monotonic() + seconds * share if seconds else math.inf
 
+    def broadcast(self, model: ArrayRecord, *, final: bool = False) -> Broadcast:
+        """The `final` model is the one that sites export, so it goes whole and exact."""
+        if final:
+            return Broadcast(model, (), ())
+        halved = self.settings.halved(model.keys(), self.roster.buffers)
+        return Broadcast(model, self.roster.private, halved)
+
     def request(
         self,
         member: Member,
@@ -84,7 +97,7 @@ class Federation:
         round: int,
         deadline: float,
         config: ConfigRecord,
-        model: ArrayRecord | None = None,
+        model: Broadcast | None = None,
         *,
         score: bool = False,
         final: bool = False,
@@ -102,14 +115,19 @@ class Federation:
         )
         content = RecordDict({HEADER: pack_header(instruction), CONFIG: config})
         if model is not None:
-            content[MODEL] = model
+            content[MODEL] = model.to(record)
         ttl = min(seconds + _CLOCK_SLACK_SECONDS, _FOREVER_SECONDS)
         return Message(content, member.node, message_type, ttl=ttl, group_id=str(round))
 
     def exchange(self, requests: Sequence[Message], deadline: float) -> Iterator[Message]:
         model_bytes = sum(tensor.nbytes for tensor in self.state.model.values())
         window = Window(self._workers, model_bytes) if self.roster.simulated else None
-        return exchange(self.grid, requests, deadline, window)
+        for reply in exchange(self.grid, requests, deadline, window):
+            self._uncollected += model_bytes
+            if self._uncollected > _MOST_GARBAGE_BYTES:
+                gc.collect()
+                self._uncollected = 0
+            yield reply
 
     def answers(
         self, requests: Mapping[str, Message], replies: Iterable[Message], round: int
@@ -144,7 +162,7 @@ class Federation:
             return f"the reply is not for this round: it is stamped {report.stamp.token}"
         if report.client != client:
             return f"the reply is from client {report.client}"
-        if not set(reply.content.array_records) <= {VALUES, MASKS}:
+        if not set(reply.content.array_records) <= {VALUES, MASKS, ROWS}:
             return "the reply holds tensors that were not asked for"
         return report, reply.content
 

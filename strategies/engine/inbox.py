@@ -19,6 +19,8 @@ class Inbox:
         self._poll_seconds = poll_seconds
         self._replies: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._closed = threading.Event()
+        self._together: dict[str, Message] = {}
+        self._lock = threading.Lock()
 
     def send(self, requests: Sequence[Message], *, separately: bool) -> None:
         """Push `requests`. Pulled `separately`, a stuck reply cannot hold up the others."""
@@ -31,10 +33,15 @@ class Inbox:
                 waiting[request.metadata.message_id] = request
             else:
                 self._give_up(request)
-        for group in (
-            [{key: request} for key, request in waiting.items()] if separately else [waiting]
-        ):
-            threading.Thread(target=self._watch, args=(group,), daemon=True).start()
+        if separately:
+            for key, request in waiting.items():
+                threading.Thread(target=self._watch, args=({key: request},), daemon=True).start()
+            return
+        with self._lock:
+            is_watched = bool(self._together)
+            self._together |= waiting
+        if waiting and not is_watched:
+            threading.Thread(target=self._watch, args=(self._together,), daemon=True).start()
 
     def collect(self, wait: float = 0.0) -> list[Message]:
         """Return the replies that have come, waiting up to `wait` seconds for the first."""
@@ -49,20 +56,32 @@ class Inbox:
         self._closed.set()
 
     def _watch(self, waiting: dict[str, Message]) -> None:
+        """Pull until nothing is `waiting`. `send` may add to it until then."""
+        with self._lock:
+            asked = dict(waiting)
+        while asked and not self._closed.is_set():
+            settled = self._pull(asked)
+            with self._lock:
+                for key in settled:
+                    del waiting[key]
+                if not waiting:
+                    return
+            self._closed.wait(self._poll_seconds)
+            with self._lock:
+                asked = dict(waiting)
+
+    def _pull(self, asked: dict[str, Message]) -> set[str]:
+        """Return the requests that have a reply now."""
+        open_ = dict(asked)
         try:
-            while waiting and not self._closed.is_set():
-                self._pull(waiting)
-                if waiting:
-                    self._closed.wait(self._poll_seconds)
+            for reply in self._grid.pull_messages(list(asked)):
+                if open_.pop(reply.metadata.reply_to_message_id, None) is not None:
+                    self._replies.put(reply)
         except Exception as error:  # Flower raises on a reply that it cannot decode.
             log.debug("Pulling replies failed: %r", error)
-            for request in waiting.values():
-                self._give_up(request)
-
-    def _pull(self, waiting: dict[str, Message]) -> None:
-        for reply in self._grid.pull_messages(list(waiting)):
-            if waiting.pop(reply.metadata.reply_to_message_id, None) is not None:
-                self._replies.put(reply)
+            while open_:
+                self._give_up(open_.popitem()[1])
+        return asked.keys() - open_.keys()
 
     def _give_up(self, request: Message) -> None:
         self._replies.put(Message(Error(REPLY_LOST), reply_to=request))

@@ -54,12 +54,16 @@ class Roster:
     def buffers(self) -> tuple[str, ...]:
         return self._first.buffers
 
+    @property
+    def private(self) -> tuple[str, ...]:
+        return self._first.private
+
     def assemble(self) -> None:
         """Wait until the expected clients have joined."""
         self._canvass.wait_for(
             self._missing, required=split_list(self._settings.expected_sites) or None
         )
-        self._assembled = True
+        self._assembled, self._ledger.has_global_model = True, not self.private
         if not self._settings.expected_sites:
             self._settings.check_count(len(self._members))
         devices = Counter(member.profile.device for member in self._members.values())
@@ -119,8 +123,9 @@ class Roster:
                 f"it has {profile.samples} training and {profile.test_samples} held-out samples, "
                 f"but joined this run with {record.samples} and {record.test_samples}"
             )
-        buffers = self.buffers if self._members else profile.buffers
-        if profile.tensors != self._signature or profile.buffers != buffers:
+        first = self._first if self._members else profile
+        expected = self._signature, first.buffers, first.private
+        if (profile.tensors, profile.buffers, profile.private) != expected:
             raise BadMessageError("its model's names, shapes or dtypes differ from the server's")
         try:
             self._settings.check_work_covers([client])

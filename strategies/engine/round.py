@@ -15,7 +15,8 @@ from strategies.faults import Faults
 from strategies.protocol import EVALUATE, TRAIN, UPLOAD, Report, Training
 from strategies.selection import Candidate, Selector
 from strategies.state import Row, id_order
-from strategies.wire import BadMessageError, NotFiniteError, payload_bytes, unpack_upload
+from strategies.uploads import UploadCodec
+from strategies.wire import BadMessageError, NotFiniteError, payload_bytes
 from task.errors import SettingsError
 from task.seeds import derive_rng
 
@@ -41,6 +42,14 @@ class Round:
         self._federation, self._aggregator, self._scoring = federation, aggregator, scoring
         self._settings, self._ledger = federation.settings, federation.state.ledger
         self._two_uploads = two_uploads
+        shared = {n: t for n, t in aggregator.model.items() if n not in federation.roster.private}
+        self._codec = UploadCodec(
+            shared,
+            of_weights=aggregator.takes_weights,
+            halved=self._settings.halved(shared, aggregator.buffers),
+            takes_masks=aggregator.takes_masks,
+            takes_patches=aggregator.takes_patches,
+        )
         self._online = federation.roster.online()
         self._end = federation.deadline()
         self.deadline = federation.deadline(_FIRST_EXCHANGE_SHARE) if two_uploads else self._end
@@ -59,9 +68,9 @@ class Round:
         simulated = sum(lost is not None for lost in self._lost.values()) + self._unavailable
         return len(self._accepted) + simulated >= self._settings.min_clients
 
-    def requests(self, model: ArrayRecord, config: ConfigRecord) -> list[Message]:
+    def requests(self, arrays: ArrayRecord, config: ConfigRecord) -> list[Message]:
         """Return the messages, in the order in which their replies are folded."""
-        self._config = config
+        self._config, model = config, self._federation.broadcast(arrays)
         trainers = [client for client, lost in self._lost.items() if lost != "broadcast"]
         kinds = dict.fromkeys(trainers, TRAIN)
         kinds |= {
@@ -79,7 +88,7 @@ class Round:
             )
             for client, kind in kinds.items()
         }
-        self.row.bytes_down = len(self._lost) * payload_bytes(RecordDict({"model": model}))
+        self.row.bytes_down = len(self._lost) * model.size
         return list(self._requests.values())
 
     def fold(self, replies: Iterable[Message]) -> None:
@@ -192,9 +201,8 @@ class Round:
         }
 
     def _take_tensors(self, client: str, content: RecordDict) -> None:
-        aggregator, training = self._aggregator, self._reported[client]
-        upload = unpack_upload(content, aggregator.model, aggregator.takes_masks)
-        aggregator.add(training.samples, upload, training.scalars)
+        training = self._reported[client]
+        self._aggregator.add(training.samples, self._codec.unpack(content), training.scalars)
         self._accepted.append(client)
 
     def _commit(self) -> None:

@@ -30,7 +30,8 @@ class Scoring:
             self._missing[client] = "it did not score all of its held-out samples"
             return
         shared, own = report.scores.of_global, report.scores.of_personal
-        values = (shared.accuracy, own.accuracy, shared.loss, own.loss)
+        accuracy, loss = (shared.accuracy, shared.loss) if shared else (None, None)
+        values = (accuracy, own.accuracy, loss, own.loss)
         self._scores[client] = dict(zip(_MEASURES, map(_finite, values), strict=True))
         self._devices[client] = report.device
         del self._missing[client]

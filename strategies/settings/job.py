@@ -22,7 +22,10 @@ def _device_name(text: str) -> str:
 
 class JobSettings(Section):
     algorithm: str = setting(
-        "flayer", "The algorithm.", form="fednova, flayer, fedavg, module:Class or file.py:Class"
+        "flayer",
+        "The algorithm.",
+        form="fednova, flayer, fedavg, fedprox, fedavg-ft, fedper, ditto, local, "
+        "module:Class or file.py:Class",
     )
     model: str = setting(
         "cnn",
@@ -38,6 +41,9 @@ class JobSettings(Section):
     )
     rounds: int = setting(20, "How many rounds to train.", auto="by data set.", ge=1)
     threads: int = setting(1, "Torch threads per client. The weights depend on it.", ge=1, le=256)
+    tracker: Literal["none", "tensorboard"] = setting(
+        "none", "Also log each round for this tool, in the run directory."
+    )
 
 
 class ReadingSettings(Section):

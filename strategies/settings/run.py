@@ -10,7 +10,7 @@ from strategies.settings.paths import is_path
 from strategies.settings.presets import default_model, presets_for
 from strategies.settings.schema import AUTO, Declaration, Scalar, Section, flat_name
 from strategies.settings.training import SITE_ROUND_TIMEOUT, TrainingSettings
-from task.errors import SettingsError, nearest
+from task.errors import IgnoredSettingError, SettingsError, nearest
 from task.samples import DataSpec
 from task.sources.named import DATASETS, HUB_PREFIX
 
@@ -30,7 +30,10 @@ SIMULATION_ONLY = (*SplitSettings.declarations(), *MachineSettings.declarations(
 def all_declarations() -> dict[str, Declaration]:
     sections: list[type[Section]] = [*_GENERAL, TrainingSettings]
     sections += [algorithm.settings_type for algorithm in ALGORITHMS.values()]
-    return {name: found for section in sections for name, found in section.declarations().items()}
+    declared: dict[str, Declaration] = {}
+    for section in sections:
+        declared |= {n: found for n, found in section.declarations().items() if n not in declared}
+    return declared
 
 
 def algorithms_using(name: str) -> list[str]:
@@ -86,7 +89,7 @@ class RunSettings:
         reading.options()
         idle = _idle(dataset, spec, split)
         for name in reading.model_dump(by_alias=True, exclude_defaults=True).keys() & idle.keys():
-            raise SettingsError(f"{name} would be ignored: {idle[name]}.")
+            raise IgnoredSettingError(name, idle[name])
         job = JobSettings.parse(_part(JobSettings, values), presets)
         return cls(job, reading, training_type.parse(own, presets), split, machine, idle)
 
@@ -108,9 +111,9 @@ def _check_names(values: Mapping[str, object], algorithm: str, own: type[Section
                 f"Unknown setting {name}.{nearest(name, known | set(all_declarations()))}"
             )
         if is_given(values, name):
-            raise SettingsError(
-                f"{name} would be ignored: it is a setting of "
-                f"{' and '.join(algorithms_using(name))}, and algorithm is {algorithm}."
+            users = ", ".join(algorithms_using(name))
+            raise IgnoredSettingError(
+                name, f"it is a setting of {users}, and algorithm is {algorithm}"
             )
 
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.fields import FieldInfo
 
-from task.errors import SettingsError, nearest
+from task.errors import IgnoredSettingError, SettingsError, nearest
 
 AUTO = "auto"
 Scalar = bool | int | float | str
@@ -112,7 +112,7 @@ class Section(BaseModel):
             raise SettingsError("\n".join(declared[n].refuse(shown[n]) for n in dict.fromkeys(bad)))
         for name, reason in section.unused().items():
             if name in given:
-                raise SettingsError(f"{name} would be ignored: {reason}.")
+                raise IgnoredSettingError(name, reason)
         return section
 
     def unused(self) -> dict[str, str]:

@@ -70,6 +70,18 @@ class TrainingSettings(Section):
     )
     batch_order: Literal["shuffled", "file"] = setting("shuffled", "The order of each epoch.")
     last_batch: Literal["keep", "drop"] = setting("keep", "What to do with a partial last batch.")
+    mixed_precision: Literal["none", "bfloat16"] = setting(
+        "none", "Compute in 16 bits while training. It is meant for GPUs; the weights stay whole."
+    )
+    transfer_precision: Literal["full", "float16"] = setting(
+        "full", "float16 halves the bytes that are sent, and rounds what they carry."
+    )
+    validation_fraction: float = setting(
+        0.0,
+        "The share of the training samples to set aside, and score instead of the test samples.",
+        ge=0,
+        lt=1,
+    )
 
     fraction: float | None = setting(
         None,
@@ -140,6 +152,10 @@ class TrainingSettings(Section):
             drop_last=self.last_batch == "drop",
         )
 
+    def halved(self, model: Collection[str], buffers: Collection[str]) -> set[str]:
+        """Return the tensors that travel in 16 bits. Buffers hold variances and counts."""
+        return set() if self.transfer_precision == "full" else set(model) - set(buffers)
+
     def drop_rates(self) -> dict[str, float]:
         """Return the simulated loss rate on a good link, for each message of a round in turn."""
         return {"broadcast": self.drop_broadcast, "upload": self.drop_upload}
@@ -177,3 +193,15 @@ class MomentumSettings(TrainingSettings):
 
     def plan(self, round: int, client: str) -> Plan:
         return replace(super().plan(round, client), momentum=self.momentum)
+
+
+def proximal_term(default: float, **bounds: float) -> Any:
+    help = "The proximal term μ, a pull towards the global model."
+    return setting(default, help, auto="0.01 for fedprox, and 0 for fednova.", form="", **bounds)
+
+
+class ProximalSettings(MomentumSettings):
+    prox_mu: float = proximal_term(0.0, ge=0)
+
+    def plan(self, round: int, client: str) -> Plan:
+        return replace(super().plan(round, client), prox_mu=self.prox_mu)

@@ -20,8 +20,14 @@ def federation(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"algorithm": "flayer"}, {"algorithm": "fednova", "server_momentum": 0.5}],
-    ids=["flayer", "fednova"],
+    [
+        {"algorithm": "flayer"},
+        {"algorithm": "fednova", "server_momentum": 0.5},
+        pytest.param(
+            {"algorithm": "fedper", "transfer_precision": "float16"}, marks=pytest.mark.slow
+        ),
+    ],
+    ids=["flayer", "fednova", "fedper"],
 )
 def test_sites_give_the_simulations_model(federation, settings, tmp_path):
     simulated, deployed = tmp_path / "simulated", tmp_path / "deployed"

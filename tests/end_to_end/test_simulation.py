@@ -28,7 +28,9 @@ def test_workers_and_evaluation_do_not_change_the_weights(algorithm, tmp_path):
     for expected in ("2 workers on cpu", "round 6/6", f"Report: {two}/report.html"):
         assert expected in output
     assert "\x1b" not in output
-    assert (two / "report.html").read_text().count("<svg") == 3
+    assert (
+        (two / "report.html").read_text().count("<svg") == len(list(two.glob("figures/*.svg"))) > 7
+    )
 
 
 def test_a_failed_run_exits_with_its_cause(tmp_path):

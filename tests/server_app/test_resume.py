@@ -9,6 +9,7 @@ import pytest
 from novalayer import NovalayerError, SettingsError
 from novalayer.launch.runs import reopen
 from server_app.run_directory import RunDirectory
+from strategies.registry import ALGORITHMS
 from task.errors import DamagedFileError
 from tests.support.grid import lost, round_of
 from tests.support.jobs import resume_job, rows_of, run_job, untimed_rows, weights_files
@@ -25,6 +26,10 @@ class Killed(BaseException):
 
 
 def run_until(out, job, last_round):
+    return stop_after(last_round, out, JOBS[job])
+
+
+def stop_after(last_round, out, settings):
     """Stop in the middle of the round after `last_round`, once a client has stored its result."""
 
     def network(client, request, deliver):
@@ -34,7 +39,7 @@ def run_until(out, job, last_round):
         return reply
 
     with pytest.raises(Killed):
-        run_job(out, network=network, **JOBS[job])
+        run_job(out, network=network, **settings)
     return out
 
 
@@ -55,6 +60,14 @@ def test_a_moved_run_resumes_exactly(job, last_round, unbroken, tmp_path):
     resume_job(moved)
     assert_same_run(moved, unbroken[job])
     assert len(list(moved.glob("checkpoints/*"))) == 2
+
+
+@pytest.mark.parametrize("algorithm", sorted(ALGORITHMS.keys() - JOBS.keys()))
+def test_every_baseline_resumes_exactly(algorithm, tmp_path):
+    job = COMMON | {"algorithm": algorithm, "rounds": 4, "max_samples": 200}
+    stopped = stop_after(2, tmp_path / "stopped", job)
+    resume_job(stopped)
+    assert_same_run(stopped, run_job(tmp_path / "unbroken", **job).path)
 
 
 def test_a_kill_in_the_middle_of_a_write_leaves_no_mark(unbroken, tmp_path):

@@ -9,11 +9,14 @@ import pytest
 
 from client_app.app import app
 from novalayer import NovalayerError
+from novalayer.trained.export import open_model
 from server_app.app import serve
 from server_app.split_data import SplitData
+from strategies.registry import ALGORITHMS
 from task.client_data import ClientData
 from tests.support.grid import LocalGrid, round_of
 from tests.support.jobs import flower_config, rows_of, run_job
+from tests.support.toys import same_bytes
 
 
 @pytest.fixture
@@ -50,6 +53,18 @@ def test_sites_give_the_simulations_model_and_keep_their_own(sites, tmp_path):
     assert (at_site / "global.safetensors").exists()
     assert not run.clients.exists()
     assert [c.label_counts is not None for c in run.info().clients.values()] == [False, True, False]
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_every_algorithm_gives_the_simulations_models_at_sites(algorithm, sites, tmp_path):
+    submit(tmp_path / "run", LocalGrid(app, sites.values()), algorithm=algorithm)
+    simulated = run_job(tmp_path / "simulated", 3, rounds=2, local_steps=2, algorithm=algorithm)
+    at_site, expected = open_model(tmp_path / "c/state", "2"), open_model(simulated.path, "2")
+    assert same_bytes(at_site.weights, expected.weights)
+    if algorithm in ("fedper", "local"):
+        for folder in (tmp_path / "c/state", simulated.path):
+            with pytest.raises(NovalayerError, match="no global model"):
+                open_model(folder)
 
 
 def test_a_missing_site_is_named(sites, tmp_path):

@@ -89,7 +89,8 @@ def model_without_the_reply(algorithm, folder):
     return run_with(algorithm, folder, lambda request, _: lost(request)).model
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+# The other algorithms' replies are FedAvg's, or part of it.
+@pytest.mark.parametrize("algorithm", ["fednova", "flayer", "fedavg"])
 @settings(max_examples=120)
 @given(damage=DAMAGE)
 @example(damage=("stamp", "round", 0))
@@ -100,3 +101,12 @@ def test_a_damaged_reply_never_changes_the_model(algorithm, damage, tmp_path):
     assert outcome.rows[0].dropped["0"].isprintable()
     assert outcome.rows[1].aggregated == ["0", "1", "2"]
     assert same_bytes(outcome.model, model_without_the_reply(algorithm, tmp_path))
+
+
+@pytest.mark.parametrize("algorithm", ["fedper", "local"])
+def test_a_private_tensor_is_not_taken(algorithm, tmp_path):
+    def with_head(request, reply):
+        reply.content["values"]["4.bias"] = Array(np.ones(3, np.float32))
+        return reply
+
+    assert "4.bias" in run_with(algorithm, tmp_path, with_head).rows[0].dropped["0"]

@@ -7,17 +7,21 @@ import pytest
 import torch
 from flwr.app import Array
 from flwr.serverapp.strategy import Strategy
+from torch import nn
 
-from novalayer import NovalayerError, Task
+from novalayer import FedPer, Local, NovalayerError, Task
 from strategies.registry import ALGORITHMS
 from strategies.state import ServerState
+from task.storage import load_tensors
 from tests.support.grid import lost, round_of
 from tests.support.toys import (
+    Outcome,
     as_record,
     as_weights,
     batch_norm_mlp,
     blob_tasks,
     blobs,
+    edit_header,
     first_weights,
     grid_of,
     mlp,
@@ -57,7 +61,7 @@ def test_weights_depend_on_the_seed_alone(algorithm, tmp_path):
         start = first_weights(batch_norm_mlp)
         torch.manual_seed(order)
         strategy = algorithm(fraction=0.75, local_epochs="1..3", **settings)
-        return train(strategy, TASKS, tmp_path, 4, seed=order, start=start).model
+        return train(strategy, TASKS, tmp_path, 4, seed=order, start=start).learned
 
     assert same_bytes(weights(), weights(order=1))
     assert same_bytes(weights(), weights(eval_every=3))
@@ -67,7 +71,7 @@ def test_weights_depend_on_the_seed_alone(algorithm, tmp_path):
 def test_held_out_labels_do_not_steer_training(algorithm, tmp_path):
     relabelled = [Task(t.model, t.train, (t.test[0], (t.test[1] + 1) % 3)) for t in TASKS]
     one, other = (train(algorithm(), tasks, tmp_path, 3) for tasks in (TASKS, relabelled))
-    assert same_bytes(one.model, other.model)
+    assert same_bytes(one.learned, other.learned)
     assert one.rows[-1].personal_accuracy != other.rows[-1].personal_accuracy
 
 
@@ -85,11 +89,18 @@ def test_evaluation_costs_no_exchange_but_the_last(algorithm, tmp_path):
 
 def test_accuracy_counts_every_held_out_sample_once(algorithm, tmp_path):
     outcome = train(algorithm(), TASKS, tmp_path)
-    model = batch_norm_mlp().eval()
-    model.load_state_dict({name: torch.tensor(t) for name, t in outcome.model.items()})
-    inputs, labels = (np.concatenate([task.test[i] for task in TASKS]) for i in (0, 1))
-    correct = model(torch.tensor(inputs)).argmax(1).numpy() == labels
-    assert outcome.rows[-1].global_accuracy == pytest.approx(correct.mean())
+    row = outcome.rows[-1]
+
+    def correct(weights, task):
+        model = batch_norm_mlp().eval()
+        model.load_state_dict({name: torch.tensor(t) for name, t in weights.items()})
+        return model(torch.tensor(task.test[0])).argmax(1).numpy() == task.test[1]
+
+    own = [load_tensors(path)[0] for path in sorted(tmp_path.glob("*/*/personal.safetensors"))]
+    personal = [correct(outcome.model | w, task) for w, task in zip(own, TASKS, strict=True)]
+    assert row.personal_accuracy == pytest.approx(np.concatenate(personal).mean())
+    shared = np.concatenate([correct(outcome.model, task) for task in TASKS]).mean()
+    assert row.global_accuracy == (None if algorithm in (FedPer, Local) else pytest.approx(shared))
 
 
 def test_a_lost_reply_leaves_no_trace(algorithm, tmp_path):
@@ -104,7 +115,7 @@ def test_a_lost_reply_leaves_no_trace(algorithm, tmp_path):
         return train(algorithm(), TASKS, tmp_path, 4, network=network)
 
     outcome = losing(trains_first=True)
-    assert same_bytes(outcome.model, losing(trains_first=False).model)
+    assert same_bytes(outcome.learned, losing(trains_first=False).learned)
     assert outcome.rows[1].aggregated == ["0", "2", "3"]
 
 
@@ -113,7 +124,7 @@ def test_continues_exactly_from_a_copy_of_its_state(algorithm, tmp_path):
     steps = rounds_of(algorithm(fraction=0.75), grid_of(TASKS, tmp_path), state, 3)
     saved = [copy.deepcopy(state) for _ in steps][1]
     list(rounds_of(algorithm(fraction=0.75), grid_of(TASKS, tmp_path), saved, 3))
-    assert same_bytes(saved.model, state.model)
+    assert same_bytes(Outcome(saved, []).learned, Outcome(state, []).learned)
 
 
 def test_names_shapes_and_dtypes_survive(algorithm, tmp_path):
@@ -123,18 +134,22 @@ def test_names_shapes_and_dtypes_survive(algorithm, tmp_path):
     ]
     counter = model["1.num_batches_tracked"]
     assert (counter.shape, counter.dtype) == ((), np.int64)
-    assert counter > 0
+    assert (counter > 0) == (algorithm is not Local)
 
 
 def test_one_client_with_nan_is_named_and_left_out(algorithm, tmp_path):
     def network(client, request, deliver):
         reply = deliver()
         if client == "1" and round_of(request) == 2 and "values" in reply.content:
-            reply.content["values"]["4.bias"] = Array(np.full(3, np.nan, np.float32))
+            if algorithm is Local:
+                return edit_header(reply, lambda header: header["training"].update(loss=np.nan))
+            values = reply.content["values"]
+            values["0.bias"] = Array(values["0.bias"].numpy() * np.nan)
         return reply
 
     outcome = train(algorithm(), TASKS[:3], tmp_path, 3, network=network)
-    assert [row.dropped for row in outcome.rows] == [{}, {"1": "4.bias is not finite"}, {}]
+    what = "its training loss" if algorithm is Local else "0.bias"
+    assert [row.dropped for row in outcome.rows] == [{}, {"1": f"{what} is not finite"}, {}]
     assert all(np.isfinite(tensor).all() for tensor in outcome.model.values())
 
 
@@ -174,3 +189,27 @@ def test_unequal_work(algorithm, tmp_path):
 def test_a_list_of_work_that_misses_a_client_is_an_error(algorithm, tmp_path):
     with pytest.raises(NovalayerError, match="local-steps has no value for client 2"):
         train(algorithm(local_steps={0: 1, 1: 2}), blob_tasks(), tmp_path)
+
+
+def test_16_bit_transfers_send_half_and_learn_nearly_the_same(algorithm, tmp_path):
+    def wide():
+        return nn.Sequential(nn.Linear(4, 200), nn.Tanh(), nn.Linear(200, 99), nn.Linear(99, 3))
+
+    full, half = (
+        train(algorithm(transfer_precision=precision), blob_tasks(model=wide), tmp_path, 3)
+        for precision in ("full", "float16")
+    )
+    for field in ("bytes_up", "bytes_down"):
+        assert getattr(half.rows[-1], field) == pytest.approx(
+            getattr(full.rows[-1], field) / 2, 0.03
+        )
+    assert half.rows[-1].personal_loss == pytest.approx(full.rows[-1].personal_loss, 0.01)
+    assert {tensor.dtype.name for tensor in half.model.values()} == {"float32"}
+
+
+def test_validation_is_scored_and_the_test_samples_are_not_touched(algorithm, tmp_path):
+    poisoned = [Task(t.model, t.train, (t.test[0] * np.nan, t.test[1])) for t in TASKS]
+    row = train(algorithm(validation_fraction=0.2), poisoned, tmp_path).rows[-1]
+    sizes = [(own["samples"], own["test_samples"]) for own in row.clients.values()]
+    assert sorted(sizes) == [(16, 4), (16, 4), (20, 5), (24, 6)]
+    assert row.personal_loss > 0

@@ -1,6 +1,8 @@
+import gc
 import math
 import threading
 import time
+import weakref
 
 import pytest
 from flwr.app import Error, Message, RecordDict
@@ -73,6 +75,28 @@ def test_a_simulation_holds_only_a_few_updates_and_yields_them_in_order():
     for folded, (node, reply) in enumerate(zip(grid.nodes, replies, strict=True)):
         assert reply.metadata.src_node_id == node
         assert len(grid.sent) - folded <= 4
+
+
+def test_old_messages_are_collected_before_they_pile_up(tmp_path):
+    def large():
+        return nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 1 << 20), nn.AdaptiveAvgPool1d(3))
+
+    replies, alive = [], []
+
+    def network(client, request, deliver):
+        alive.append(sum(reply() is not None for reply in replies))
+        reply = deliver()
+        if "values" in reply.content:
+            replies.append(weakref.ref(reply.content["values"]))
+        return reply
+
+    gc.disable()
+    try:
+        train(FedAvg(eval_every=0), blob_tasks((2, 2), large), tmp_path, 6, network=network)
+    finally:
+        gc.enable()
+    assert len(replies) == 12
+    assert max(alive) <= 7
 
 
 def test_a_hung_handler_is_interrupted(tmp_path):

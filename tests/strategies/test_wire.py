@@ -1,5 +1,6 @@
 import io
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,9 +10,19 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays, from_dtype
 
 from strategies.masks import Masked
-from strategies.wire import BadMessageError, pack_upload, payload_bytes, unpack_upload
+from strategies.sums import WeightedSums
+from strategies.uploads import UploadCodec
+from strategies.wire import BadMessageError, payload_bytes
 
 DTYPES = st.sampled_from([np.dtype(name) for name in ("f2", "f4", "f8", "i8", "u1", "?")])
+
+
+def pack_upload(upload):
+    return UploadCodec({n: getattr(t, "kept", t) for n, t in upload.items()}).pack(upload)
+
+
+def unpack_upload(content, model, takes_masks):
+    return UploadCodec(model, takes_masks=takes_masks).unpack(content)
 
 
 @st.composite
@@ -72,3 +83,51 @@ def test_a_mask_must_be_allowed_and_match_its_values(values, allowed, cause):
     upload = pack_upload({"w": Masked(np.array([True, False, True]), np.ones(values))})
     with pytest.raises(BadMessageError, match=cause):
         unpack_upload(RecordDict(upload), {"w": np.ones(3)}, allowed)
+
+
+@pytest.mark.parametrize("of_weights", [True, False])
+def test_an_embeddings_unchanged_rows_stay_at_home(of_weights):
+    model = {"w": np.random.default_rng(0).normal(size=(5000, 4)).astype(np.float32)}
+    tensor = model["w"].copy() if of_weights else np.zeros_like(model["w"])
+    tensor[[3, 4999], 1] += 0.25
+    codec = UploadCodec(model, of_weights=of_weights)
+    content = RecordDict(codec.pack({"w": tensor}))
+    assert payload_bytes(content) == 2 * 16 + 5000 // 8 + 2 * 128
+    assert codec.unpack(content)["w"].tobytes() == tensor.tobytes()
+
+    sums = WeightedSums()
+    sums.add("w", replace(codec, takes_patches=True).unpack(content)["w"], 3)
+    sums.add("w", model["w"], 1)
+    np.testing.assert_allclose(sums.means(model)["w"], (3 * tensor + model["w"]) / 4, atol=1e-6)
+
+    content["values"]["w"] = Array(np.ones((3, 4), np.float32))
+    with pytest.raises(BadMessageError, match=r"\(3, 4\), not float32\(2, 4\)"):
+        codec.unpack(content)
+
+
+def test_only_a_matrix_can_be_sent_by_rows():
+    content = RecordDict(pack_upload({"w": np.ones(8)}))
+    content["rows"] = ArrayRecord({"w": Array(np.array([255], np.uint8))})
+    with pytest.raises(BadMessageError, match="cannot be sent by rows"):
+        unpack_upload(content, {"w": np.ones(8)}, True)
+
+
+@pytest.mark.parametrize("masked", [True, False])
+def test_16_bits_keep_an_update_that_is_smaller_than_their_rounding(masked):
+    exact = np.full(4, 1.0003, np.float32)
+    received = exact.astype(np.float16).astype(np.float32)
+    trained = received + np.float32(1e-5)
+    upload = Masked(np.ones(4, bool), trained) if masked else trained
+    client, server = (UploadCodec({"w": w}, True, {"w"}) for w in (received, exact))
+    content = RecordDict(client.pack({"w": upload}))
+    arrived = server.unpack(content)["w"]
+    assert content["values"]["w"].dtype == "float16"
+    np.testing.assert_allclose(getattr(arrived, "values", arrived) - exact, 1e-5, rtol=0.02)
+    with pytest.raises(BadMessageError, match="is float16"):
+        UploadCodec({"w": exact}).unpack(content)
+
+
+def test_what_16_bits_cannot_hold_goes_whole():
+    codec = UploadCodec({"w": np.ones(2, np.float32)}, True, {"w"})
+    huge = np.array([1e6 + 1, 0.1], np.float32)
+    assert codec.unpack(RecordDict(codec.pack({"w": huge})))["w"].tobytes() == huge.tobytes()

@@ -76,6 +76,12 @@ class Outcome:
     def model(self):
         return self.state.model
 
+    @property
+    def learned(self):
+        """The global model, and each client's last training loss for what it keeps to itself."""
+        losses = {c: np.array(r.last_loss or 0) for c, r in self.state.ledger.clients.items()}
+        return self.model | losses
+
 
 def rounds_of(strategy, grid, state, rounds):
     """Yield the finished rows at each point where `state` can be saved."""

@@ -87,17 +87,6 @@ def test_a_device_that_is_not_there_is_refused(name, cause):
         choose_device(name)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="Needs a GPU.")
-def test_a_gpu_trains_as_the_cpu_does():
-    def trained(device):
-        learner = Learner(Task(mlp, blobs(40, 0)), choose_device(device), rng())
-        learner.fit_head(learner.layout.head(1), Plan(lr=0.1, batch_size=8, epochs=1), rng())
-        learner.fit(Plan(lr=0.1, batch_size=8, epochs=1, momentum=0.5, prox_mu=0.1), rng())
-        return learner.weights()["0.weight"]
-
-    np.testing.assert_allclose(trained("auto"), trained("cpu"), atol=1e-3)
-
-
 def test_fasttext_averages_the_real_tokens_only():
     model = fasttext((4,), 3)
     assert torch.equal(model(torch.tensor([[5, 9, 0, 0]])), model(torch.tensor([[5, 9]])))

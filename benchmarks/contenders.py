@@ -1,0 +1,146 @@
+"""Starts novalayer and each of its peers on the same clients' samples."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import safetensors.numpy
+
+from benchmarks.measure import Contender, Running
+from novalayer.launch.control import Control
+from novalayer.launch.environment import QUIET, TUNING, new_workspace, ray_environment
+from novalayer.launch.processes import free_port, guarded
+from novalayer.launch.simulation import simulation_command
+from server_app.run_directory import RunDirectory
+from server_app.split_data import SplitData
+
+_ROOT = Path(__file__).resolve().parents[1]
+_PEER_ENVIRONMENT = {"PYTHONPATH": str(_ROOT), "CUDA_VISIBLE_DEVICES": ""}
+
+
+@dataclass(frozen=True)
+class Shares:
+    """Each client's training samples, as the model takes them, in a file of its own."""
+
+    folder: Path
+    clients: int
+
+    @classmethod
+    def write(cls, folder: Path, settings: Mapping[str, object]) -> "Shares":
+        data = SplitData.load(settings)
+        for client, share in data.clients():
+            tensors = {"inputs": data.spec.model_inputs(share.train[0]), "labels": share.train[1]}
+            safetensors.numpy.save_file(tensors, folder / f"{client}.safetensors")
+        return cls(folder, len(data.ids))
+
+
+def novalayer(settings: Mapping[str, object]) -> Contender:
+    @contextmanager
+    def start(scratch: Path, rounds: int) -> Iterator[Running]:
+        run = RunDirectory(scratch / "run")
+        given = {"device": "cpu", **settings, "rounds": rounds, "out": run.path}
+        flags = [str(part) for name, value in given.items() for part in (f"--{name}", value)]
+        events = run.logs / "events.jsonl"
+
+        def sent() -> int:
+            return int(run.rows()[-1]["bytes_up"] + run.rows()[-1]["bytes_down"])
+
+        with _process([sys.executable, "-m", "novalayer", "run", *flags], scratch) as process:
+            yield Running(partial(_count, '"trained"', events, process, scratch), sent)
+
+    return start
+
+
+def plain_loop(shares: Shares, model: str) -> Contender:
+    @contextmanager
+    def start(scratch: Path, rounds: int) -> Iterator[Running]:
+        arguments = [shares.folder, scratch / "marks", model, shares.clients, rounds]
+        command = [sys.executable, "-m", "benchmarks.peers.plain_loop", *arguments]
+        with _process(command, scratch, _PEER_ENVIRONMENT) as process:
+            yield _peer(process, scratch)
+
+    return start
+
+
+def pfl(shares: Shares, *, processes: int, threads: int, tuned: bool = False) -> Contender:
+    """`tuned` lends it novalayer's own model and allocator settings."""
+
+    @contextmanager
+    def start(scratch: Path, rounds: int) -> Iterator[Running]:
+        torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", processes]
+        torchrun += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+        command = [sys.executable, *(torchrun if processes > 1 else [])]
+        command += ["-m", "benchmarks.peers.pfl_fedavg", shares.folder, scratch / "marks"]
+        command += [shares.clients, rounds, *(["--our-model"] if tuned else [])]
+        environment = {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo"}
+        environment |= _PEER_ENVIRONMENT | (TUNING if tuned else {})
+        with _process(command, scratch, environment) as process:
+            yield _peer(process, scratch)
+
+    return start
+
+
+def stock_flower(
+    shares: Shares, *, workers: int, threads: int, fraction: float = 1.0, idle: bool = False
+) -> Contender:
+    @contextmanager
+    def start(scratch: Path, rounds: int) -> Iterator[Running]:
+        workspace = new_workspace()
+        control = Control(workspace / "flwr", free_port())
+        control.write_config()
+        untuned = {k: v for k, v in ray_environment(workspace, None).items() if k not in TUNING}
+        config = (
+            f'data="{shares.folder}" log="{scratch / "marks"}" clients={shares.clients} '
+            f"rounds={rounds} fraction={fraction} idle={str(idle).lower()}"
+        )
+        federation = (
+            f"num-supernodes={shares.clients} client-resources-num-cpus={threads} "
+            f"init-args-num-cpus={workers * threads}"
+        )
+        command, app = simulation_command(control.port), _ROOT / "benchmarks/peers/stock_flower"
+        try:
+            with _process(command, scratch, untuned | _PEER_ENVIRONMENT) as superlink:
+                control.wait_until_up(superlink)
+                control.flwr(
+                    "run", str(app), "--run-config", config, "--federation-config", federation
+                )
+                yield _peer(superlink, scratch)
+        finally:
+            shutil.rmtree(workspace, ignore_errors=True)
+
+    return start
+
+
+@contextmanager
+def _process(
+    command: Sequence[object], scratch: Path, environment: Mapping[str, str] | None = None
+) -> Iterator[subprocess.Popen[bytes]]:
+    with (
+        (scratch / "output").open("wb") as output,
+        guarded(
+            [str(part) for part in command],
+            environment={**os.environ, **QUIET, **(environment or {})},
+            cwd=scratch,
+            output=output,
+        ) as process,
+    ):
+        yield process
+
+
+def _peer(process: subprocess.Popen[bytes], scratch: Path) -> Running:
+    marks = scratch / "marks"
+    return Running(
+        partial(_count, "\n", marks, process, scratch), lambda: int(marks.read_text().split()[-1])
+    )
+
+
+def _count(text: str, path: Path, process: subprocess.Popen[bytes], scratch: Path) -> int:
+    if process.poll():
+        raise RuntimeError(f"The contender failed:\n{(scratch / 'output').read_text()[-3000:]}")
+    return path.read_text().count(text) if path.exists() else 0

@@ -1,0 +1,1 @@
+"""Runs algorithms over seeds and settings, and sums the runs up."""

@@ -1,0 +1,206 @@
+"""What a comparison is asked to run, and the runs that follow from it."""
+
+import itertools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from novalayer.results import Run
+from novalayer.settings_file import hyphenated, overlaid
+from strategies.registry import find_algorithm
+from strategies.settings.paths import anchored
+from strategies.settings.run import RunSettings, all_declarations
+from strategies.settings.schema import AUTO, flat_name, split_list
+from task.errors import IgnoredSettingError, SettingsError, nearest
+
+_FORMS = {
+    "algorithms": "names such as flayer,fedavg",
+    "seeds": "a count such as 3, or a list such as 0,4,7",
+    "sweep": "a list of values for each setting, such as lr = [0.01, 0.1]",
+    "variants": "a table of settings for each name, such as [variants.slow]",
+    "baseline": "the name of an algorithm or a variant",
+    "target-accuracy": "a number above 0 and at most 1",
+}
+_MOST_RUNS = 10_000
+
+
+def _listed(value: object) -> object:
+    return split_list(value) if isinstance(value, str) else value
+
+
+def _count_or_list(value: object) -> object:
+    return _listed(value) if "," in str(value) else value
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One line of the table: an algorithm or a variant, at one point of the sweep."""
+
+    contestant: str
+    swept: dict[str, Any]
+    """The swept settings that it has a use for."""
+    settings: dict[str, Any]
+
+    @property
+    def label(self) -> str:
+        return " ".join([self.contestant, *(f"{n}={value}" for n, value in self.swept.items())])
+
+    def is_done_by(self, run: Run) -> bool:
+        rounds = str(self.settings.get("rounds", AUTO))
+        return run.finished and rounds in (AUTO, str(len(run.metrics)))
+
+    def run_name(self, seed: int) -> str:
+        return re.sub(r"[^\w.=-]+", "_", self.label).lstrip(".") + f"-seed{seed}"
+
+
+class Design(BaseModel):
+    model_config = ConfigDict(frozen=True, alias_generator=flat_name, extra="forbid")
+
+    settings: dict[str, Any] = {}
+    algorithms: Annotated[list[str], BeforeValidator(_listed)] = []
+    variants: dict[str, dict[str, Any]] = {}
+    sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
+    seeds: Annotated[
+        Annotated[int, Field(ge=1, le=_MOST_RUNS)] | Annotated[list[int], Field(min_length=1)],
+        BeforeValidator(_count_or_list),
+    ] = 3
+    baseline: str | None = None
+    target_accuracy: float | None = Field(None, gt=0, le=1)
+
+    def overridden(self, given: Mapping[str, object], base: Path = Path()) -> "Design":
+        """Apply a file's keys or the flags. Paths in them are relative to `base`."""
+        values = hyphenated(given)
+        own = {name: values.pop(name) for name in _FORMS if name in values}
+        try:
+            new = Design.model_validate(own)
+        except ValidationError as error:
+            name = str(error.errors()[0]["loc"][0])
+            raise SettingsError(f"{name} must be {_FORMS[name]}; got {own[name]!r}.") from None
+
+        def anchor(name: str, value: object) -> Any:
+            return anchored({name: value}, base)[name]
+
+        sweep = {n: [anchor(n, v) for v in vs] for n, vs in hyphenated(new.sweep).items()}
+        if both := sweep.keys() & values.keys():
+            raise SettingsError(f"{min(both)} is both swept and given.")
+        changes = new.model_dump(exclude_unset=True) | {
+            "settings": overlaid(self.settings, anchored(values, base)),
+            "sweep": {n: points for n, points in self.sweep.items() if n not in values} | sweep,
+        }
+        if "algorithms" in own:
+            changes["algorithms"] = [anchor("algorithm", name) for name in new.algorithms]
+        if "variants" in own:
+            changes["variants"] = {
+                n: anchored(hyphenated(v), base) for n, v in new.variants.items()
+            }
+        return Design.model_validate(self.model_dump(by_alias=True) | hyphenated(changes))
+
+    @property
+    def seed_list(self) -> list[int]:
+        if isinstance(self.seeds, list):
+            return list(dict.fromkeys(self.seeds))
+        first = RunSettings.resolve({"seed": self.settings.get("seed", 0)}).training.seed
+        return list(range(first, first + self.seeds))
+
+    @cached_property
+    def cells(self) -> list[Cell]:
+        """Check every setting, and give each to the cells that have a use for it."""
+        self._check_own_keys()
+        points = [dict(zip(self.sweep, p, strict=True)) for p in self._points()]
+        cells: dict[str, Cell] = {}
+        ignored: dict[str, IgnoredSettingError] = {}
+        for point, (name, own) in itertools.product(points, self._contestants.items()):
+            settings = self._fitted(overlaid(self.settings, point), own, ignored)
+            swept = {n: value for n, value in point.items() if n in settings and n not in own}
+            cell = Cell(name, swept, settings)
+            cells.setdefault(cell.label, cell)
+        for name, error in ignored.items():
+            if not any(name in cell.settings for cell in cells.values()):
+                raise error
+        if len({cell.run_name(0).casefold() for cell in cells.values()}) < len(cells):
+            raise SettingsError("Two runs would share a folder: make their names differ by more.")
+        return list(cells.values())
+
+    def counterpart(self, cell: Cell, contestant: str) -> Cell | None:
+        """Return the first cell of `contestant` at the same point of the sweep as `cell`."""
+        for other in self.cells:
+            same_point = all(cell.swept.get(n, value) == value for n, value in other.swept.items())
+            if other.contestant == contestant and (same_point or len(self._contestants) == 1):
+                return other
+        return None
+
+    @property
+    def baseline_name(self) -> str:
+        names = list(self._contestants)
+        return self.baseline or ("fedavg" if "fedavg" in names else names[0])
+
+    @cached_property
+    def _contestants(self) -> dict[str, dict[str, Any]]:
+        named = [(name.rpartition(":")[2], {"algorithm": name}) for name in self.algorithms]
+        named += self.variants.items()
+        if not named and self.sweep:
+            algorithm = str(self.settings.get("algorithm", "flayer"))
+            named = [(algorithm.rpartition(":")[2], {"algorithm": algorithm})]
+        names = [name for name, _ in named]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise SettingsError(f"{twice[0]} is among the algorithms and variants twice.")
+        return dict(named)
+
+    def _points(self) -> list[tuple[Any, ...]]:
+        points = list(itertools.islice(itertools.product(*self.sweep.values()), _MOST_RUNS + 1))
+        if len(points) * len(self._contestants) * len(self.seed_list) > _MOST_RUNS:
+            raise SettingsError(f"This comparison has more than {_MOST_RUNS} runs.")
+        return points
+
+    def _check_own_keys(self) -> None:
+        if not self._contestants:
+            raise SettingsError("Say what to compare, such as: --algorithms flayer,fedavg,local")
+        if self.baseline_name not in self._contestants:
+            raise SettingsError(
+                f"baseline must be one of {', '.join(self._contestants)}; got {self.baseline!r}."
+            )
+        for name, instead in (("seed", "seeds"), ("algorithm", "algorithms")):
+            if name in self.sweep:
+                raise SettingsError(f"{name} cannot be swept. Use --{instead}.")
+        if any("seed" in own for own in self.variants.values()):
+            raise SettingsError("A variant cannot have its own seed: the runs are paired by seed.")
+        for seed in self.seed_list:
+            RunSettings.resolve({"seed": seed})
+
+    def _fitted(
+        self,
+        shared: dict[str, Any],
+        own: Mapping[str, Any],
+        ignored: dict[str, IgnoredSettingError],
+    ) -> dict[str, Any]:
+        """Return the settings of one cell, less the shared ones that it would ignore."""
+        settings = overlaid(shared, own)
+        known = {n for other in self._contestants.values() for n in _declared(shared | other)}
+        for name in shared.keys() - known - all_declarations().keys():
+            hint = nearest(name, [*known, *all_declarations(), *_FORMS])
+            raise SettingsError(f"Unknown setting {name}.{hint}")
+        foreign = known - _declared(settings) - all_declarations().keys() - own.keys()
+        settings = {name: value for name, value in settings.items() if name not in foreign}
+        while True:
+            try:
+                if RunSettings.resolve(settings).machine is None:
+                    raise SettingsError(
+                        "expected-sites is for sites; a comparison is a simulation."
+                    )
+                return settings
+            except IgnoredSettingError as error:
+                if error.name in own:
+                    raise
+                del settings[error.name]
+                ignored[error.name] = error
+
+
+def _declared(settings: Mapping[str, Any]) -> set[str]:
+    return set(
+        find_algorithm(str(settings.get("algorithm", "flayer"))).settings_type.declarations()
+    )

@@ -1,0 +1,79 @@
+"""Takes a comparison through its runs. One that fails costs nothing but itself."""
+
+import shutil
+from pathlib import Path
+
+from novalayer.compare.design import Cell, Design
+from novalayer.compare.directory import ComparisonDirectory
+from novalayer.launch.display import say
+from novalayer.launch.runs import resume_simulation, start_simulation
+from novalayer.results import load_run
+from server_app.preparation import CHANGEABLE
+from server_app.run_directory import RunDirectory
+from strategies.settings.run import RunSettings
+from task.errors import NovalayerError, StorageError
+
+
+def run_comparison(design: Design, out: Path, ray_address: str | None = None) -> None:
+    from task.models import find_model  # It imports torch.
+
+    for cell in design.cells:
+        find_model(RunSettings.resolve(cell.settings).job.model)
+    directory = ComparisonDirectory.for_design(out, design)
+    design = directory.design
+    # Seed by seed, so that an interrupted comparison has whole pairs.
+    jobs = [(cell, seed) for seed in design.seed_list for cell in design.cells]
+    path = directory.path
+    with directory.locked():
+        directory.save()
+        say(f"Writing the comparison to {path}")
+        try:
+            for number, (cell, seed) in enumerate(jobs, start=1):
+                _attempt(directory, cell, seed, f"{number} of {len(jobs)}", ray_address)
+        except KeyboardInterrupt:
+            say(f"`novalayer resume {path}` continues the whole comparison.")
+            raise
+        sum_up(directory)
+    if failed := [job for job in jobs if job[0].run_name(job[1]) in directory.manifest.failures]:
+        raise NovalayerError(
+            f"{len(failed)} of {len(jobs)} runs failed. `novalayer resume {path}` tries them again."
+        )
+
+
+def sum_up(directory: ComparisonDirectory, figure_format: str = "svg") -> None:
+    """Print the table, and write it and the report from the runs as they are now."""
+    from novalayer.compare import tables  # SciPy and matplotlib are slow to import.
+    from novalayer.compare.summary import summarise
+    from novalayer.report.comparison_page import write_comparison_report
+
+    summary = summarise(directory)
+    tables.write_all(summary, directory.path)
+    report = write_comparison_report(summary, directory.path, figure_format)
+    tables.show(summary)
+    say(f"Report: {report}")
+
+
+def _attempt(
+    directory: ComparisonDirectory, cell: Cell, seed: int, place: str, ray_address: str | None
+) -> None:
+    path, title = directory.run_path(cell, seed), f"Run {place}: {cell.label}, seed {seed}"
+    changes = {name: value for name, value in cell.settings.items() if name in CHANGEABLE}
+    try:
+        if directory.has_begun(cell, seed) and cell.is_done_by(load_run(path)):
+            if directory.manifest.failures.pop(path.name, None):
+                directory.save()
+            say(f"{title}, is done already.")
+            return
+        say(f"\n{title}.")
+        directory.begin(cell, seed)
+        if directory.has_begun(cell, seed):
+            resume_simulation(RunDirectory.open(path), changes, ray_address)
+        else:
+            if not (path / "checkpoints").exists():  # A kill may have left half a beginning.
+                shutil.rmtree(path, ignore_errors=True)
+            start_simulation(cell.settings | {"seed": seed}, path, ray_address)
+    except StorageError:
+        raise
+    except NovalayerError as error:
+        directory.fail(cell, seed, str(error))
+        say(f"{title}, failed: {error}", warning=True)

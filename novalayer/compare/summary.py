@@ -1,0 +1,144 @@
+"""The figures of a comparison: for each run, and over the seeds."""
+
+import math
+import statistics
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from scipy import stats
+
+from novalayer.compare.design import Cell, Design
+from novalayer.compare.directory import ComparisonDirectory
+from novalayer.results import Run, client_accuracies, held_out_name, load_run
+from server_app.run_directory import RunDirectory
+from task.errors import NovalayerError
+
+_CONFIDENCE = 0.95
+_DEFAULT_TARGET = 0.95
+
+
+@dataclass(frozen=True)
+class Estimate:
+    mean: float
+    margin: float | None
+    """Half the width of Student's 95% confidence interval. One seed gives none."""
+    count: int
+
+    @classmethod
+    def of(cls, values: Iterable[float | None]) -> "Estimate | None":
+        known = [value for value in values if value is not None]
+        if len(known) < 2:
+            return cls(known[0], None, 1) if known else None
+        quantile = float(stats.t.ppf((1 + _CONFIDENCE) / 2, len(known) - 1))
+        margin = quantile * statistics.stdev(known) / math.sqrt(len(known))
+        return cls(statistics.fmean(known), margin, len(known))
+
+
+@dataclass(frozen=True)
+class Line:
+    cell: Cell
+    runs: dict[int, Run]
+    """Those that have begun, by seed."""
+    figures: dict[int, dict[str, float | None]]
+    """For those that have finished, by seed."""
+
+    def estimate(self, measure: str) -> Estimate | None:
+        return Estimate.of(figures[measure] for figures in self.figures.values())
+
+
+@dataclass(frozen=True)
+class Summary:
+    design: Design
+    lines: list[Line]
+    target: float | None
+    problems: dict[str, str]
+    """The runs that do not count, each with the reason."""
+
+    @property
+    def held_out(self) -> str:
+        names = {held_out_name(run) for line in self.lines for run in line.runs.values()}
+        return " or ".join(sorted(names)) or "test"
+
+
+def summarise(directory: ComparisonDirectory) -> Summary:
+    design, problems = directory.design, dict[str, str]()
+    begun = {cell.label: _load(directory, cell, problems) for cell in design.cells}
+    done = {
+        cell.label: {
+            s: run for s, run in begun[cell.label].items() if run.path.name not in problems
+        }
+        for cell in design.cells
+    }
+
+    def counterparts(cell: Cell, contestant: str) -> Mapping[int, Run]:
+        other = design.counterpart(cell, contestant)
+        return {} if other is None or other is cell else done[other.label]
+
+    first = next(cell for cell in design.cells if cell.contestant == design.baseline_name)
+    reached = Estimate.of(run.personal_accuracy for run in done[first.label].values())
+    default = math.floor(100 * _DEFAULT_TARGET * reached.mean) / 100 if reached else None
+    target, lines = design.target_accuracy or default, []
+    for cell in design.cells:
+        baseline, alone = (counterparts(cell, name) for name in (design.baseline_name, "local"))
+        figures = {
+            seed: run_figures(run, baseline.get(seed), alone.get(seed), target)
+            for seed, run in done[cell.label].items()
+        }
+        lines.append(Line(cell, begun[cell.label], figures))
+    return Summary(design, lines, target, problems)
+
+
+def run_figures(
+    run: Run, baseline: Run | None, alone: Run | None, target: float | None
+) -> dict[str, float | None]:
+    accuracy, other = run.personal_accuracy, baseline.personal_accuracy if baseline else None
+    by_client = sorted(client_accuracies(run).values())
+    worst = by_client[: math.ceil(len(by_client) / 10)]
+
+    def total(field: str) -> float:
+        return float(sum(row[field] for row in run.metrics))
+
+    return {
+        "accuracy": accuracy,
+        "global_accuracy": run.global_accuracy,
+        "difference": None if accuracy is None or other is None else accuracy - other,
+        "worst_tenth": statistics.fmean(worst) if worst else None,
+        "better_than_alone": _share_better(run, alone) if alone else None,
+        "rounds_to_target": None if target is None else _first_round_at(run, target),
+        "bytes": total("bytes_up") + total("bytes_down"),
+        "bytes_up": total("bytes_up"),
+        "seconds": total("seconds"),
+    }
+
+
+def _first_round_at(run: Run, target: float) -> int | None:
+    scored = (row for row in run.metrics if row["personal_accuracy"] is not None)
+    return next((row["round"] for row in scored if row["personal_accuracy"] >= target), None)
+
+
+def _share_better(run: Run, alone: Run) -> float | None:
+    """A tie is not better. Clients are the same only if the samples that they score are."""
+    splits = {
+        (RunDirectory(r.path).info().data_checksum, r.settings.get("validation-fraction", 0))
+        for r in (run, alone)
+    }
+    ours, theirs = client_accuracies(run), client_accuracies(alone)
+    better = [ours[client] > theirs[client] for client in ours.keys() & theirs.keys()]
+    return statistics.fmean(better) if better and len(splits) == 1 else None
+
+
+def _load(directory: ComparisonDirectory, cell: Cell, problems: dict[str, str]) -> dict[int, Run]:
+    runs = {}
+    for seed in directory.design.seed_list:
+        name = cell.run_name(seed)
+        problem: str | None = "It has not begun."
+        if directory.has_begun(cell, seed):
+            try:
+                run = runs[seed] = load_run(directory.run_path(cell, seed))
+                done = cell.is_done_by(run)
+                problem = None if done else f"It has done {len(run.metrics)} rounds so far."
+            except NovalayerError as error:
+                problem = str(error)
+        if problem:
+            problems[name] = directory.manifest.failures.get(name, problem)
+    return runs

@@ -1,0 +1,64 @@
+"""Merges a settings file with the flags or keywords that override it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from novalayer.launch.display import say
+from server_app.run_directory import read_settings_file
+from strategies.registry import ALGORITHMS
+from strategies.settings.job import SplitSettings
+from strategies.settings.paths import anchored
+from strategies.settings.run import algorithms_using
+from strategies.settings.schema import AUTO, flat_name
+from strategies.settings.training import TrainingSettings
+from task.errors import SettingsError
+
+
+def hyphenated(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {flat_name(name): value for name, value in values.items()}
+
+
+def overlaid(under: Mapping[str, object], over: Mapping[str, object]) -> dict[str, object]:
+    """Let `over` replace the same settings and their alternatives, as steps replace epochs."""
+    groups = [group for group in TrainingSettings.alternatives if not over.keys().isdisjoint(group)]
+    replaced = {name for group in groups for name in group}
+    return {name: value for name, value in under.items() if name not in replaced} | dict(over)
+
+
+def with_file(config: Path | None, flags: Mapping[str, object]) -> dict[str, object]:
+    if config is None:
+        return dict(flags)
+    from_file = anchored(hyphenated(read_settings_file(config)), config.parent)
+    if from_file.keys() & {"algorithms", "variants", "sweep", "seeds"}:
+        raise SettingsError(f"{config} describes a comparison. Run it with `novalayer compare`.")
+    return overlaid(_without_displaced(from_file, flags), flags)
+
+
+def take_out(given: dict[str, object], flag: Path | None) -> Path | None:
+    """Remove `out` from a file's settings, and return the folder to use."""
+    from_file = given.pop("out", AUTO)
+    return flag or (None if from_file == AUTO else Path(str(from_file)))
+
+
+def _without_displaced(
+    from_file: Mapping[str, object], flags: Mapping[str, object]
+) -> dict[str, object]:
+    """Drop the file's settings for an algorithm or a partition that a flag replaces."""
+    displaced: set[str] = set()
+    if (algorithm := flags.get("algorithm")) in ALGORITHMS and algorithm != from_file.get(
+        "algorithm", algorithm
+    ):
+        displaced |= {
+            n for n in from_file if algorithms_using(n) and algorithm not in algorithms_using(n)
+        }
+    if "partition" in flags and flags["partition"] != from_file.get(
+        "partition", flags["partition"]
+    ):
+        displaced |= (
+            SplitSettings.parse({"partition": flags["partition"]}).unused().keys()
+            & from_file.keys()
+        )
+    if displaced:
+        say(f"The flags leave no use for the file's {', '.join(sorted(displaced))}.")
+    return {name: value for name, value in from_file.items() if name not in displaced}
