@@ -49,6 +49,8 @@ def novalayer(settings: Mapping[str, object]) -> Contender:
         events = run.logs / "events.jsonl"
 
         def sent() -> int:
+            if any(row["dropped"] for row in run.rows()):
+                return -1
             return int(run.rows()[-1]["bytes_up"] + run.rows()[-1]["bytes_down"])
 
         with _process([sys.executable, "-m", "novalayer", "run", *flags], scratch) as process:
@@ -57,29 +59,28 @@ def novalayer(settings: Mapping[str, object]) -> Contender:
     return start
 
 
-def plain_loop(shares: Shares, model: str) -> Contender:
+def plain_loop(shares: Shares, model: str, threads: int) -> Contender:
     @contextmanager
     def start(scratch: Path, rounds: int) -> Iterator[Running]:
         arguments = [shares.folder, scratch / "marks", model, shares.clients, rounds]
         command = [sys.executable, "-m", "benchmarks.peers.plain_loop", *arguments]
-        with _process(command, scratch, _PEER_ENVIRONMENT) as process:
+        environment = _PEER_ENVIRONMENT | {"OMP_NUM_THREADS": str(threads)}
+        with _process(command, scratch, environment) as process:
             yield _peer(process, scratch)
 
     return start
 
 
-def pfl(shares: Shares, *, processes: int, threads: int, tuned: bool = False) -> Contender:
-    """`tuned` lends it novalayer's own model and allocator settings."""
-
+def pfl(shares: Shares, *, processes: int, threads: int) -> Contender:
     @contextmanager
     def start(scratch: Path, rounds: int) -> Iterator[Running]:
         torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", processes]
         torchrun += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
         command = [sys.executable, *(torchrun if processes > 1 else [])]
         command += ["-m", "benchmarks.peers.pfl_fedavg", shares.folder, scratch / "marks"]
-        command += [shares.clients, rounds, *(["--our-model"] if tuned else [])]
+        command += [shares.clients, rounds]
         environment = {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo"}
-        environment |= _PEER_ENVIRONMENT | (TUNING if tuned else {})
+        environment |= _PEER_ENVIRONMENT
         with _process(command, scratch, environment) as process:
             yield _peer(process, scratch)
 

@@ -21,6 +21,7 @@ class Running:
     marks: Callable[[], int]
     """How many of the start-up and the rounds are over. It raises if the contender has failed."""
     bytes_per_round: Callable[[], int]
+    """Negative if a client failed in any round."""
 
 
 Contender = Callable[[Path, int], AbstractContextManager[Running]]
@@ -63,6 +64,8 @@ def measure(contender: Contender, rounds: int) -> Measurement:
             result.memory_by_round[-1] = max(result.memory_by_round[-1], memory)
             times += [now] * (min(running.marks(), rounds + 1) + 1 - len(times))
         result.server_memory, result.bytes_per_round = _server_memory(), running.bytes_per_round()
+    if result.bytes_per_round < 0:
+        raise RuntimeError("Clients failed, so these rounds say nothing.")
     result.start_up, *result.rounds = (b - a for a, b in itertools.pairwise(times))
     del result.memory_by_round[0]
     return result

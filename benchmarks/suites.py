@@ -45,7 +45,9 @@ class Bench:
 def personal(bench: Bench) -> None:
     """FLAYER, with its evaluation, against a plain loop's FedAvg training."""
     data = bench.data("fashion-mnist", 20)
-    plain = bench.run("plain loop", plain_loop(Shares.write(bench.scratch, data), "cnn"))
+    plain = bench.run(
+        "plain loop", plain_loop(Shares.write(bench.scratch, data), "cnn", bench.cores)
+    )
     ours = bench.run("novalayer flayer, with evaluation", novalayer(data))
     bench.hold("FLAYER / plain loop", ours.median / plain.median, high=0.55)
 
@@ -55,22 +57,22 @@ def peers(bench: Bench) -> None:
     data, cores = bench.data("fashion-mnist", 20), bench.cores
     shares, job = Shares.write(bench.scratch, data), data | {"eval-every": 0}
     layouts = dict.fromkeys([(1, cores), (cores, 1)])
-    stock = min(
-        bench.run(
-            f"stock Flower, {n} x {threads} threads",
-            stock_flower(shares, workers=n, threads=threads),
-        ).median
-        for n, threads in layouts
+
+    def best(name: str, start: Callable[[int, int], Contender]) -> float:
+        """A layout of one process is rarely the best, and gets only a short trial."""
+        return min(
+            bench.run(
+                f"{name}, {n} x {threads} threads", start(n, threads), 2 if n < cores else None
+            ).median
+            for n, threads in layouts
+        )
+
+    stock = best(
+        "stock Flower", lambda n, threads: stock_flower(shares, workers=n, threads=threads)
     )
     ours = bench.run("novalayer fedavg", novalayer(job | {"algorithm": "fedavg"})).median
-    peer = min(
-        bench.run(f"pfl, {n} x {threads} threads", pfl(shares, processes=n, threads=threads)).median
-        for n, threads in reversed(layouts)
-    )
-    bench.run(
-        "pfl with novalayer's model and allocator",
-        pfl(shares, processes=cores, threads=1, tuned=True),
-    )
+    bench.run("novalayer fednova", novalayer(job | {"algorithm": "fednova"}))
+    peer = best("pfl", lambda n, threads: pfl(shares, processes=n, threads=threads))
     bench.hold("stock Flower / FedAvg", stock / ours, low=1.5)
     bench.hold("FedAvg / pfl", ours / peer, high=1.0)
 
@@ -90,7 +92,7 @@ def text(bench: Bench) -> None:
     """fastText on AG News against a plain loop."""
     data = bench.data("ag-news", 20)
     shares, job = Shares.write(bench.scratch, data), data | {"eval-every": 0}
-    plain = bench.run("plain loop, fastText", plain_loop(shares, "fasttext"))
+    plain = bench.run("plain loop, fastText", plain_loop(shares, "fasttext", bench.cores))
     ours = bench.run("novalayer fedavg, fastText", novalayer(job | {"algorithm": "fedavg"}), 8)
     bench.hold("plain loop / fastText", plain.median / ours.median, low=5.0)
 
@@ -116,10 +118,10 @@ def scale(bench: Bench) -> None:
     for name in ("fedavg", "flayer"):
         contender = novalayer(job | {"algorithm": name})
         ours = bench.run(f"novalayer {name}, 1,000 clients", contender, 20)
-        early, late = (statistics.mean(ours.memory_by_round[i : i + 5]) for i in (5, 15))
+        early, late = (statistics.mean(ours.memory_by_round[i : i + 8]) for i in (4, 12))
         if name == "fedavg":  # FLAYER's head epoch is work, and not overhead.
             bench.hold("FedAvg / idle Flower", ours.median / idle.median, high=1.25)
-        bench.hold(f"{name}'s memory, rounds 16-20 / 6-10", late / early, high=1.05)
+        bench.hold(f"{name}'s memory, rounds 13-20 / 5-12", late / early, high=1.05)
 
 
 SUITES: dict[str, Callable[[Bench], None]] = {

@@ -151,7 +151,7 @@ class Visit:
         rule = self._rule
         return UploadCodec(
             rule.model,
-            of_weights=self._algorithm.aggregator_type.takes_weights,
+            of_weights=self._instruction.of_weights,
             halved=rule.settings.halved(rule.model, rule.learner.layout.buffers),
         )
 

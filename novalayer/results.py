@@ -19,6 +19,7 @@ class Run:
 
     Attributes:
         path: The run directory.
+        finished: Whether every round has been trained and scored.
         settings: The content of `config.toml`.
         metrics: One dictionary per finished round, as in `metrics.jsonl`.
         classes: The class names, in the order of the model's outputs.
@@ -26,16 +27,11 @@ class Run:
     """
 
     path: Path
+    finished: bool
     settings: dict[str, Any] = field(repr=False)
     metrics: list[dict[str, Any]] = field(repr=False)
     classes: tuple[str, ...] = field(repr=False)
     clients: dict[str, dict[str, Any]] = field(repr=False)
-
-    @property
-    def finished(self) -> bool:
-        return len(self.metrics) == self.settings.get("rounds") and (
-            RunDirectory(self.path).model.exists()
-        )
 
     @property
     def global_accuracy(self) -> float | None:
@@ -63,11 +59,15 @@ class Run:
 def load_run(path: str | os.PathLike[str]) -> Run:
     """Read the run directory at `path`."""
     directory = RunDirectory.open(Path(path))
-    info = directory.info()
+    info, rows, settings = directory.info(), directory.rows(), directory.config()
+    finished = len(rows) == settings.get("rounds") and directory.model.exists()
+    if finished and any(facts.test_samples for facts in info.clients.values()):
+        finished = bool(rows[-1]["evaluated"])  # A run that gives up shows its last row unscored.
     return Run(
         path=directory.path,
-        settings=directory.portable(directory.config()),
-        metrics=directory.rows(),
+        finished=finished,
+        settings=directory.portable(settings),
+        metrics=rows,
         classes=info.spec.classes if info.spec else (),
         clients={client: facts.model_dump() for client, facts in info.clients.items()},
     )

@@ -75,6 +75,8 @@ class Instruction(Header):
     """The client state to start from."""
     keep: tuple[Name, ...] = ()
     """The client states that a checkpoint may still name."""
+    of_weights: bool = False
+    """Whether the server takes the upload for weights, and so decodes it against the model."""
     score: bool = False
     final: bool = False
 

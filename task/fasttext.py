@@ -1,40 +1,50 @@
 """fastText, whose step is so small that autograd's bookkeeping would take most of its time."""
 
 from collections import OrderedDict
+from typing import cast
 
 import numpy as np
 import torch
 from torch import nn
 
-from task.gradients import Derivatives, Gradient, Rows
+from task.gradients import Derivatives, Gradient, Rows, cross_entropy_and_gradient
 from task.tokens import VOCABULARY
 
 _WIDTH = 32
 
 
-class FastText(nn.Sequential):
+def build_fasttext(num_classes: int) -> nn.Module:
     """The mean of the real tokens' embeddings, and two linear layers."""
+    # Sparse gradients let a step touch only the rows of its own words.
+    embedding = nn.EmbeddingBag(VOCABULARY, _WIDTH, mode="mean", padding_idx=0, sparse=True)
+    with torch.no_grad():
+        embedding.weight.mul_(0.3)  # At torch's own scale, it learns half as fast.
+    fc1, fc = nn.Linear(_WIDTH, _WIDTH), nn.Linear(_WIDTH, num_classes)
+    return nn.Sequential(OrderedDict(embedding=embedding, fc1=fc1, fc=fc))
 
-    def __init__(self, num_classes: int) -> None:
-        # Sparse gradients let a step touch only the rows of its own words.
-        embedding = nn.EmbeddingBag(VOCABULARY, _WIDTH, mode="mean", padding_idx=0, sparse=True)
-        with torch.no_grad():
-            embedding.weight.mul_(0.3)  # At torch's own scale, it learns half as fast.
-        fc1, fc = nn.Linear(_WIDTH, _WIDTH), nn.Linear(_WIDTH, num_classes)
-        super().__init__(OrderedDict(embedding=embedding, fc1=fc1, fc=fc))
+
+def is_fasttext(model: nn.Module) -> bool:
+    if type(model) is not nn.Sequential:
+        return False
+    if [type(layer) for layer in model] != [nn.EmbeddingBag, nn.Linear, nn.Linear]:
+        return False
+    bag = cast(nn.EmbeddingBag, model[0])
+    options = bag.mode, bag.padding_idx, bag.max_norm, bag.scale_grad_by_freq
+    trained = sum(parameter.requires_grad for parameter in model.parameters())
+    return options == ("mean", 0, None, False) and trained == 5
 
 
 class FastTextByHand:
     """The mean cross-entropy and its gradients, in NumPy on the weights of a model on the CPU."""
 
-    def __init__(self, model: FastText) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self._names = [name for name, _ in model.named_parameters()]
         self._weights = [parameter.detach().numpy() for parameter in model.parameters()]
 
     @np.errstate(all="ignore")  # Divergence is reported from the loss.
     def __call__(self, labels: torch.Tensor, tokens: torch.Tensor) -> Derivatives:
         table, w1, b1, w2, b2 = self._weights
-        ids, each = tokens.numpy(), np.arange(len(labels))
+        ids = tokens.numpy()
         real = ids != 0
         counts, rows = np.count_nonzero(real, axis=1), ids[real]
         share = (1 / np.maximum(counts, 1)).astype(table.dtype)[:, None]
@@ -46,13 +56,7 @@ class FastTextByHand:
         hidden = mean @ w1.T + b1
         logits = hidden @ w2.T + b2
 
-        shifted = logits - logits.max(axis=1, keepdims=True)
-        of_logits = np.exp(shifted)
-        total = of_logits.sum(axis=1, keepdims=True)
-        loss = (np.log(total).sum() - shifted[each, labels.numpy()].sum()) / len(ids)
-        of_logits /= total
-        of_logits[each, labels.numpy()] -= 1
-        of_logits /= len(ids)
+        loss, of_logits = cross_entropy_and_gradient(logits, labels.numpy())
         of_hidden = of_logits @ w2
         of_rows = (of_hidden @ w1 * share).repeat(counts, axis=0)
 
@@ -62,4 +66,4 @@ class FastTextByHand:
             *map(torch.from_numpy, dense),
         ]
         named = dict(zip(self._names, gradients, strict=True))
-        return torch.from_numpy(logits), torch.from_numpy(np.asarray(loss)), named
+        return torch.from_numpy(logits), loss, named

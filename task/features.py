@@ -1,6 +1,6 @@
 """Cuts a model in front of its head, so that a frozen base runs once per sample."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import torch
@@ -14,8 +14,8 @@ _PROBE_ROWS = 3
 class Cut:
     """`tail(*base(x))` is `model(x)`, and `base` does not depend on the head."""
 
-    base: nn.Module
-    tail: nn.Module
+    base: Callable[[torch.Tensor], tuple[torch.Tensor, ...]]
+    tail: Callable[..., torch.Tensor]
 
     @torch.no_grad()
     def features(self, inputs: torch.Tensor, batch_size: int) -> list[torch.Tensor]:

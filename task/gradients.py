@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn import functional
+
+from task.storage import Tensor
 
 _SMALLEST_FACTORED = 1 << 16
 
@@ -45,6 +48,19 @@ Derivatives = tuple[torch.Tensor, torch.Tensor, dict[str, Gradient]]
 """A batch's outputs, its loss, and the gradient of each parameter that the loss depends on."""
 
 
+@np.errstate(all="ignore")  # Divergence is reported from the loss.
+def cross_entropy_and_gradient(logits: Tensor, labels: Tensor) -> tuple[torch.Tensor, Tensor]:
+    """Return the batch's mean loss, and its gradient with respect to `logits`."""
+    each, shifted = np.arange(len(labels)), logits - logits.max(axis=1, keepdims=True)
+    gradient = np.exp(shifted)
+    total = gradient.sum(axis=1, keepdims=True)
+    loss = (np.log(total).sum() - shifted[each, labels].sum()) / len(labels)
+    gradient /= total
+    gradient[each, labels] -= 1
+    gradient /= len(labels)
+    return torch.from_numpy(np.asarray(loss)), gradient
+
+
 class Autograd:
     """Called with a batch's targets and inputs, it returns the `Derivatives` of `parameters`."""
 
@@ -71,9 +87,7 @@ class Autograd:
             layer
             for layer in model.modules()
             if type(layer) is nn.Linear
-            and "forward" not in vars(layer)
             and {id(layer.weight), id(layer.bias)} <= names.keys()
-            and layer.weight.is_cpu
             and layer.weight.numel() >= _SMALLEST_FACTORED
         ]
         for layer in layers:
@@ -85,16 +99,15 @@ class Autograd:
                 del vars(layer)["forward"]
 
     def _linear(self, name: str, layer: nn.Linear, input: torch.Tensor) -> torch.Tensor:
-        if input.dim() != 2 or not torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
+        if input.dim() != 2:
             return nn.Linear.forward(layer, input)
         outputs = functional.linear(input, layer.weight.detach(), layer.bias)
-        # An edge still names these outputs after an in-place operation has changed them. The
-        # input is copied because it may be a view of a parameter, which the step changes.
-        self._calls.append((name, input.detach().clone(), get_gradient_edge(outputs)))
+        # An edge still names these outputs after an in-place operation has changed them.
+        self._calls.append((name, input.detach(), get_gradient_edge(outputs)))
         return outputs
 
     def _gradients(self, loss: torch.Tensor) -> dict[str, Gradient]:
-        calls = list(self._calls)  # A checkpointed layer runs again during the backward pass.
+        calls = self._calls
         sources: list[Any] = [*self._parameters.values(), *(edge for _, _, edge in calls)]
         found = iter(torch.autograd.grad(loss, sources, allow_unused=True))
         gradients = {

@@ -11,11 +11,11 @@ from torch import nn
 from task import sgd
 from task.definition import Task, cross_entropy
 from task.errors import RefusalError
-from task.fasttext import FastText, FastTextByHand
-from task.features import cut_before
+from task.features import Cut, cut_before
 from task.gradients import Autograd, Derivatives
 from task.layout import Layout
 from task.plan import Fit, Plan, RatePolicy, Score
+from task.shortcuts import cnn_by_hand, derivatives_by_hand, is_transparent
 from task.storage import Tensor, Tensors
 
 Forward = Callable[..., torch.Tensor]
@@ -143,7 +143,7 @@ class Learner:
         self.model.eval()
         inputs, targets = self._train
         with seeded_torch(rng, self.device), ExitStack() as stack:
-            cut = cut_before(self.model, list(trained.values()), inputs)
+            cut = self._cut_before(trained, inputs)
             for name, parameter in parameters.items():
                 if name not in trained and parameter.requires_grad:
                     stack.callback(parameter.requires_grad_(False).requires_grad_, True)
@@ -161,7 +161,7 @@ class Learner:
         """Score the model on every held-out sample. There must be one at least."""
         self.model.eval()
         with seeded_torch(rng, self.device):
-            return self._score(self.model, self._test[:1])
+            return self._score(self._whole_forward(), self._test[:1])
 
     def score_both(
         self, one: Tensors, other: Tensors, rng: np.random.Generator
@@ -173,11 +173,10 @@ class Learner:
         with seeded_torch(rng, self.device):
             cut, inputs = None, self._test[:1]
             if changes.keys() <= self.layout.positions.keys():
-                changed = [self.model.get_parameter(name) for name in changes]
-                cut = cut_before(self.model, changed, inputs[0])
+                cut = self._cut_before(changes, inputs[0])
             if cut:
                 inputs = cut.features(inputs[0], self._forward_batch)
-            forward = cut.tail if cut else self.model
+            forward = cut.tail if cut else self._whole_forward()
             first = self._score(forward, inputs)
             self.load(changes)
             return first, self._score(forward, inputs)
@@ -190,7 +189,7 @@ class Learner:
             outputs = forward(*(tensor.clone() for tensor in batch))
             losses.append(self.task.loss(outputs, targets) * len(targets))
             if self.task.score is not None:
-                hits.append(self.task.score(outputs, targets).sum())
+                hits.append(torch.as_tensor(self.task.score(outputs, targets).sum()))
         accuracy = self._per_sample(hits) if hits else None
         return Score(loss=self._per_sample(losses), accuracy=accuracy)
 
@@ -224,16 +223,31 @@ class Learner:
     def _differentiating(
         self, trained: Mapping[str, torch.Tensor]
     ) -> Iterator[Callable[..., Derivatives]]:
-        model, augment = self.model, self.task.augment
-        is_usual = self.task.loss is cross_entropy and not augment and not self._is_mixed
-        is_whole = len(trained) == len(self.layout.positions)
-        if type(model) is FastText and self.device.type == "cpu" and is_usual and is_whole:
-            yield FastTextByHand(model)
-            return
+        model, task, augment = self.model, self.task, self.task.augment
         forward = self._mixed((lambda batch: model(augment(batch))) if augment else model)
-        autograd = Autograd(forward, self.task.loss, trained)
-        with autograd.factoring(model):
+        autograd = Autograd(forward, task.loss, trained)
+        if self._is_mixed or task.loss is not cross_entropy or not is_transparent(model):
             yield autograd
+        elif by_hand := derivatives_by_hand(model, task, *self._train):
+            yield by_hand
+        else:
+            with autograd.factoring(model):
+                yield autograd
+
+    def _cut_before(self, names: Collection[str], inputs: torch.Tensor) -> Cut | None:
+        if all(name.startswith("fc.") for name in names) and (cut := self._cnn_cut(inputs)):
+            return cut
+        return cut_before(self.model, [self.model.get_parameter(name) for name in names], inputs)
+
+    def _whole_forward(self) -> Forward:
+        cut = self._cnn_cut(self._test[0])
+        return (lambda batch: cut.tail(*cut.base(batch))) if cut else self.model
+
+    def _cnn_cut(self, inputs: torch.Tensor) -> Cut | None:
+        cnn = None if self._is_mixed else cnn_by_hand(self.model, inputs)
+        if cnn is None:
+            return None
+        return Cut(lambda batch: (cnn.features(batch),), self.model.get_submodule("fc"))
 
     def _autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, torch.bfloat16) if self._is_mixed else nullcontext()

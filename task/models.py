@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 from task.errors import SettingsError, nearest
-from task.fasttext import FastText
+from task.fasttext import build_fasttext
 from task.plugins import is_reference, load_reference
 from task.samples import DataSpec
 
@@ -94,7 +94,7 @@ def mlp(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
 
 
 def fasttext(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
-    return FastText(num_classes)
+    return build_fasttext(num_classes)
 
 
 MODELS: dict[str, ModelFactory] = {

@@ -5,7 +5,7 @@ import tomllib
 import numpy as np
 import pytest
 
-from novalayer.compare.design import Design
+from novalayer.comparison.design import Design
 from novalayer.settings_file import overlaid, with_file
 from tests.support.jobs import run_job
 from tests.support.processes import REPOSITORY

@@ -7,6 +7,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 BATCH_SIZE = 10
+FAILED = -1
+"""Marks a round in which a client failed."""
 RATES = {"cnn": 0.005, "fasttext": 0.1}
 _VOCABULARY = 2**16
 

@@ -46,11 +46,9 @@ class Marks(TrainingProcessCallback):
         return False, Metrics()
 
 
-def main(data: Path, log: Path, clients: int, rounds: int, our_model: bool = False) -> None:
-    from task.models import cnn
-
+def main(data: Path, log: Path, clients: int, rounds: int) -> None:
     torch.manual_seed(0)
-    network = Classifier(cnn((1, 28, 28), 10) if our_model else usual_model("cnn"))
+    network = Classifier(usual_model("cnn"))
     model = PyTorchModel(network, torch.optim.SGD, torch.optim.SGD(network.parameters(), 1.0))
     shares = {client: client_samples(data, client) for client in range(clients)}
 

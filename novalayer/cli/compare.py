@@ -7,8 +7,8 @@ import typer
 
 from novalayer.cli.options import ConfigArgument, flag_values
 from novalayer.cli.runs import RayOption
-from novalayer.compare.design import Design
-from novalayer.compare.runner import run_comparison
+from novalayer.comparison.design import Design
+from novalayer.comparison.runner import run_comparison
 from novalayer.settings_file import take_out
 from server_app.run_directory import default_path, read_settings_file
 from task.errors import SettingsError

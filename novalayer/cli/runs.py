@@ -8,8 +8,8 @@ import typer
 
 from client_app.store import ClientStore
 from novalayer.cli.options import ConfigArgument, OutOption, flag_values, gather
-from novalayer.compare.directory import MANIFEST, ComparisonDirectory
-from novalayer.compare.runner import run_comparison, sum_up
+from novalayer.comparison.directory import MANIFEST, ComparisonDirectory
+from novalayer.comparison.runner import resume_comparison, sum_up
 from novalayer.deploy.kit import ServerKit
 from novalayer.deploy.submit import resume_on_sites
 from novalayer.launch.display import say
@@ -50,8 +50,7 @@ def resume(
     if (folder / MANIFEST).exists():
         if server:
             raise SettingsError("A comparison is a simulation, so it needs no --server.")
-        design = ComparisonDirectory.open(folder).design
-        run_comparison(design.overridden(flag_values(context)), folder, ray_address)
+        resume_comparison(folder, flag_values(context), ray_address)
         return
     directory = RunDirectory.open(folder)
     if not directory.config().get("expected-sites"):

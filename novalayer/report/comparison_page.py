@@ -5,8 +5,8 @@ from pathlib import Path
 
 import matplotlib
 
-from novalayer.compare.summary import Line, Summary
-from novalayer.compare.tables import grid_of
+from novalayer.comparison.summary import Line, Summary
+from novalayer.comparison.tables import grid_of
 from novalayer.report.clients import accuracy_spread, label_distribution
 from novalayer.report.curves import Series, curves
 from novalayer.report.panels import STYLE, Panel, drawn, save
@@ -20,7 +20,7 @@ def write_comparison_report(summary: Summary, folder: Path, figure_format: str) 
     settings = [run.settings for line in summary.lines for run in line.runs.values()]
     shared = {
         name: value
-        for name, value in (settings or [summary.design.settings])[0].items()
+        for name, value in (settings or [summary.lines[0].cell.settings])[0].items()
         if name != "seed" and all(other.get(name) == value for other in settings)
     }
     report = folder / "report.html"
@@ -51,7 +51,7 @@ def _panels(summary: Summary) -> Iterator[Panel]:
         ]
 
     own, first = series("personal_accuracy"), next((r for rs in runs.values() for r in rs), None)
-    band = " Bands span the seeds." if len(summary.design.seed_list) > 1 else ""
+    band = " Bands span the seeds." if len(summary.schedule.seeds) > 1 else ""
     samples = f"{summary.held_out} samples"
     yield from drawn(
         (

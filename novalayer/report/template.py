@@ -116,7 +116,7 @@ _RUN = """{% extends "base" %}{% set settings = run.settings %}{% set rows = run
 {{- ", " if not loop.last }}{% endfor %}</p>{% endblock %}
 """
 
-_COMPARISON = """{% extends "base" %}{% set seeds = summary.design.seed_list %}
+_COMPARISON = """{% extends "base" %}{% set seeds = summary.schedule.seeds %}
 {% block title %}{{ name }}{% endblock %}
 {% block top %}
 <h1>Comparison{{ " on " ~ settings.dataset.rpartition("/")[2] if "dataset" in settings }}</h1>

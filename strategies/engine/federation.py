@@ -99,6 +99,7 @@ class Federation:
         config: ConfigRecord,
         model: Broadcast | None = None,
         *,
+        of_weights: bool = False,
         score: bool = False,
         final: bool = False,
     ) -> Message:
@@ -109,6 +110,7 @@ class Federation:
                 "seconds": seconds if math.isfinite(seconds) else None,
                 "version": record.version,
                 "keep": tuple(v for v in (record.version, record.previous_version) if v),
+                "of_weights": of_weights,
                 "score": score,
                 "final": final,
             }

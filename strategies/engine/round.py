@@ -84,6 +84,7 @@ class Round:
                 self.deadline,
                 config,
                 model,
+                of_weights=self._codec.of_weights,
                 score=self._scores(client),
             )
             for client, kind in kinds.items()

@@ -33,7 +33,7 @@ def test_a_killed_comparison_goes_on_and_a_failed_run_costs_only_itself(tmp_path
     assert "local, seed 0, is done already" in output
     assert "1 of 3 runs failed" in output
     lines = csv.DictReader((out / "summary.csv").read_text().splitlines())
-    assert [(line["algorithm"], line["seeds"]) for line in lines] == [
+    assert [(line["name"], line["seeds"]) for line in lines] == [
         ("local", "1"),
         ("reckless", "0"),
         ("ditto", "1"),

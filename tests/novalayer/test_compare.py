@@ -3,14 +3,16 @@
 import csv
 import math
 import re
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from novalayer import SettingsError, load_run
-from novalayer.compare.design import Design
-from novalayer.compare.directory import ComparisonDirectory
-from novalayer.compare.summary import Estimate
+from novalayer.comparison.design import Design
+from novalayer.comparison.directory import ComparisonDirectory
+from novalayer.comparison.summary import Estimate
 from tests.support.jobs import run_job
 from tests.support.processes import REPOSITORY
 
@@ -44,6 +46,14 @@ def test_a_variant_overrides_the_shared_settings_and_their_alternatives():
     }
 
 
+def test_a_variant_is_of_the_one_algorithm_that_is_listed():
+    assert (
+        cells(algorithms="ditto", variants={"slow": {"lr": 1e-3}})["slow"]["algorithm"] == "ditto"
+    )
+    with pytest.raises(SettingsError, match="which algorithm"):
+        cells(algorithms="ditto,local", variants={"slow": {"lr": 1e-3}})
+
+
 def test_an_own_algorithms_setting_is_kept_from_the_others():
     found = cells(algorithms=f"fedavg,{REPOSITORY}/examples/own_algorithm.py:FedAdam", fedadam_lr=1)
     assert ["fedadam-lr" in settings for settings in found.values()] == [False, True]
@@ -51,7 +61,7 @@ def test_an_own_algorithms_setting_is_kept_from_the_others():
 
 def test_the_baseline_is_taken_at_the_same_point_of_the_sweep():
     design = Design().overridden({"algorithms": "flayer,fedavg", "sweep": {"alpha": [1, 2]}})
-    paired = [design.counterpart(cell, design.baseline_name).label for cell in design.cells]
+    paired = [design.schedule.counterpart(cell, "fedavg").label for cell in design.cells]
     assert paired == ["fedavg alpha=1"] * 2 + ["fedavg alpha=2"] * 2
 
 
@@ -68,7 +78,8 @@ def test_the_baseline_is_taken_at_the_same_point_of_the_sweep():
         ("--algorithms fedavg --sweep lr=0.1,-1", "lr must be a number, above 0"),
         ("--algorithms fedavg --sweep alpah=1,2", "Did you mean alpha?"),
         ("--algorithms fedavg --sweep seed=1,2", "Use --seeds"),
-        ("--algorithms fedavg --sweep lr=1,2 --lr 3", "both swept and given"),
+        ("--algorithms fedavg --sweep lr=1,2 --lr 3", "the sweep replaces it"),
+        ("--algorithms fedavg --sweep local-epochs=1,2 --local-steps 3", "the sweep replaces it"),
         ("--algorithms fedavg --baseline local", "baseline must be one of fedavg"),
         ("--algorithms fedavg --target-accuracy 90", "at most 1"),
         ("--algorithms fedavg --expected-sites a", "a comparison is a simulation"),
@@ -146,16 +157,38 @@ def test_the_tables_follow_from_the_runs(cli, comparison):
     assert len(re.findall(r'href="runs/[\w-]+/report.html"', page)) == 6
 
 
-def test_a_comparison_can_grow_but_not_change(comparison):
-    design = ComparisonDirectory.open(comparison).design
-    grown = {"seeds": 5, "rounds": "9", "algorithms": "fedper,fedavg", "fraction": "0.75"}
-    assert (
-        len(ComparisonDirectory.for_design(comparison, design.overridden(grown)).design.cells) == 2
-    )
-    with pytest.raises(
-        SettingsError, match=r"holds runs with fraction = 0\.75, and now it is 0\.5"
+def test_a_comparison_can_grow_but_not_change(cli, comparison):
+    def continued(**changes):
+        design = ComparisonDirectory.open(comparison).design.overridden(changes)
+        return ComparisonDirectory.for_design(comparison, design).schedule
+
+    grown = continued(seeds=5, rounds="9", algorithms="fedper,local,flayer,fedavg", fraction="0.75")
+    assert len(grown.jobs) == 20
+    for changes, message in (
+        ({"fraction": 0.5}, "holds runs with fraction = 0.75, and now it is 0.5"),
+        ({"algorithms": "ditto"}, "flayer-seed0, which this comparison leaves out"),
+        ({"rounds": 2}, "rounds must be at least 3"),
     ):
-        ComparisonDirectory.for_design(comparison, design.overridden({"fraction": 0.5}))
+        with pytest.raises(SettingsError, match=message):
+            continued(**changes)
+    assert "lr cannot change" in cli("resume", comparison, "--lr", 1, expect=2)
+
+
+@pytest.mark.parametrize("edited", ["own.py", "data.csv"])
+def test_an_edited_file_is_noticed_and_the_report_runs_no_code(cli, edited, tmp_path):
+    shutil.copy(REPOSITORY / "examples/own_algorithm.py", "own.py")
+    Path("data.csv").write_text("x,label\n" + "".join(f"{i / 7},{i % 2}\n" for i in range(40)))
+    given = {"algorithms": "own.py:FedAdam,local", "dataset": "data.csv", "rounds": 1, "seeds": 1}
+    directory = ComparisonDirectory.for_design(tmp_path / "out", Design().overridden(given))
+    first, second = directory.schedule.cells
+    directory.begin(first, 0)
+    run_job(directory.run_path(first, 0), 2, **first.settings)
+
+    Path(edited).write_text(Path(edited).read_text() + "\n")
+    with pytest.raises(SettingsError, match=rf"{edited}\S* \(content"):
+        directory.begin(second, 0)
+    Path("own.py").unlink()
+    assert "local-seed0 does not count: It has not begun." in cli("report", "out")
 
 
 def test_a_second_process_is_refused(cli, comparison):

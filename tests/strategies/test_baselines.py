@@ -1,4 +1,4 @@
-"""Each baseline against its definition, worked out by hand on two least-squares clients."""
+"""Each baseline against its definition, on two least-squares clients."""
 
 import numpy as np
 import pytest

@@ -1,16 +1,16 @@
 """Each shortcut gives what plain PyTorch gives."""
 
-import copy
-
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
+from task.augment import crop_and_flip
 from task.definition import Task
 from task.learner import CPU, Learner, weights_of
 from task.models import cnn, fasttext, resnet18
 from task.plan import Plan
+from task.shortcuts import cnn_by_hand, derivatives_by_hand, is_transparent
 from tests.support.toys import blobs, mlp
 
 PLANS = [{}, {"weight_decay": 0.1}, {"momentum": 0.5, "weight_decay": 0.1}]
@@ -22,7 +22,8 @@ def rng():
 
 def assert_trains_as_torch_does(factory, data, options):
     learner = Learner(Task(lambda: factory().double(), data), CPU, rng())
-    model = copy.deepcopy(learner.model)
+    model = factory().double()
+    model.load_state_dict(learner.model.state_dict())
     fit = learner.fit(Plan(lr=0.1, batch_size=4, epochs=2, shuffle=False, **options), rng())
 
     optimiser = torch.optim.SGD(model.parameters(), 0.1, **options)
@@ -45,30 +46,42 @@ def assert_trains_as_torch_does(factory, data, options):
     assert not any("forward" in vars(layer) for layer in learner.model.modules())
 
 
-class Awkward(nn.Module):
-    """Large layers that are changed in place, called twice, used directly, and not used."""
+def stacked():
+    """Large layers whose outputs are changed in place, that are called twice, and that are tied."""
+    once, twice, tied, same = (nn.Linear(256, 256) for _ in range(4))
+    same.weight = tied.weight
+    layers = [once, nn.ReLU(inplace=True), twice, nn.Tanh(), twice, tied, nn.Tanh(), same]
+    return nn.Sequential(nn.Linear(4, 256), *layers, nn.Linear(256, 3))
 
+
+def hooked():
+    model = stacked()
+    model[1].weight.register_hook(lambda gradient: gradient.triu())
+    return model
+
+
+class SecondOrder(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.last = nn.Linear(4, 256), nn.Linear(256, 3)
-        self.once, self.twice, self.tied, self.unused = (nn.Linear(256, 256) for _ in range(4))
+        self.shift, self.energy = nn.Parameter(torch.zeros(4)), stacked()
 
     def forward(self, inputs):
-        inputs += self.first.bias[:4]
-        hidden = self.once(self.first(inputs)).relu_()
-        self.unused(hidden)
-        hidden = self.twice(self.twice(hidden).tanh())
-        return self.last(self.tied(hidden) + hidden @ self.tied.weight)
+        inputs += self.shift
+        return torch.autograd.grad(self.energy(inputs).sum(), inputs, create_graph=True)[0]
 
 
 @pytest.mark.parametrize("options", PLANS, ids=str)
-def test_factored_linear_layers(options):
+@pytest.mark.parametrize("factory", [stacked, hooked, SecondOrder])
+def test_large_linear_layers(factory, options):
     inputs, labels = blobs(12, 0)
-    assert_trains_as_torch_does(Awkward, (inputs.astype(np.float64), labels), options)
+    assert_trains_as_torch_does(factory, (inputs.astype(np.float64), labels), options)
+    assert is_transparent(factory()) == (factory is stacked)
 
 
 @pytest.mark.parametrize("options", PLANS, ids=str)
-@pytest.mark.parametrize("wrap", [lambda model: model, nn.Sequential], ids=["by hand", "autograd"])
+@pytest.mark.parametrize(
+    "wrap", [lambda model: model, lambda model: model.append(nn.Tanh())], ids=["plain", "changed"]
+)
 def test_fasttext_with_repeated_words_and_empty_texts(wrap, options):
     tokens = rng().integers(6, size=(12, 5))
     tokens[[0, 3, 7, 8, 9, 10, 11]] = 0
@@ -95,6 +108,57 @@ def test_two_models_share_a_pass_only_through_what_they_have_in_common(factory, 
     assert list(learner.score_both(one, other, rng())) == separately
     assert separately[0] != separately[1]
     assert sum(rows) // 100 == passes
+
+
+@pytest.mark.parametrize(
+    ("shape", "count"), [((1, 28, 28), 10), ((3, 32, 32), 3), ((2, 17, 23), 1), ((1, 16, 64), 11)]
+)
+def test_the_cnns_own_loops_give_autograds_gradients(shape, count):
+    torch.manual_seed(0)
+    model, images, labels = cnn(shape, 4), torch.randn(count, *shape), torch.arange(count) % 4
+    images[:, :, :9] = -1  # A flat background, where pooling has to break ties.
+    outputs = model(images)
+    loss = nn.functional.cross_entropy(outputs, labels)
+    loss.backward()
+
+    own_outputs, own_loss, gradients = cnn_by_hand(model, images)(labels, images)
+    torch.testing.assert_close(own_outputs, outputs)
+    assert own_loss.item() == pytest.approx(loss.item(), 1e-5)
+    for name, parameter in model.named_parameters():
+        torch.testing.assert_close(gradients[name].to_dense(), parameter.grad, atol=1e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize("augment", [None, crop_and_flip])
+def test_a_learner_gets_the_same_with_and_without_the_cnns_loops(augment):
+    data = rng().normal(size=(12, 1, 20, 20)).astype(np.float32), np.arange(12) % 3
+
+    def course(hooked):
+        learner = Learner(
+            Task(lambda: cnn((1, 20, 20), 3), data, data, augment=augment), CPU, rng()
+        )
+        if hooked:
+            learner.model.register_forward_hook(lambda *_: None)
+        tensors = map(torch.tensor, data)
+        assert (derivatives_by_hand(learner.model, learner.task, *tensors) is None) == hooked
+        plan = Plan(lr=0.01, batch_size=5, epochs=1, weight_decay=0.1)
+        learner.fit(plan, rng(), rates=lambda norms: {n: 0.01 / (1 + v) for n, v in norms.items()})
+        before = learner.weights()
+        learner.fit_head(learner.layout.head(1), plan, rng())
+        after = learner.weights()
+        scores = (*learner.score_both(before, after, rng()), learner.score(rng()))
+        return np.hstack([*(t.ravel() for t in after.values()), *(s.loss for s in scores)])
+
+    np.testing.assert_allclose(course(False), course(True), atol=2e-6)
+
+
+def test_the_cnns_loops_take_only_the_cnn_that_they_were_written_for():
+    images = torch.zeros(1, 1, 28, 28)
+    model, wider, strided, poisoned = (cnn((1, 28, 28), 3) for _ in range(4))
+    wider.conv1, strided.conv2.stride = nn.Conv2d(1, 40, 5), (2, 2)
+    for other in (wider, strided, cnn((3, 28, 28), 3), cnn((1, 32, 32), 3), model.double()):
+        assert cnn_by_hand(other, images) is None
+    poisoned.conv1.weight.data[0] = torch.nan
+    assert cnn_by_hand(poisoned, images)(torch.tensor([0]), images)[1].isnan()
 
 
 def test_mixed_precision_computes_in_16_bits_and_keeps_whole_weights():

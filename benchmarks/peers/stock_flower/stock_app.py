@@ -14,7 +14,7 @@ from flwr.serverapp.strategy import FedAvg
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.peers.common import BATCH_SIZE, RATES, client_samples, mark, usual_model
+from benchmarks.peers.common import BATCH_SIZE, FAILED, RATES, client_samples, mark, usual_model
 
 client = ClientApp()
 server = ServerApp()
@@ -40,9 +40,20 @@ def train(message: Message, context: Context) -> Message:
 
 @server.main()
 def main(grid: Grid, context: Context) -> None:
-    config = context.run_config
+    config, answered = context.run_config, []
     chosen = round(config["fraction"] * config["clients"])
+
+    def count_replies(replies: list[RecordDict], _: str) -> MetricRecord:
+        answered.append(len(replies))
+        return MetricRecord()
+
+    def mark_round(number: int, arrays: ArrayRecord) -> None:
+        """Flower goes on without clients that fail, which would make for a quick round."""
+        sound = answered == [chosen] * number
+        mark(Path(config["log"]), 2 * chosen * arrays.count_bytes() if sound else FAILED)
+
     FedAvg(
+        train_metrics_aggr_fn=count_replies,
         fraction_train=config["fraction"],
         fraction_evaluate=0.0,
         min_train_nodes=chosen,
@@ -51,5 +62,5 @@ def main(grid: Grid, context: Context) -> None:
         grid,
         ArrayRecord(usual_model("cnn").state_dict()),
         config["rounds"],
-        evaluate_fn=lambda _, arrays: mark(Path(config["log"]), 2 * chosen * arrays.count_bytes()),
+        evaluate_fn=mark_round,
     )

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from scipy import stats
 
-from novalayer.compare.design import Cell, Design
-from novalayer.compare.directory import ComparisonDirectory
+from novalayer.comparison.directory import ComparisonDirectory
+from novalayer.comparison.schedule import Cell, Schedule
 from novalayer.results import Run, client_accuracies, held_out_name, load_run
 from server_app.run_directory import RunDirectory
 from task.errors import NovalayerError
@@ -41,6 +41,7 @@ class Line:
     """Those that have begun, by seed."""
     figures: dict[int, dict[str, float | None]]
     """For those that have finished, by seed."""
+    target: float | None
 
     def estimate(self, measure: str) -> Estimate | None:
         return Estimate.of(figures[measure] for figures in self.figures.values())
@@ -48,9 +49,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Summary:
-    design: Design
+    schedule: Schedule
     lines: list[Line]
-    target: float | None
     problems: dict[str, str]
     """The runs that do not count, each with the reason."""
 
@@ -61,31 +61,30 @@ class Summary:
 
 
 def summarise(directory: ComparisonDirectory) -> Summary:
-    design, problems = directory.design, dict[str, str]()
-    begun = {cell.label: _load(directory, cell, problems) for cell in design.cells}
+    schedule, problems = directory.schedule, dict[str, str]()
+    begun = {cell.label: _load(directory, cell, problems) for cell in schedule.cells}
     done = {
-        cell.label: {
-            s: run for s, run in begun[cell.label].items() if run.path.name not in problems
-        }
-        for cell in design.cells
+        label: {seed: run for seed, run in runs.items() if run.path.name not in problems}
+        for label, runs in begun.items()
     }
 
     def counterparts(cell: Cell, contestant: str) -> Mapping[int, Run]:
-        other = design.counterpart(cell, contestant)
-        return {} if other is None or other is cell else done[other.label]
+        other = schedule.counterpart(cell, contestant)
+        return {} if other is None else done[other.label]
 
-    first = next(cell for cell in design.cells if cell.contestant == design.baseline_name)
-    reached = Estimate.of(run.personal_accuracy for run in done[first.label].values())
-    default = math.floor(100 * _DEFAULT_TARGET * reached.mean) / 100 if reached else None
-    target, lines = design.target_accuracy or default, []
-    for cell in design.cells:
-        baseline, alone = (counterparts(cell, name) for name in (design.baseline_name, "local"))
-        figures = {
-            seed: run_figures(run, baseline.get(seed), alone.get(seed), target)
-            for seed, run in done[cell.label].items()
-        }
-        lines.append(Line(cell, begun[cell.label], figures))
-    return Summary(design, lines, target, problems)
+    lines = []
+    for cell in schedule.cells:
+        baseline, alone = (counterparts(cell, name) for name in (schedule.baseline, "local"))
+        reached = Estimate.of(run.personal_accuracy for run in baseline.values())
+        default = math.floor(100 * _DEFAULT_TARGET * reached.mean) / 100 if reached else None
+        target, figures = directory.design.target_accuracy or default, {}
+        for seed, run in done[cell.label].items():
+            others = (
+                None if runs.get(seed) is run else runs.get(seed) for runs in (baseline, alone)
+            )
+            figures[seed] = run_figures(run, next(others), next(others), target)
+        lines.append(Line(cell, begun[cell.label], figures, target))
+    return Summary(schedule, lines, problems)
 
 
 def run_figures(
@@ -128,17 +127,21 @@ def _share_better(run: Run, alone: Run) -> float | None:
 
 
 def _load(directory: ComparisonDirectory, cell: Cell, problems: dict[str, str]) -> dict[int, Run]:
-    runs = {}
-    for seed in directory.design.seed_list:
-        name = cell.run_name(seed)
-        problem: str | None = "It has not begun."
-        if directory.has_begun(cell, seed):
-            try:
-                run = runs[seed] = load_run(directory.run_path(cell, seed))
-                done = cell.is_done_by(run)
-                problem = None if done else f"It has done {len(run.metrics)} rounds so far."
-            except NovalayerError as error:
-                problem = str(error)
-        if problem:
-            problems[name] = directory.manifest.failures.get(name, problem)
+    runs, found = {}, {}
+    for seed in directory.schedule.seeds:
+        if not directory.has_begun(cell, seed):
+            found[seed] = "It has not begun."
+            continue
+        try:
+            runs[seed] = load_run(directory.run_path(cell, seed))
+        except NovalayerError as error:
+            found[seed] = str(error)
+    rounds = cell.rounds or min((len(r.metrics) for r in runs.values() if r.finished), default=0)
+    for seed, run in runs.items():
+        if not run.finished or len(run.metrics) != rounds:
+            found[seed] = f"It has done {len(run.metrics)} of {rounds or 'its'} rounds."
+    for seed, problem in sorted(found.items()):
+        problems[cell.run_name(seed)] = directory.manifest.failures.get(
+            cell.run_name(seed), problem
+        )
     return runs

@@ -1,21 +1,19 @@
 """What a comparison is asked to run, and the runs that follow from it."""
 
 import itertools
-import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from novalayer.results import Run
+from novalayer.comparison.schedule import Cell, Schedule
 from novalayer.settings_file import hyphenated, overlaid
 from strategies.registry import find_algorithm
 from strategies.settings.paths import anchored
 from strategies.settings.run import RunSettings, all_declarations
-from strategies.settings.schema import AUTO, flat_name, split_list
+from strategies.settings.schema import flat_name, split_list
 from task.errors import IgnoredSettingError, SettingsError, nearest
 
 _FORMS = {
@@ -35,27 +33,6 @@ def _listed(value: object) -> object:
 
 def _count_or_list(value: object) -> object:
     return _listed(value) if "," in str(value) else value
-
-
-@dataclass(frozen=True)
-class Cell:
-    """One line of the table: an algorithm or a variant, at one point of the sweep."""
-
-    contestant: str
-    swept: dict[str, Any]
-    """The swept settings that it has a use for."""
-    settings: dict[str, Any]
-
-    @property
-    def label(self) -> str:
-        return " ".join([self.contestant, *(f"{n}={value}" for n, value in self.swept.items())])
-
-    def is_done_by(self, run: Run) -> bool:
-        rounds = str(self.settings.get("rounds", AUTO))
-        return run.finished and rounds in (AUTO, str(len(run.metrics)))
-
-    def run_name(self, seed: int) -> str:
-        return re.sub(r"[^\w.=-]+", "_", self.label).lstrip(".") + f"-seed{seed}"
 
 
 class Design(BaseModel):
@@ -86,11 +63,15 @@ class Design(BaseModel):
             return anchored({name: value}, base)[name]
 
         sweep = {n: [anchor(n, v) for v in vs] for n, vs in hyphenated(new.sweep).items()}
-        if both := sweep.keys() & values.keys():
-            raise SettingsError(f"{min(both)} is both swept and given.")
+        if (
+            both := values.keys() - overlaid(values, dict.fromkeys(sweep)).keys()
+            | values.keys() & sweep.keys()
+        ):
+            raise SettingsError(f"{min(both)} is given, but the sweep replaces it.")
         changes = new.model_dump(exclude_unset=True) | {
             "settings": overlaid(self.settings, anchored(values, base)),
-            "sweep": {n: points for n, points in self.sweep.items() if n not in values} | sweep,
+            "sweep": {n: v for n, v in overlaid(self.sweep, values).items() if n not in values}
+            | sweep,
         }
         if "algorithms" in own:
             changes["algorithms"] = [anchor("algorithm", name) for name in new.algorithms]
@@ -126,26 +107,25 @@ class Design(BaseModel):
             raise SettingsError("Two runs would share a folder: make their names differ by more.")
         return list(cells.values())
 
-    def counterpart(self, cell: Cell, contestant: str) -> Cell | None:
-        """Return the first cell of `contestant` at the same point of the sweep as `cell`."""
-        for other in self.cells:
-            same_point = all(cell.swept.get(n, value) == value for n, value in other.swept.items())
-            if other.contestant == contestant and (same_point or len(self._contestants) == 1):
-                return other
-        return None
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(self.cells, self.seed_list, self._baseline)
 
     @property
-    def baseline_name(self) -> str:
+    def _baseline(self) -> str:
         names = list(self._contestants)
         return self.baseline or ("fedavg" if "fedavg" in names else names[0])
 
     @cached_property
     def _contestants(self) -> dict[str, dict[str, Any]]:
-        named = [(name.rpartition(":")[2], {"algorithm": name}) for name in self.algorithms]
-        named += self.variants.items()
-        if not named and self.sweep:
-            algorithm = str(self.settings.get("algorithm", "flayer"))
-            named = [(algorithm.rpartition(":")[2], {"algorithm": algorithm})]
+        listed = self.algorithms
+        if not listed and not self.variants and self.sweep:
+            listed = [str(self.settings.get("algorithm", "flayer"))]
+        named = [(name.rpartition(":")[2], {"algorithm": name}) for name in listed]
+        for name, own in self.variants.items():
+            if len(listed) > 1 and "algorithm" not in own:
+                raise SettingsError(f"The variant {name} must say which algorithm it is of.")
+            named.append((name, {"algorithm": listed[0], **own} if listed else own))
         names = [name for name, _ in named]
         if twice := [name for name in names if names.count(name) > 1]:
             raise SettingsError(f"{twice[0]} is among the algorithms and variants twice.")
@@ -160,7 +140,7 @@ class Design(BaseModel):
     def _check_own_keys(self) -> None:
         if not self._contestants:
             raise SettingsError("Say what to compare, such as: --algorithms flayer,fedavg,local")
-        if self.baseline_name not in self._contestants:
+        if self._baseline not in self._contestants:
             raise SettingsError(
                 f"baseline must be one of {', '.join(self._contestants)}; got {self.baseline!r}."
             )

@@ -11,9 +11,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from novalayer.compare.summary import Estimate, Line, Summary
+from novalayer.comparison.summary import Estimate, Line, Summary
 from novalayer.launch.display import say
 from novalayer.trained.predict import as_text
+from task.names import some
 from task.storage import write_atomically
 
 _MEASURES = (
@@ -38,7 +39,7 @@ class Grid:
 
 
 def grid_of(summary: Summary) -> Grid:
-    lines, design = summary.lines, summary.design
+    lines, schedule = summary.lines, summary.schedule
 
     def percent(measure: str, *, margin: bool = False, sign: str = "") -> list[str]:
         return [_percent(line.estimate(measure), margin, sign) for line in lines]
@@ -47,20 +48,20 @@ def grid_of(summary: Summary) -> Grid:
         found = (line.estimate(measure) for line in lines)
         return [_rounded(each.mean / unit) if each else _NOTHING for each in found]
 
-    target = "target" if summary.target is None else f"{100 * summary.target:g}%"
-    single = len({line.cell.contestant for line in lines}) == 1
+    targets = {line.target for line in lines if line.target is not None}
+    target = f"{100 * min(targets):g}%" if len(targets) == 1 else "95% of baseline"
     columns = {
         "Algorithm": [line.cell.label for line in lines],
         "Seeds": [str(len(line.figures)) for line in lines],
         "Accuracy %": percent("accuracy", margin=True),
-        f"vs {'first' if single else design.baseline_name}": percent(
+        f"vs {'first' if schedule.has_one_contestant else schedule.baseline}": percent(
             "difference", margin=True, sign="+"
         ),
         "Global %": percent("global_accuracy"),
         "Worst tenth %": percent("worst_tenth"),
         "Better than alone %": percent("better_than_alone"),
         f"Rounds to {target}": [
-            _rounds(line) if summary.target is not None else _NOTHING for line in lines
+            _rounds(line) if line.target is not None else _NOTHING for line in lines
         ],
         "MB sent": scaled("bytes", 1e6),
         "Seconds": scaled("seconds", 1),
@@ -70,8 +71,11 @@ def grid_of(summary: Summary) -> Grid:
         f"Means over seeds, of each client's own model on its {summary.held_out} samples after the "
         "last round. ± is a 95% confidence interval, and differences are paired by seed."
     )
-    if not any(cell.contestant == "local" for cell in design.cells):
+    if not any(cell.contestant == "local" for cell in schedule.cells):
         note += " Add local to the algorithms to see who does better than alone."
+    counted = (line.runs[seed] for line in lines for seed in line.figures)
+    if partial := [run.path.name for run in counted if run.metrics[-1]["not_evaluated"]]:
+        note += f" Some clients are missing from the last scores of {some(partial)}."
     return Grid(list(columns), [list(row) for row in zip(*columns.values(), strict=True)], note)
 
 
@@ -102,7 +106,7 @@ def write_all(summary: Summary, folder: Path) -> None:
             | line.figures.get(seed, dict.fromkeys(_MEASURES))
             | {"problem": as_text(summary.problems.get(line.cell.run_name(seed), ""))}
             for line in summary.lines
-            for seed in summary.design.seed_list
+            for seed in summary.schedule.seeds
         ),
     }
     for name, text in files.items():
@@ -127,13 +131,15 @@ def _rounds(line: Line) -> str:
     found = line.estimate("rounds_to_target")
     if found is None:
         return "never" if line.figures else _NOTHING
-    some = f" ({found.count} of {len(line.figures)})" if found.count < len(line.figures) else ""
-    return _rounded(found.mean) + some
+    share = f" ({found.count} of {len(line.figures)})" if found.count < len(line.figures) else ""
+    return _rounded(found.mean) + share
 
 
 def _identity(summary: Summary, line: Line) -> dict[str, object]:
-    swept = {name: line.cell.swept.get(name) for name in summary.design.sweep}
-    return {"algorithm": as_text(line.cell.contestant), **swept}
+    cell = line.cell
+    swept = {name: cell.swept.get(name) for other in summary.lines for name in other.cell.swept}
+    algorithm = str(cell.settings.get("algorithm", "flayer")).rpartition(":")[2]
+    return {"name": as_text(cell.contestant), "algorithm": algorithm, **swept}
 
 
 def _summary_record(summary: Summary, line: Line) -> dict[str, object]:
@@ -143,7 +149,7 @@ def _summary_record(summary: Summary, line: Line) -> dict[str, object]:
         record |= {measure: found and found.mean, f"{measure}_ci95": found and found.margin}
     reached = line.estimate("rounds_to_target")
     return record | {
-        "target_accuracy": summary.target,
+        "target_accuracy": line.target,
         "seeds_at_target": reached.count if reached else 0,
     }
 

@@ -1,6 +1,5 @@
 """The files of one comparison. docs/comparing.md describes them."""
 
-import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,13 +10,11 @@ from typing import Any, Self
 import filelock
 from pydantic import BaseModel
 
-from novalayer.compare.design import Cell, Design
-from server_app.preparation import CHANGEABLE
-from server_app.run_directory import refuse_if_used
-from strategies.settings.paths import CODE_SETTINGS
-from strategies.settings.run import RunSettings
+from novalayer.comparison.design import Design
+from novalayer.comparison.essence import essence_of
+from novalayer.comparison.schedule import Cell, Schedule
+from server_app.run_directory import RunDirectory, refuse_if_used
 from task.errors import DamagedFileError, NovalayerError, SettingsError
-from task.plugins import file_of
 from task.storage import write_json
 
 FORMAT = 1
@@ -27,8 +24,9 @@ MANIFEST = "comparison.json"
 class Manifest(BaseModel):
     format: int = FORMAT
     design: Design
+    schedule: Schedule
     begun: dict[str, dict[str, Any]] = {}
-    """What each run that has begun learns from: its settings, with digests for its code."""
+    """What each run that has begun learns from: its settings, with digests for its files."""
     failures: dict[str, str] = {}
 
 
@@ -54,20 +52,23 @@ class ComparisonDirectory:
         path = path.expanduser().resolve()
         if not (path / MANIFEST).exists():
             refuse_if_used(path)
-            return cls(path, Manifest(design=design))
+            return cls(path, Manifest(design=design, schedule=design.schedule))
         directory = cls.open(path)
         rounds = directory.design.settings.get("rounds")
         if rounds and "rounds" not in design.settings | design.sweep:
             design = design.overridden({"rounds": rounds})  # New runs go as far as the others.
-        directory.manifest.design = design
-        for cell in design.cells:
-            for seed in design.seed_list:
-                directory.check_continues(cell, seed)
+        directory._check_keeps_its_runs(design.schedule)
+        directory.manifest.design, directory.manifest.schedule = design, design.schedule
+        directory._check_unchanged()
         return directory
 
     @property
     def design(self) -> Design:
         return self.manifest.design
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.manifest.schedule
 
     def run_path(self, cell: Cell, seed: int) -> Path:
         return self.path / "runs" / cell.run_name(seed)
@@ -75,23 +76,37 @@ class ComparisonDirectory:
     def has_begun(self, cell: Cell, seed: int) -> bool:
         return (self.run_path(cell, seed) / "run.json").exists()
 
-    def check_continues(self, cell: Cell, seed: int) -> None:
-        before = self.manifest.begun.get(cell.run_name(seed))
-        if before is None or not self.has_begun(cell, seed):
-            return
-        now = _essence(cell)
-        for name in sorted(before.keys() | now.keys()):
-            if before.get(name) != now.get(name):
-                old, new = (values.get(name, "(not given)") for values in (before, now))
+    def _check_keeps_its_runs(self, new: Schedule) -> None:
+        wanted = {cell.run_name(seed): cell for cell, seed in new.jobs}
+        for cell, seed in self.schedule.jobs:
+            name = cell.run_name(seed)
+            if not self.has_begun(cell, seed) or name in self.manifest.failures:
+                continue
+            if name not in wanted:
                 raise SettingsError(
-                    f"{self.path} holds runs with {name} = {old}, and now it is {new}. "
-                    "Change it back, or choose another `out`."
+                    f"{self.path} holds the run {name}, which this comparison leaves out. "
+                    "Ask for it as well, delete its folder, or choose another `out`."
                 )
+            done = len(RunDirectory(self.run_path(cell, seed)).rows())
+            if (wanted[name].rounds or done) < done:
+                raise SettingsError(f"rounds must be at least {done}, which {name} has done.")
+
+    def _check_unchanged(self) -> None:
+        for cell in self.schedule.cells:
+            begun = [cell.run_name(s) for s in self.schedule.seeds if self.has_begun(cell, s)]
+            now = essence_of(cell) if begun else {}
+            for before in (self.manifest.begun.get(name, now) for name in begun):
+                for name in sorted(before.keys() | now.keys()):
+                    old, new = (values.get(name, "(not given)") for values in (before, now))
+                    if old != new:
+                        raise SettingsError(
+                            f"{self.path} holds runs with {name} = {old}, and now it is {new}. "
+                            "Change it back, or choose another `out`."
+                        )
 
     def begin(self, cell: Cell, seed: int) -> None:
-        for other in self.design.seed_list:  # A code file may have been edited in the meantime.
-            self.check_continues(cell, other)
-        self.manifest.begun[cell.run_name(seed)] = _essence(cell)
+        self._check_unchanged()  # A file may have been edited since the last run.
+        self.manifest.begun[cell.run_name(seed)] = essence_of(cell)
         self.manifest.failures.pop(cell.run_name(seed), None)
         self.save()
 
@@ -112,15 +127,3 @@ class ComparisonDirectory:
 
     def save(self) -> None:
         write_json(self.path / MANIFEST, self.manifest.model_dump(mode="json", by_alias=True))
-
-
-def _essence(cell: Cell) -> dict[str, Any]:
-    """Return the given settings that decide what a cell learns, however they were written."""
-    settings = RunSettings.resolve(cell.settings).flat()
-    for name in CODE_SETTINGS:
-        if (file := file_of(str(settings[name]))) and file.is_file():
-            digest = hashlib.sha256(file.read_bytes()).hexdigest()[:16]
-            settings[name] = f"{Path(str(settings[name])).name} (content {digest})"
-    settings["dataset"] = Path(str(settings["dataset"])).name  # It may have moved.
-    free = {*CHANGEABLE, "seed"} - {"dataset"}
-    return {n: value for n, value in settings.items() if n in cell.settings and n not in free}

@@ -1,17 +1,19 @@
 """Takes a comparison through its runs. One that fails costs nothing but itself."""
 
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
-from novalayer.compare.design import Cell, Design
-from novalayer.compare.directory import ComparisonDirectory
+from novalayer.comparison.design import Design
+from novalayer.comparison.directory import ComparisonDirectory
+from novalayer.comparison.schedule import Cell
 from novalayer.launch.display import say
 from novalayer.launch.runs import resume_simulation, start_simulation
-from novalayer.results import load_run
+from novalayer.results import Run, load_run
 from server_app.preparation import CHANGEABLE
 from server_app.run_directory import RunDirectory
 from strategies.settings.run import RunSettings
-from task.errors import NovalayerError, StorageError
+from task.errors import NovalayerError, SettingsError, StorageError
 
 
 def run_comparison(design: Design, out: Path, ray_address: str | None = None) -> None:
@@ -20,10 +22,7 @@ def run_comparison(design: Design, out: Path, ray_address: str | None = None) ->
     for cell in design.cells:
         find_model(RunSettings.resolve(cell.settings).job.model)
     directory = ComparisonDirectory.for_design(out, design)
-    design = directory.design
-    # Seed by seed, so that an interrupted comparison has whole pairs.
-    jobs = [(cell, seed) for seed in design.seed_list for cell in design.cells]
-    path = directory.path
+    path, jobs = directory.path, directory.schedule.jobs
     with directory.locked():
         directory.save()
         say(f"Writing the comparison to {path}")
@@ -40,10 +39,18 @@ def run_comparison(design: Design, out: Path, ray_address: str | None = None) ->
         )
 
 
+def resume_comparison(out: Path, changes: Mapping[str, object], ray_address: str | None) -> None:
+    design = ComparisonDirectory.open(out).design
+    for name in changes:
+        if name not in CHANGEABLE or name in design.sweep:
+            raise SettingsError(f"{name} cannot change on resuming this comparison.")
+    run_comparison(design.overridden(changes), out, ray_address)
+
+
 def sum_up(directory: ComparisonDirectory, figure_format: str = "svg") -> None:
     """Print the table, and write it and the report from the runs as they are now."""
-    from novalayer.compare import tables  # SciPy and matplotlib are slow to import.
-    from novalayer.compare.summary import summarise
+    from novalayer.comparison import tables  # SciPy and matplotlib are slow to import.
+    from novalayer.comparison.summary import summarise
     from novalayer.report.comparison_page import write_comparison_report
 
     summary = summarise(directory)
@@ -59,7 +66,7 @@ def _attempt(
     path, title = directory.run_path(cell, seed), f"Run {place}: {cell.label}, seed {seed}"
     changes = {name: value for name, value in cell.settings.items() if name in CHANGEABLE}
     try:
-        if directory.has_begun(cell, seed) and cell.is_done_by(load_run(path)):
+        if directory.has_begun(cell, seed) and _is_done(load_run(path), cell):
             if directory.manifest.failures.pop(path.name, None):
                 directory.save()
             say(f"{title}, is done already.")
@@ -77,3 +84,7 @@ def _attempt(
     except NovalayerError as error:
         directory.fail(cell, seed, str(error))
         say(f"{title}, failed: {error}", warning=True)
+
+
+def _is_done(run: Run, cell: Cell) -> bool:
+    return run.finished and cell.rounds in (None, len(run.metrics))

@@ -1,0 +1,75 @@
+"""Where one worker's time goes, with the 28x28 CNN and batches of 10, and what compiling gains.
+
+python -m benchmarks.step
+"""
+
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from novalayer.launch.environment import TUNING
+from task.definition import Task
+from task.learner import CPU, Learner
+from task.models import cnn
+from task.plan import Plan
+
+STEPS, REPEATS = 50, 9
+PLAN = Plan(lr=0.005, batch_size=10, epochs=1)
+# Multiply-adds of one sample's forward pass. Backward doubles each, but conv1 has no input's part.
+CONV1, REST = 24 * 24 * 32 * 25, 8 * 8 * 64 * 800 + 1024 * 512 + 512 * 10
+FORWARD, TRAINING = CONV1 + REST, 2 * CONV1 + 3 * REST
+
+
+def seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    rng, square = np.random.default_rng(0), torch.randn(512, 512)
+    data = rng.normal(size=(10 * STEPS, 1, 28, 28)), rng.integers(10, size=10 * STEPS)
+    task = Task(lambda: cnn((1, 28, 28), 10), data, data)
+    learner, stock, compiled = (Learner(task, CPU, rng) for _ in range(3))
+    for other in (stock, compiled):
+        other.model.register_forward_hook(lambda *_: None)  # A hook switches the shortcuts off.
+    compiled.model.compile()
+    print(f"Numba starts in {seconds(lambda: learner.fit(PLAN, rng)):.0f} s")
+    print(f"torch.compile starts in {seconds(lambda: compiled.fit(PLAN, rng)):.0f} s")
+
+    works = {
+        "training": lambda: learner.fit(PLAN, rng),
+        "training with autograd": lambda: stock.fit(PLAN, rng),
+        "training with torch.compile": lambda: compiled.fit(PLAN, rng),
+        "the head epoch": lambda: learner.fit_head(learner.layout.head(1), PLAN, rng),
+        "scoring": lambda: learner.score(rng),
+        "peak": lambda: [square @ square for _ in range(10)],
+    }
+    # In turn, so that a slow spell of the machine hits all alike.
+    trials = [{name: seconds(work) for name, work in works.items()} for _ in range(REPEATS)]
+    median = {name: statistics.median(trial[name] for trial in trials) for name in works}
+    peak = 10 * 512**3 / median.pop("peak")
+    for name, taken in median.items():
+        least = 10 * (TRAINING if name.startswith("training") else FORWARD) / peak
+        print(f"{name}: {1e3 * taken / STEPS:.2f} ms per 10 samples, {1e3 * least:.2f} at the peak")
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        learner.fit(PLAN, rng)
+    operations = sorted(profile.key_averages(), key=lambda found: -found.self_cpu_time_total)
+    for found in operations[:4]:
+        print(f"{found.self_cpu_time_total / 1e3 / STEPS:.2f} ms of a step in {found.key}")
+
+
+if __name__ == "__main__":
+    if TUNING.keys() - os.environ.keys():  # glibc reads these only when a process starts.
+        os.execve(sys.executable, sys.orig_argv, {**os.environ, **TUNING})
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["NUMBA_CACHE_DIR"] = cache
+        main()
