@@ -53,7 +53,7 @@ def personal(bench: Bench) -> None:
 
 
 def peers(bench: Bench) -> None:
-    """FedAvg against a stock Flower app and pfl, and the cost of FedNova's second exchange."""
+    """FedAvg against a stock Flower app and pfl."""
     data, cores = bench.data("fashion-mnist", 20), bench.cores
     shares, job = Shares.write(bench.scratch, data), data | {"eval-every": 0}
     layouts = dict.fromkeys([(1, cores), (cores, 1)])
@@ -71,11 +71,18 @@ def peers(bench: Bench) -> None:
         "stock Flower", lambda n, threads: stock_flower(shares, workers=n, threads=threads)
     )
     ours = bench.run("novalayer fedavg", novalayer(job | {"algorithm": "fedavg"})).median
-    bench.run("novalayer fednova", novalayer(job | {"algorithm": "fednova"}))
     peer = best("pfl", lambda n, threads: pfl(shares, processes=n, threads=threads))
     bench.hold("stock Flower / FedAvg", stock / ours, low=1.5)
     bench.hold("FedAvg / pfl", ours / peer, high=1.0)
 
+
+def exchange(bench: Bench) -> None:
+    """The cost of FedNova's second exchange."""
+    job = bench.data("fashion-mnist", 20) | {"eval-every": 0}
+    ours, _ = (
+        bench.run(f"novalayer {name}, whole rounds", novalayer(job | {"algorithm": name})).median
+        for name in ("fedavg", "fednova")
+    )
     # Whole rounds vary by more than this difference, so it is taken from rounds of one step.
     one, two = (
         bench.run(
@@ -125,5 +132,5 @@ def scale(bench: Bench) -> None:
 
 
 SUITES: dict[str, Callable[[Bench], None]] = {
-    suite.__name__: suite for suite in (personal, peers, text, memory, scale)
+    suite.__name__: suite for suite in (personal, peers, exchange, text, memory, scale)
 }

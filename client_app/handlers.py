@@ -231,13 +231,13 @@ def handle(
 def _collect_garbage() -> None:
     """A worker lives on, and reference cycles would keep each message's models in its memory."""
     gc.collect()
-    if "torch" in sys.modules:
-        _freeze_libraries()
+    _freeze(len(sys.modules))
 
 
 @cache
-def _freeze_libraries() -> None:
-    gc.freeze()  # Later collections then need not walk through them.
+def _freeze(_modules: int) -> None:
+    """After each new import, exempt what is alive, or every collection would walk through it."""
+    gc.freeze()
 
 
 def add_handlers(

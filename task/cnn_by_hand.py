@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from task import cnn_kernels
-from task.gradients import Derivatives, Gradient, Outer, cross_entropy_and_gradient
+from task.gradients import Derivatives, Gradient, Outer
 from task.models import Cnn
 from task.storage import Tensor
 
@@ -25,7 +25,7 @@ class CnnByHand:
         pictures = images.contiguous().numpy()
         first, first_winners, second_winners, flat, hidden = self._forward(pictures)
         logits = functional.linear(hidden, fc, fc_bias)
-        loss, of_logits = cross_entropy_and_gradient(logits.numpy(), labels.numpy())
+        loss, of_logits = _cross_entropy_and_gradient(logits.numpy(), labels.numpy())
 
         of_output = torch.from_numpy(of_logits)
         of_hidden = (of_output @ fc).mul_(hidden > 0)
@@ -60,3 +60,16 @@ class CnnByHand:
 
 def _channels_last(maps: torch.Tensor) -> Tensor:
     return np.ascontiguousarray(maps.numpy().transpose(0, 2, 3, 1))
+
+
+@np.errstate(all="ignore")  # Divergence is reported from the loss.
+def _cross_entropy_and_gradient(logits: Tensor, labels: Tensor) -> tuple[torch.Tensor, Tensor]:
+    """Return the batch's mean loss, and its gradient with respect to `logits`."""
+    each, shifted = np.arange(len(labels)), logits - logits.max(axis=1, keepdims=True)
+    gradient = np.exp(shifted)
+    total = gradient.sum(axis=1, keepdims=True)
+    loss = (np.log(total).sum() - shifted[each, labels].sum()) / len(labels)
+    gradient /= total
+    gradient[each, labels] -= 1
+    gradient /= len(labels)
+    return torch.from_numpy(np.asarray(loss)), gradient

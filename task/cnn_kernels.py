@@ -6,16 +6,10 @@ unroll and vectorise. Maps of features are (image, y, x, channel), and pictures 
 (image, channel, y, x). A winner is the corner of a 2x2 square that pooling chose, from 0 to 3.
 """
 
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar, cast
-
-import numba
 import numpy as np
 
+from task.compiling import compiled
 from task.storage import Tensor
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 SIDE, FIRST, SECOND = 5, 32, 64
 """The side of a kernel, and the filters of the two convolutions."""
@@ -24,16 +18,7 @@ _NO_WINNER = 4
 """ReLU stopped this output."""
 
 
-def _compiled(function: Callable[P, R]) -> Callable[P, R]:
-    # Fused multiply-adds, but no licence to reorder sums or to assume that nothing is NaN.
-    options = {"fastmath": {"contract"}, "error_model": "numpy", "forceinline": True}
-    try:
-        return cast(Callable[P, R], numba.njit(cache=True, **options)(function))
-    except RuntimeError:  # There is no folder to keep the machine code in.
-        return cast(Callable[P, R], numba.njit(**options)(function))
-
-
-@_compiled
+@compiled
 def _pool(corners: Tensor, bias: Tensor, outputs: Tensor, winners: Tensor) -> None:
     for f in range(len(bias)):
         best, winner = corners[0, f], 0
@@ -44,7 +29,7 @@ def _pool(corners: Tensor, bias: Tensor, outputs: Tensor, winners: Tensor) -> No
         outputs[f], winners[f] = (0, _NO_WINNER) if best <= 0 else (best, winner)
 
 
-@_compiled
+@compiled
 def _copy_square(
     pictures: Tensor, image: int, channel: int, top: int, left: int, to: Tensor
 ) -> None:
@@ -54,7 +39,7 @@ def _copy_square(
             to[y * (SIDE + 1) + x] = pictures[image, channel, 2 * top + y, 2 * left + x]
 
 
-@_compiled
+@compiled
 def first_forward(pictures: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     """Convolve, pool and apply ReLU. `weight` is (channel, y, x, filter)."""
     count, channels, height, width = pictures.shape
@@ -81,7 +66,7 @@ def first_forward(pictures: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tenso
     return outputs, winners
 
 
-@_compiled
+@compiled
 def first_backward(pictures: Tensor, winners: Tensor, incoming: Tensor) -> tuple[Tensor, Tensor]:
     """Return the gradients of the weight, as `first_forward` takes it, and of the bias."""
     channels = pictures.shape[1]
@@ -109,7 +94,7 @@ def first_backward(pictures: Tensor, winners: Tensor, incoming: Tensor) -> tuple
     return of_taps.reshape(channels, SIDE, SIDE, FIRST), of_bias
 
 
-@_compiled
+@compiled
 def second_pool(maps: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     """Add the bias, pool and apply ReLU."""
     count, height, width, _ = maps.shape
@@ -124,7 +109,7 @@ def second_pool(maps: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     return outputs, winners
 
 
-@_compiled
+@compiled
 def _add_windows(
     out: Tensor,
     at: int,
@@ -150,7 +135,7 @@ def _add_windows(
                 out[to + x] = partial + c * table[k + x] + d * table[m + x]
 
 
-@_compiled
+@compiled
 def _padded(starts: Tensor, weights: Tensor, used: int) -> tuple[Tensor, Tensor]:
     while used % 4:
         starts[used], weights[used] = starts[0], 0
@@ -158,7 +143,7 @@ def _padded(starts: Tensor, weights: Tensor, used: int) -> tuple[Tensor, Tensor]
     return starts[:used], weights[:used]
 
 
-@_compiled
+@compiled
 def second_backward(
     maps: Tensor, weight: Tensor, winners: Tensor, incoming: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -6,13 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn import functional
-
-from task.storage import Tensor
 
 _SMALLEST_FACTORED = 1 << 16
 
@@ -46,19 +43,6 @@ class Rows:
 Gradient = torch.Tensor | Outer | Rows
 Derivatives = tuple[torch.Tensor, torch.Tensor, dict[str, Gradient]]
 """A batch's outputs, its loss, and the gradient of each parameter that the loss depends on."""
-
-
-@np.errstate(all="ignore")  # Divergence is reported from the loss.
-def cross_entropy_and_gradient(logits: Tensor, labels: Tensor) -> tuple[torch.Tensor, Tensor]:
-    """Return the batch's mean loss, and its gradient with respect to `logits`."""
-    each, shifted = np.arange(len(labels)), logits - logits.max(axis=1, keepdims=True)
-    gradient = np.exp(shifted)
-    total = gradient.sum(axis=1, keepdims=True)
-    loss = (np.log(total).sum() - shifted[each, labels].sum()) / len(labels)
-    gradient /= total
-    gradient[each, labels] -= 1
-    gradient /= len(labels)
-    return torch.from_numpy(np.asarray(loss)), gradient
 
 
 class Autograd:

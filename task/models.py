@@ -12,9 +12,9 @@ from torch import nn
 from torch.nn import functional
 
 from task.errors import SettingsError, nearest
-from task.fasttext import build_fasttext
 from task.plugins import is_reference, load_reference
 from task.samples import DataSpec
+from task.tokens import VOCABULARY
 
 ModelFactory = Callable[[tuple[int, ...], int], nn.Module]
 
@@ -94,7 +94,14 @@ def mlp(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
 
 
 def fasttext(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
-    return build_fasttext(num_classes)
+    """The mean of the real tokens' embeddings, and two linear layers."""
+    # Sparse gradients let a step touch only the rows of its own words.
+    embedding = nn.EmbeddingBag(VOCABULARY, 32, mode="mean", padding_idx=0, sparse=True)
+    with torch.no_grad():
+        embedding.weight.mul_(0.3)  # At torch's own scale, it learns half as fast.
+    return nn.Sequential(
+        OrderedDict(embedding=embedding, fc1=nn.Linear(32, 32), fc=nn.Linear(32, num_classes))
+    )
 
 
 MODELS: dict[str, ModelFactory] = {

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import nn
 
 from task.augment import crop_and_flip
 from task.definition import Task, cross_entropy
-from task.fasttext import FastTextByHand, is_fasttext
 from task.gradients import Derivatives
 from task.models import Cnn
 
@@ -53,6 +52,20 @@ def cnn_by_hand(model: nn.Module, images: torch.Tensor) -> CnnByHand | None:
     return CnnByHand(model)
 
 
+def _is_fasttext(model: nn.Module, tokens: torch.Tensor) -> bool:
+    kinds, weights = [type(layer) for layer in model.children()], list(model.parameters())
+    if type(model) is not nn.Sequential or kinds != [nn.EmbeddingBag, nn.Linear, nn.Linear]:
+        return False
+    bag = cast(nn.EmbeddingBag, model[0])
+    return (
+        (bag.mode, bag.padding_idx, bag.max_norm, bag.scale_grad_by_freq)
+        == ("mean", 0, None, False)
+        and (len(model), len(weights), tokens.dim(), tokens.dtype) == (3, 5, 2, torch.int64)
+        and {weight.dtype for weight in weights} in ({torch.float32}, {torch.float64})
+        and (weights[1].shape[1], weights[3].shape[1]) == (bag.embedding_dim, len(weights[1]))
+    )
+
+
 def derivatives_by_hand(
     model: nn.Module, task: Task, inputs: torch.Tensor, targets: torch.Tensor
 ) -> Callable[..., Derivatives] | None:
@@ -62,7 +75,11 @@ def derivatives_by_hand(
     are_labels = targets.dtype == torch.int64 and targets.dim() == 1 and bool((targets >= 0).all())
     if not are_labels or not all(parameter.requires_grad for parameter in model.parameters()):
         return None
+    if task.augment is None and _is_fasttext(model, inputs):
+        from task.fasttext_by_hand import FastTextByHand
+
+        return FastTextByHand(model)
     if task.augment is None:
-        return FastTextByHand(model) if is_fasttext(model) else cnn_by_hand(model, inputs)
+        return cnn_by_hand(model, inputs)
     cnn = cnn_by_hand(model, inputs) if task.augment is crop_and_flip else None
     return (lambda labels, images: cnn(labels, crop_and_flip(images))) if cnn else None
