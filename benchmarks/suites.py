@@ -77,8 +77,8 @@ def peers(bench: Bench) -> None:
 
 
 def exchange(bench: Bench) -> None:
-    """The cost of FedNova's second exchange."""
-    job = bench.data("fashion-mnist", 20) | {"eval-every": 0}
+    """The cost of FedNova's second exchange. On equal shares it computes what FedAvg does."""
+    job = bench.data("fashion-mnist", 20) | {"partition": "iid", "eval-every": 0}
     ours, _ = (
         bench.run(f"novalayer {name}, whole rounds", novalayer(job | {"algorithm": name})).median
         for name in ("fedavg", "fednova")
