@@ -3,6 +3,7 @@
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -78,6 +79,7 @@ class Section(BaseModel):
     """Groups of settings of which at most one may be given."""
 
     @classmethod
+    @cache
     def declarations(cls) -> dict[str, Declaration]:
         declared = (Declaration.of(name, field) for name, field in cls.model_fields.items())
         return {declaration.name: declaration for declaration in declared}
