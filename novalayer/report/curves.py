@@ -52,7 +52,7 @@ def curves(series: Sequence[Series], quantity: str, across: Across = "round") ->
     if "ccuracy" in quantity:
         as_percent(axes)
     else:
-        axes.set_ylim(bottom=0)
+        axes.set_ylim(0, 1.05 * axes.get_ylim()[1] or None)
     if across == "round":
         label_rounds(axes)
     elif across == "bytes":
@@ -67,8 +67,8 @@ def curves(series: Sequence[Series], quantity: str, across: Across = "round") ->
 
 def as_percent(axes: Axes) -> None:
     low, high = axes.get_ylim()
-    axes.set_ylim(max(min(low, high - 0.05), -0.01), min(high, 1.01))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.set_ylim(max(min(low, high - 0.1), -0.01), min(max(high, 0.1), 1.01))
+    axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
     axes.locator_params(axis="y", steps=[1, 2, 5, 10])
 
 

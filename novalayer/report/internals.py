@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import LogLocator, PercentFormatter
 
 from novalayer.report.curves import legend_below
 from novalayer.report.panels import BLUE, COLOURS, ORANGE, Panel, canvas, gridded, label_rounds
@@ -52,7 +52,7 @@ def _spread(by_round: dict[int, list[float]], label: str, *, median: bool = True
     axes, rounds = gridded(canvas()), list(by_round)
     if sum(map(len, by_round.values())) <= _MOST_DOTS:
         dots = [(number, value) for number, values in by_round.items() for value in values]
-        axes.plot(*zip(*dots, strict=True), "o", color=BLUE, ms=3, mew=0, alpha=0.4, label=label)
+        axes.plot(*zip(*dots, strict=True), "o", color=BLUE, ms=3, mew=0, alpha=0.55, label=label)
     else:
         low, high = np.array([np.percentile(v, (10, 90)) for v in by_round.values()]).T
         axes.fill_between(rounds, low, high, color=BLUE, alpha=0.25, label=f"{label}, middle 80%")
@@ -81,6 +81,7 @@ def _block_rates(by_round: dict[int, list[list[float]]]) -> Axes:
         )
         axes.fill_between(rounds, low, high, color=colour, alpha=0.15, lw=0)
     axes.set_yscale("log")
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_formatter("")
     return axes
