@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 COMPOSE := docker compose -f docker/compose.yaml
 
-.PHONY: install demo test test-slow test-kills lint benchmark docker-demo
+.PHONY: install demo test test-slow test-long test-kills lint benchmark docker-demo
 
 install: $(VENV)/.installed
 
@@ -20,10 +20,13 @@ demo: install
 	$(BIN)/novalayer run
 
 test: install
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) -m 'not slow and not long'
 
 test-slow: install
-	$(PYTEST) -m slow
+	$(PYTEST) -m 'slow and not long'
+
+test-long: install
+	$(PYTEST) -m long
 
 test-kills: install
 	$(BIN)/python -m tests.support.kills

@@ -41,6 +41,7 @@ def data_dir(tmp_path_factory):
 
 
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda path: f"{path.parent.name}/{path.stem}")
+@pytest.mark.slow
 def test_it_loads_and_starts(config, data_dir, tmp_path):
     small = {
         "clients": 1,

@@ -42,6 +42,7 @@ def test_a_killed_comparison_goes_on_and_a_failed_run_costs_only_itself(tmp_path
     assert weights_files(out / "runs/ditto-seed0") == weights_files(unbroken.path)
 
 
+@pytest.mark.long
 def test_a_notebook_runs_a_job(tmp_path, capsys):
     run = api.run(out=tmp_path, clients=2, rounds=2, local_steps={0: 1, 1: 3}, device="cpu")
     assert run.finished

@@ -24,7 +24,7 @@ def federation(tmp_path_factory):
         {"algorithm": "flayer"},
         {"algorithm": "fednova", "server_momentum": 0.5},
         pytest.param(
-            {"algorithm": "fedper", "transfer_precision": "float16"}, marks=pytest.mark.slow
+            {"algorithm": "fedper", "transfer_precision": "float16"}, marks=pytest.mark.long
         ),
     ],
     ids=["flayer", "fednova", "fedper"],
@@ -84,7 +84,7 @@ def test_an_unregistered_key_and_a_revoked_one_are_refused(federation, tmp_path)
     assert "d:" not in novalayer("deploy", "status", federation.kit)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_plain_flwr_run_works_on_the_federation(federation, tmp_path):
     settings = f'expected-sites="a,b,c" rounds=1 out="{tmp_path}/run"'
     variables = environment(FLWR_HOME=str(federation.kit / "flwr"))
@@ -92,7 +92,7 @@ def test_plain_flwr_run_works_on_the_federation(federation, tmp_path):
     assert [row["aggregated"] for row in rows_of(tmp_path / "run")] == [["0", "1", "2"]], output
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_without_keys_a_missing_site_is_named_and_can_join_later(tmp_path):
     with Federation(tmp_path, "ab", insecure=True) as federation:
         federation.start_all("a")

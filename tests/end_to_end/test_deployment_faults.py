@@ -82,6 +82,7 @@ def test_a_site_killed_during_an_upload_holds_nobody_and_rejoins_with_its_head(t
     assert_weights_follow_from_the_rows(run, tmp_path)
 
 
+@pytest.mark.long
 def test_a_cut_link_heals_and_a_killed_superlink_is_resumed(tmp_path):
     run = tmp_path / "run"
     with Federation(tmp_path) as federation:

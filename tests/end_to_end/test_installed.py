@@ -109,10 +109,15 @@ def test_the_compose_services_reach_a_finished_run(venv, tmp_path):
 
     [folder] = (tmp_path / "volumes/out").iterdir()
     assert [row["aggregated"] for row in rows_of(folder)] == [["0", "1", "2"]] * 2, output
-    assert (folder / "report.html").read_text().count("<svg") == 3
+    assert (
+        (folder / "report.html").read_text().count("<svg")
+        == len(list(folder.glob("figures/*.svg")))
+        > 7
+    )
     assert "with TLS and keys" in (tmp_path / "superlink.log").read_text()
 
 
+@pytest.mark.long
 def test_an_install_from_git_runs_from_another_directory(source, venv, tmp_path):
     pip(venv, "uninstall", "--yes", "novalayer")
     pip(venv, "install", f"git+{source.as_uri()}")

@@ -8,7 +8,9 @@ from tests.support.jobs import run_job
 from tests.support.kills import JOBS, assert_same_run, killed_and_resumed
 
 
-@pytest.mark.parametrize(("job", "moments"), [("fednova", (1, 3)), ("flayer", (2,))])
+@pytest.mark.parametrize(
+    ("job", "moments"), [pytest.param("fednova", (1, 3), marks=pytest.mark.slow), ("flayer", (2,))]
+)
 def test_kill_9_and_resume_gives_the_unbroken_run(job, moments, tmp_path):
     rng = random.Random(0)
     moments = [moment + rng.random() for moment in moments]

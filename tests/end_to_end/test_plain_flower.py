@@ -46,6 +46,7 @@ def test_a_federation_config_sets_the_number_of_clients(tmp_path):
     assert [len(row["aggregated"]) for row in rows_of(tmp_path / "run")] == [5], output
 
 
+@pytest.mark.slow
 def test_both_strategies_start_inside_someone_elses_app(tmp_path):
     output = flwr_run(tmp_path, [REPOSITORY / "examples/own_flower_app"])
     reached = dict(re.findall(r"(\w+) reached ([\d.]+)", output))

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 JOB = {"clients": 6, "rounds": 4, "device": "cpu"}
 
 
+@pytest.mark.long
 def test_two_raylets_give_the_same_weights_and_a_blind_one_is_named(tmp_path):
     address, hidden = f"127.0.0.2:{free_port()}", tmp_path / "hidden"
     hidden.mkdir()

@@ -16,7 +16,7 @@ def launch(tmp_path, **settings):
     return Background(tmp_path / "log", "novalayer", "run", *options, cwd=tmp_path)
 
 
-@pytest.mark.parametrize("algorithm", ["flayer", "fednova"])
+@pytest.mark.parametrize("algorithm", ["flayer", pytest.param("fednova", marks=pytest.mark.long)])
 def test_workers_and_evaluation_do_not_change_the_weights(algorithm, tmp_path):
     one, two = tmp_path / "one", tmp_path / "two"
     output = novalayer("run", **JOB, algorithm=algorithm, workers=2, eval_every=1, out=two)
@@ -33,6 +33,7 @@ def test_workers_and_evaluation_do_not_change_the_weights(algorithm, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_failed_run_exits_with_its_cause(tmp_path):
     output = novalayer("run", **JOB, lr=1e9, out=tmp_path, expect=1)
     assert "Error: Training diverged in round" in output
@@ -65,6 +66,7 @@ def kill_a_worker(launcher, folder):
     launcher.find("ray::ClientAppActor")[0].kill()
 
 
+@pytest.mark.slow
 def test_a_dead_worker_restarts_the_run_and_changes_nothing(tmp_path):
     job = JOB | {"rounds": 20}
     with launch(tmp_path, **job, workers=2) as launcher:
@@ -76,7 +78,7 @@ def test_a_dead_worker_restarts_the_run_and_changes_nothing(tmp_path):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_workers_that_keep_dying_fail_the_run(tmp_path):
     with launch(tmp_path, **JOB | {"rounds": 9999}) as launcher:
         for restart in (1, 2):
@@ -86,7 +88,7 @@ def test_workers_that_keep_dying_fail_the_run(tmp_path):
         assert "2 restarts did not help" in launcher.wait(expect=1)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_default_job_learns(tmp_path):
     with launch(tmp_path) as launcher:
         launcher.wait()
@@ -96,7 +98,7 @@ def test_the_default_job_learns(tmp_path):
         assert rows_of(tmp_path / algorithm)[-1]["global_accuracy"] > 0.8
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_memory_levels_off_with_200_clients(tmp_path):
     def memory_after(rounds):
         launcher.wait_until(lambda: len(rows_of(tmp_path / "run")) >= rounds)

@@ -61,6 +61,7 @@ def test_the_skipped_rounds_that_end_a_run_are_all_recorded(tmp_path):
         ({"algorithm": "flayer", "rounds": 15}, "personal_accuracy", 0.9),
     ],
 )
+@pytest.mark.slow
 def test_learns_with_30_percent_of_each_message_lost(settings, measure, target, tmp_path):
     run_job(tmp_path, 10, drop_broadcast=0.3, drop_upload=0.3, eval_every=0, **settings)
     rows = rows_of(tmp_path)
