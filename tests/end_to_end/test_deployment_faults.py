@@ -57,6 +57,7 @@ def test_a_site_killed_between_fednovas_uploads_is_left_out(tmp_path):
     assert_weights_follow_from_the_rows(tmp_path / "run", tmp_path, algorithm="fednova")
 
 
+@pytest.mark.long
 def test_a_site_killed_during_an_upload_holds_nobody_and_rejoins_with_its_head(tmp_path):
     run = tmp_path / "run"
     with Federation(tmp_path) as federation:

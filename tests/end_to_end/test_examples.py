@@ -21,6 +21,7 @@ def test_own_model_and_own_algorithm(tmp_path):
     assert 'model = "code/model.py:make_model"' in (tmp_path / "config.toml").read_text()
 
 
+@pytest.mark.long
 def test_a_table_across_three_sites(tmp_path):
     variables = environment(PORT=str(free_port()), CONTROL_PORT=str(free_port()))
     # The algorithm's file reaches the sites in the app bundle.
