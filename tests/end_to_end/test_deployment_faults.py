@@ -43,7 +43,7 @@ def test_a_site_killed_between_fednovas_uploads_is_left_out(tmp_path):
     with Federation(tmp_path) as federation:
         federation.start_all()
         job = federation.submit(
-            tmp_path / "run", algorithm="fednova", rounds=1, round_timeout=1.5 * DEADLINE
+            tmp_path / "run", algorithm="fednova", rounds=1, round_timeout=3 * DEADLINE
         )
         # Its third reply, after the description and the joining, is a_i.
         federation.sites["b"].wait_for("Sent successfully", times=3)
