@@ -39,12 +39,13 @@ class _Simulation:
     def __init__(
         self, given: Mapping[str, object], ray_address: str | None, model: Tensors | None = None
     ) -> None:
-        machine = RunSettings.resolve(given).machine
+        provisional = RunSettings.resolve(given)
+        machine = provisional.machine
         if machine is None:
             raise SettingsError(
                 "expected-sites is for `novalayer deploy submit`; `run` is a simulation."
             )
-        check_installed(RunSettings.resolve(given).job.tracker)
+        check_installed(provisional.job.tracker)
         if ray_address:
             check_reachable(ray_address)
         self._ray_address, self._device = ray_address, machine.device

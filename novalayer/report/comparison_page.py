@@ -8,7 +8,7 @@ import matplotlib
 from novalayer.comparison.summary import Line, Summary
 from novalayer.comparison.tables import grid_of
 from novalayer.report.clients import accuracy_spread, label_distribution
-from novalayer.report.curves import Series, curves
+from novalayer.report.curves import Series, accuracy_by_cost, curves
 from novalayer.report.panels import STYLE, Panel, drawn, save
 from novalayer.report.template import write_page
 from novalayer.results import Run
@@ -66,18 +66,7 @@ def _panels(summary: Summary) -> Iterator[Panel]:
             "After the last round. The left end is the clients that do worst.",
             accuracy_spread(runs),
         ),
-        (
-            "accuracy-by-bytes",
-            "Accuracy against bytes",
-            "Training traffic only.",
-            curves(own, "Accuracy", "bytes"),
-        ),
-        (
-            "accuracy-by-time",
-            "Accuracy against time",
-            "Wall time, with scoring and without start-up.",
-            curves(own, "Accuracy", "time"),
-        ),
+        *accuracy_by_cost(own),
         (
             "global-accuracy",
             "The global model",

@@ -65,6 +65,18 @@ def curves(series: Sequence[Series], quantity: str, across: Across = "round") ->
     return figure
 
 
+def accuracy_by_cost(series: Sequence[Series]) -> list[tuple[str, str, str, Figure | None]]:
+    """Return the candidates for the panels of accuracy against bytes and against time."""
+    captions: dict[Across, str] = {
+        "bytes": "Training traffic only.",
+        "time": "Wall time, with scoring and without start-up.",
+    }
+    return [
+        (f"accuracy-by-{cost}", f"Accuracy against {cost}", text, curves(series, "Accuracy", cost))
+        for cost, text in captions.items()
+    ]
+
+
 def as_percent(axes: Axes) -> None:
     low, high = axes.get_ylim()
     axes.set_ylim(max(min(low, high - 0.1), -0.01), min(max(high, 0.1), 1.01))

@@ -7,7 +7,7 @@ from datetime import timedelta
 import matplotlib
 
 from novalayer.report.clients import accuracy_by_client, label_distribution, participation
-from novalayer.report.curves import Series, curves
+from novalayer.report.curves import Series, accuracy_by_cost, curves
 from novalayer.report.internals import algorithm_panels
 from novalayer.report.panels import STYLE, Panel, drawn, save
 from novalayer.report.template import write_page
@@ -45,18 +45,7 @@ def _panels(run: Run, samples_moved: int) -> Iterator[Panel]:
     yield from drawn(
         ("accuracy", "Accuracy", f"Over all the clients' {samples}.", curves(accuracy, "Accuracy")),
         ("loss", "Loss", f"On the {samples}, and during training.", curves(loss, "Loss")),
-        (
-            "accuracy-by-bytes",
-            "Accuracy against bytes",
-            "Training traffic only.",
-            curves(accuracy, "Accuracy", "bytes"),
-        ),
-        (
-            "accuracy-by-time",
-            "Accuracy against time",
-            "Wall time, with scoring and without start-up.",
-            curves(accuracy, "Accuracy", "time"),
-        ),
+        *accuracy_by_cost(accuracy),
         (
             "clients",
             "Each client's accuracy",
