@@ -1,5 +1,7 @@
 """The `novalayer` command."""
 
+import atexit
+import gc
 import sys
 
 from novalayer.clashes import PACKAGES, check_no_clash
@@ -12,6 +14,8 @@ def main() -> None:
         sys.exit(f"Error: {error}")
     from novalayer.cli.app import run_cli
 
+    # Python's last collection would spend seconds on torch's objects.
+    atexit.register(gc.freeze)
     run_cli()
 
 

@@ -4,6 +4,7 @@ import hashlib
 import io
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import TypeVar
 
 import numpy as np
@@ -21,6 +22,7 @@ HeaderT = TypeVar("HeaderT", bound=Header)
 
 _MAX_HEADER_CHARACTERS = 1 << 23
 _MAX_NPY_HEADER_BYTES = 1024
+_NPY_PREFIX_BYTES = 10  # The last two give the length of the rest of the header.
 
 
 class BadMessageError(ValueError):
@@ -91,14 +93,21 @@ def expect_array(name: str, array: Array, dtype: np.dtype, shape: tuple[int, ...
 
 def _view(name: str, array: Array) -> Tensor:
     """Read the bytes themselves: Flower does not hold them to the declared shape and dtype."""
-    stream = io.BytesIO(array.data)
+    start = _NPY_PREFIX_BYTES + int.from_bytes(array.data[8:_NPY_PREFIX_BYTES], "little")
     try:
-        npy.read_magic(stream)
-        shape, fortran_order, dtype = npy.read_array_header_1_0(stream)
-        flat = np.frombuffer(array.data, dtype, offset=stream.tell())
+        shape, fortran_order, dtype = _npy_header(bytes(array.data[:start]))
+        flat = np.frombuffer(array.data, dtype, offset=start)
         tensor = flat.reshape(shape, order="F" if fortran_order else "C")
     except Exception:  # NumPy's header parser raises many kinds of error on damaged text.
         raise BadMessageError(f"the bytes of {name} are not an array") from None
     if tensor.shape != tuple(array.shape) or str(tensor.dtype) != array.dtype:
         raise BadMessageError(f"{name} is not what it declares")
     return tensor
+
+
+@lru_cache(maxsize=256)
+def _npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """NumPy compiles a header to read it, and every message repeats the same few."""
+    stream = io.BytesIO(header)
+    npy.read_magic(stream)
+    return npy.read_array_header_1_0(stream)

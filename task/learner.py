@@ -226,13 +226,15 @@ class Learner:
         model, task, augment = self.model, self.task, self.task.augment
         forward = self._mixed((lambda batch: model(augment(batch))) if augment else model)
         autograd = Autograd(forward, task.loss, trained)
-        if self._is_mixed or task.loss is not cross_entropy or not is_transparent(model):
+        if self._is_mixed:
             yield autograd
         elif by_hand := derivatives_by_hand(model, task, *self._train):
             yield by_hand
-        else:
+        elif task.loss is cross_entropy and is_transparent(model):
             with autograd.factoring(model):
                 yield autograd
+        else:
+            yield autograd
 
     def _cut_before(self, names: Collection[str], inputs: torch.Tensor) -> Cut | None:
         if all(name.startswith("fc.") for name in names) and (cut := self._cnn_cut(inputs)):

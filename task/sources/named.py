@@ -1,12 +1,13 @@
 """The data sets that have a name. Their readers are imported only when they are used."""
 
-from importlib import import_module
+from importlib import import_module, metadata
 from pathlib import Path
 
 import numpy as np
 
 from task.samples import DataSpec
 from task.sources.base import Prepared
+from task.storage import Tensor
 
 _READERS = {
     "mnist": "idx:MNIST",
@@ -29,8 +30,17 @@ def load_named(name: str, data_dir: Path) -> Prepared:
 
 
 def _digits() -> Prepared:
+    table = _digits_table()
+    spec = DataSpec(name="digits", input_shape=(1, 8, 8), classes=tuple("0123456789"), pixel_max=16)
+    return Prepared(spec, table[:, :-1].reshape(-1, 1, 8, 8).astype(np.uint8), table[:, -1], None)
+
+
+def _digits_table() -> Tensor:
+    """Each row is 64 pixels and a label. Importing scikit-learn takes seconds, so try its file."""
+    package = metadata.distribution("scikit-learn")
+    path = Path(str(package.locate_file("sklearn/datasets/data/digits.csv.gz")))
+    if path.exists():
+        return np.loadtxt(path, np.int64, delimiter=",")
     from sklearn.datasets import load_digits
 
-    digits = load_digits()
-    spec = DataSpec(name="digits", input_shape=(1, 8, 8), classes=tuple("0123456789"), pixel_max=16)
-    return Prepared(spec, digits.images[:, np.newaxis].astype(np.uint8), digits.target, None)
+    return np.column_stack(load_digits(return_X_y=True)).astype(np.int64)

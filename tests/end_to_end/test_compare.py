@@ -26,6 +26,8 @@ def test_a_killed_comparison_goes_on_and_a_failed_run_costs_only_itself(tmp_path
     (tmp_path / "design.toml").write_text(DESIGN)
     out, command = tmp_path / "out", ["novalayer", "compare", tmp_path / "design.toml"]
     with Background(tmp_path / "log", *command, "--algorithms", "local", "--out", out) as first:
+        first.wait_for("Run 2 of 3")
+        first.wait_for("Run 3 of 3")
         first.wait_until((out / "runs/ditto-seed0/checkpoints/round-000002.safetensors").exists)
     assert "reckless-seed0 does not count: Training diverged" in novalayer("report", out)
 

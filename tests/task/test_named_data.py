@@ -5,14 +5,17 @@ import io
 import pickle
 import shutil
 from dataclasses import replace
+from importlib.metadata import PathDistribution
 
 import numpy as np
 import pytest
 from PIL import Image
+from sklearn.datasets import load_digits
 
 from task.errors import DataError
 from task.sources.ag_news import AG_NEWS
 from task.sources.cifar import CIFAR10, CIFAR100
+from task.sources.named import load_named
 from task.sources.tiny_imagenet import TINY_IMAGENET
 from tests.support.web import serving
 
@@ -144,3 +147,13 @@ def test_ag_news(tmp_path):
     assert samples.labels.codes.tolist() == [2, 0, 3]
     assert np.count_nonzero(samples.inputs, axis=1).tolist() == [4, 1, 2]
     assert samples.inputs[0, 0] == samples.inputs[0, 2] == samples.inputs[2, 0]
+
+
+@pytest.mark.parametrize("has_file", [True, False])
+def test_the_digits_are_scikit_learns(has_file, tmp_path, monkeypatch):
+
+    if not has_file:
+        monkeypatch.setattr(PathDistribution, "locate_file", lambda _, name: tmp_path / name)
+    ours, theirs = load_named("digits", tmp_path), load_digits()
+    assert np.array_equal(ours.inputs[:, 0], theirs.images)
+    assert np.array_equal(ours.labels.codes, theirs.target)
