@@ -55,5 +55,15 @@ def test_links_and_named_tests_exist(page):
     ] == []
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_to_sections_find_their_heading(page):
+    def anchors(target):
+        headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)\)", page.read_text())
+    assert [(p, a) for p, a in links if a not in anchors(page.parent / (p or page.name))] == []
+
+
 if __name__ == "__main__":
     SETTINGS.write_text(SETTINGS.read_text().partition(MARKER)[0] + MARKER + settings_reference())
