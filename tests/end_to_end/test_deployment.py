@@ -22,7 +22,7 @@ def federation(tmp_path_factory):
     "settings",
     [
         {"algorithm": "flayer"},
-        pytest.param({"algorithm": "fednova", "server_momentum": 0.5}, marks=pytest.mark.slow),
+        pytest.param({"algorithm": "fednova", "server_momentum": 0.5}, marks=pytest.mark.long),
         pytest.param(
             {"algorithm": "fedper", "transfer_precision": "float16"}, marks=pytest.mark.long
         ),

@@ -38,7 +38,7 @@ def test_the_repository_is_a_flower_app(tmp_path):
     assert (folder / "report.html").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_federation_config_sets_the_number_of_clients(tmp_path):
     settings = f'rounds=1 algorithm="fednova" momentum=0.5 out="{tmp_path}/run"'
     federation = "num-supernodes=5 client-resources-num-cpus=1"

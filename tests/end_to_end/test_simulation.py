@@ -40,6 +40,7 @@ def test_a_failed_run_exits_with_its_cause(tmp_path):
     assert "learning rate is 1e+09" in output
 
 
+@pytest.mark.slow
 def test_ctrl_c_and_kill_9_of_the_launcher_leave_nothing_running(tmp_path):
     # The folder's own task.py must not reach the workers.
     (tmp_path / "task.py").write_text("raise SystemExit('the wrong task.py')")
