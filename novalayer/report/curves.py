@@ -49,7 +49,7 @@ def curves(series: Sequence[Series], quantity: str, across: Across = "round") ->
     if not any(np.any(line.get_xdata()) for line in axes.lines):
         return None
     axes.set_ylabel(quantity)
-    if "ccuracy" in quantity:
+    if all(each.field.endswith("accuracy") for each in series):
         as_percent(axes)
     else:
         axes.set_ylim(0, 1.05 * axes.get_ylim()[1] or None)

@@ -30,7 +30,10 @@ def algorithm_panels(run: Run) -> Iterator[Panel]:
         caption = "How much of its own head a client keeps at the start of a round."
         yield _panel(axes, "flayer-mixing", "FLAYER's mixing weights", caption, "Own head's weight")
     if rates := _reported(run, "block_rates"):
-        caption = "The median over clients, in a band from the 10th to the 90th percentile."
+        caption = (
+            "The median over clients, in a band from the 10th to the 90th percentile. "
+            "Blocks are numbered in the model's order."
+        )
         yield _panel(_block_rates(rates), "flayer-rates", "FLAYER's block rates", caption, "Rate")
     if shares := _reported(run, "upload_share"):
         axes = _as_share(_spread(shares, "Clients"))
