@@ -23,8 +23,7 @@ class PartlyPrivateRule(ClientRule[SettingsT]):
     def train(self) -> Update:
         update = train_from(self, self.personal_model())
         shared = {name: t for name, t in update.tensors.items() if name not in self.private}
-        kept = {name: update.tensors[name] for name in self.private}
-        return Update(update.fit, shared, state=kept)
+        return Update(update.fit, shared, state=self.learner.weights(self.private))
 
 
 class FedPerRule(PartlyPrivateRule[FedPerSettings]):
