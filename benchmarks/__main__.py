@@ -13,7 +13,7 @@ import typer
 
 from benchmarks.suites import SUITES, Bench
 from novalayer.launch.environment import QUIET
-from task.errors import NovalayerError
+from task.common.errors import NovalayerError
 
 
 def main(

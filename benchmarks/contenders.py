@@ -17,7 +17,7 @@ from novalayer.launch.control import Control
 from novalayer.launch.environment import QUIET, TUNING, new_workspace, ray_environment
 from novalayer.launch.processes import free_port, guarded
 from novalayer.launch.simulation import simulation_command
-from server_app.run_directory import RunDirectory
+from server_app.run.directory import RunDirectory
 from server_app.split_data import SplitData
 
 _ROOT = Path(__file__).resolve().parents[1]

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 
 from novalayer.launch.environment import TUNING
-from task.definition import Task
-from task.learner import CPU, Learner
 from task.models import cnn
-from task.plan import Plan
+from task.task import Task
+from task.training.learner import CPU, Learner
+from task.training.plan import Plan
 
 STEPS, REPEATS = 50, 9
 PLAN = Plan(lr=0.005, batch_size=10, epochs=1)

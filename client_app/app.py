@@ -14,24 +14,24 @@ from client_app.guard import answer
 from client_app.handlers import add_handlers
 from client_app.node import Node, federation_size, in_ray_worker, node_name, state_root
 from client_app.site_data import SiteData
-from strategies.protocol import (
+from strategies.protocol.messages import (
     CLIENTS_FOLDER,
     JOIN,
     SAMPLES_FOLDER,
-    Brief,
-    Description,
     Instruction,
+    NodeInfo,
+    TaskConfig,
 )
-from strategies.wire import CONFIG, HEADER, pack_header, unpack_header
-from task.client_data import ClientData, read_manifest
-from task.definition import Task
-from task.errors import RefusalError
+from strategies.protocol.wire import CONFIG, HEADER, pack_header, unpack_header
+from task.common.errors import RefusalError
+from task.data.client_data import ClientData, read_manifest
+from task.task import Task
 
 
-def _simulated_node(brief: Brief, context: Context) -> Node:
-    if brief.run_directory is None:
+def _simulated_node(task_config: TaskConfig, context: Context) -> Node:
+    if task_config.run_directory is None:
         raise RefusalError("the run lists sites, but this federation is a simulation")
-    root = Path(brief.run_directory)
+    root = Path(task_config.run_directory)
     folder = root / SAMPLES_FOLDER / node_name(context)
     if not folder.is_dir():
         raise RefusalError(
@@ -48,15 +48,18 @@ def _simulated_node(brief: Brief, context: Context) -> Node:
         simulated=True,
         federation_size=federation_size(context),
         folder=lambda _run: root / CLIENTS_FOLDER / client,
-        load_task=lambda: _task(data(), brief),
-        device="cuda" if one_gpu and brief.device.startswith("cuda") else brief.device,
-        threads=brief.threads,
+        load_task=lambda: _task(data(), task_config),
+        device="cuda" if one_gpu and task_config.device.startswith("cuda") else task_config.device,
+        threads=task_config.threads,
         count_labels=lambda task: _count_labels(task, data()),
     )
 
 
-def _site_node(brief: Brief, message: Message, context: Context) -> Node:
-    site, run = SiteData.of(context, brief), unpack_header(message.content, Instruction).stamp.run
+def _site_node(task_config: TaskConfig, message: Message, context: Context) -> Node:
+    site, run = (
+        SiteData.of(context, task_config),
+        unpack_header(message.content, Instruction).stamp.run,
+    )
     folder = state_root(context) / run / site.client
     encoded = folder / SAMPLES_FOLDER
     data = cache(partial(site.load, encoded, afresh=message.metadata.message_type == JOIN))
@@ -67,14 +70,14 @@ def _site_node(brief: Brief, message: Message, context: Context) -> Node:
         simulated=False,
         federation_size=None,
         folder=lambda _run: folder,
-        load_task=lambda: _task(data(), brief),
+        load_task=lambda: _task(data(), task_config),
         device=str(context.node_config.get("device", "auto")),
-        threads=brief.threads,
+        threads=task_config.threads,
         count_labels=(lambda task: _count_labels(task, data())) if shares_counts else None,
         model_info={
-            **brief.export_facts,
+            **task_config.export_facts,
             "label_column": site.options.label_column,
-            "spec": brief.spec and brief.spec.model_dump(mode="json"),
+            "spec": task_config.spec and task_config.spec.model_dump(mode="json"),
         },
         tidy_up=partial(shutil.rmtree, encoded, ignore_errors=True),
     )
@@ -85,22 +88,26 @@ def _count_labels(task: Task, data: ClientData) -> tuple[int, ...]:
     return tuple(np.bincount(task.train[1], minlength=len(data.manifest.spec.classes)).tolist())
 
 
-def _task(data: ClientData, brief: Brief) -> Task:
-    from task.augment import crop_and_flip
+def _task(data: ClientData, task_config: TaskConfig) -> Task:
     from task.models import copying_model_for
+    from task.training.augment import crop_and_flip
 
     spec = data.manifest.spec
-    if brief.spec and (difference := brief.spec.difference(spec)):
+    if task_config.spec and (difference := task_config.spec.difference(spec)):
         raise RefusalError(f"its data does not fit: {difference}")
     train, test = ((spec.model_inputs(x), y) for x, y in (data.train, data.test))
-    augment = crop_and_flip if brief.augment else None
-    return Task(copying_model_for(brief.model, spec, brief.seed), train, test, augment=augment)
+    augment = crop_and_flip if task_config.augment else None
+    return Task(
+        copying_model_for(task_config.model, spec, task_config.seed), train, test, augment=augment
+    )
 
 
 def _find_node(is_simulated: Callable[[], bool], message: Message, context: Context) -> Node:
-    brief = unpack_header(message.content, Brief, CONFIG)
+    task_config = unpack_header(message.content, TaskConfig, CONFIG)
     return (
-        _simulated_node(brief, context) if is_simulated() else _site_node(brief, message, context)
+        _simulated_node(task_config, context)
+        if is_simulated()
+        else _site_node(task_config, message, context)
     )
 
 
@@ -108,18 +115,18 @@ def _describe(is_simulated: Callable[[], bool], message: Message, context: Conte
     simulated = is_simulated()
 
     def work() -> RecordDict:
-        brief = unpack_header(message.content, Brief, CONFIG)
-        device = brief.device
+        task_config = unpack_header(message.content, TaskConfig, CONFIG)
+        device = task_config.device
         if simulated and device == "auto":
-            from task.devices import choose_device
+            from task.training.devices import choose_device
 
             device = str(choose_device(device))
-        description = Description(
+        description = NodeInfo(
             name=node_name(context),
             simulated=simulated,
             federation_size=federation_size(context),
-            summary=SiteData.of(context, brief).summarise()
-            if brief.model and not simulated
+            summary=SiteData.of(context, task_config).summarise()
+            if task_config.model and not simulated
             else None,
             device=device if simulated else None,
         )

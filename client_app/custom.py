@@ -9,7 +9,7 @@ from flwr.clientapp import ClientApp
 
 from client_app.handlers import add_handlers
 from client_app.node import Node, federation_size, in_ray_worker, node_name, state_root
-from task.definition import Task
+from task.task import Task
 
 
 def build_client_app(

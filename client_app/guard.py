@@ -8,11 +8,11 @@ from contextlib import contextmanager
 
 from flwr.app import Error, Message, RecordDict
 
-from strategies.protocol import Failure
-from strategies.wire import BadMessageError
-from task.errors import DataError, RefusalError, SettingsError, StorageError
-from task.log import log
-from task.plugins import described
+from strategies.protocol.messages import Failure
+from strategies.protocol.wire import BadMessageError
+from task.common.errors import DataError, RefusalError, SettingsError, StorageError
+from task.common.log import log
+from task.common.plugins import describe_error
 
 
 class _OutOfTime(BaseException):
@@ -76,7 +76,7 @@ def _kind(error: Exception) -> str:
 def _in_full(error: Exception) -> str:
     if isinstance(error, StorageError | DataError):
         return str(error)
-    return described(error)
+    return describe_error(error)
 
 
 def _without_details(error: Exception) -> str:

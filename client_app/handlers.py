@@ -14,22 +14,20 @@ from client_app.guard import answer, time_limit
 from client_app.node import Node, in_ray_worker
 from client_app.store import ClientStore
 from strategies.algorithm import ClientRule
-from strategies.base import FederatedStrategy
-from strategies.protocol import (
+from strategies.protocol.messages import (
     EVALUATE,
     JOIN,
     TRAIN,
     UPLOAD,
+    ClientInfo,
     Instruction,
-    Profile,
     Report,
     Result,
     Scores,
     Training,
 )
-from strategies.registry import find_algorithm
-from strategies.uploads import UploadCodec
-from strategies.wire import (
+from strategies.protocol.uploads import UploadCodec
+from strategies.protocol.wire import (
     HEADER,
     MODEL,
     pack_header,
@@ -38,9 +36,11 @@ from strategies.wire import (
     unpack_header,
     unpack_model,
 )
-from task.definition import for_validation
-from task.seeds import derive_rng
-from task.storage import Tensor, Tensors
+from strategies.registry import find_algorithm
+from strategies.strategy import FederatedStrategy
+from task.common.seeds import derive_rng
+from task.common.storage import Tensor, Tensors
+from task.task import for_validation
 
 FindNode = Callable[[Message, Context], Node]
 
@@ -55,7 +55,7 @@ class Visit:
 
     def join(self) -> RecordDict:
         node, learner = self._node, self._rule.learner
-        profile = Profile(
+        profile = ClientInfo(
             name=node.name,
             client=node.client,
             simulated=node.simulated,
@@ -167,8 +167,8 @@ class Visit:
     def _rule(self) -> ClientRule[Any]:
         import torch
 
-        from task.devices import choose_device
-        from task.learner import Learner
+        from task.training.devices import choose_device
+        from task.training.learner import Learner
 
         node = self._node
         settings = self._algorithm.settings_type.parse(self._instruction.settings)

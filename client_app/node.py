@@ -10,9 +10,9 @@ from typing import Any
 
 from flwr.app import Context
 
-from task.definition import Task
-from task.errors import RefusalError
-from task.names import NAME_PATTERN
+from task.common.errors import RefusalError
+from task.common.names import NAME_PATTERN
+from task.task import Task
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,14 +7,14 @@ import numpy as np
 from flwr.app import Context
 
 from client_app.node import node_name
-from strategies.protocol import Brief
-from task.agreement import Summary
-from task.client_data import MANIFEST, ClientData, Manifest, read_manifest
-from task.errors import RefusalError
-from task.names import column_key
-from task.partition import own_split
-from task.sources.base import ReadOptions, Samples
-from task.storage import Tensor
+from strategies.protocol.messages import TaskConfig
+from task.common.errors import RefusalError
+from task.common.names import column_key
+from task.common.storage import Tensor
+from task.data.agreement import Summary
+from task.data.client_data import MANIFEST, ClientData, Manifest, read_manifest
+from task.data.samples import ReadOptions, Samples
+from task.data.splits import own_split
 
 
 @dataclass(frozen=True)
@@ -22,13 +22,13 @@ class SiteData:
     path: Path
     client: str
     options: ReadOptions
-    brief: Brief
+    task_config: TaskConfig
     prepared: Manifest | None
     """Given for a folder from `novalayer partition`, which needs no encoding."""
 
     @classmethod
-    def of(cls, context: Context, brief: Brief) -> "SiteData":
-        config, options = context.node_config, brief.reading
+    def of(cls, context: Context, task_config: TaskConfig) -> "SiteData":
+        config, options = context.node_config, task_config.reading
         if "data" not in config:
             raise RefusalError("its --node-config names no data")
         if column := column_key(str(config.get("label-column", ""))):
@@ -36,7 +36,7 @@ class SiteData:
         path = Path(str(config["data"])).expanduser()
         prepared = read_manifest(path) if (path / MANIFEST).exists() else None
         client = (prepared and prepared.client) or node_name(context)
-        return cls(path, client, options, brief, prepared)
+        return cls(path, client, options, task_config, prepared)
 
     def summarise(self) -> Summary:
         if self.prepared:
@@ -51,7 +51,7 @@ class SiteData:
         if not afresh and (encoded / MANIFEST).exists():
             return ClientData.load(encoded)
         samples, train, test = self._read()
-        spec = self.brief.spec
+        spec = self.task_config.spec
         assert spec is not None  # The server has it before anyone joins.
         labels, inputs = samples.labels.among(spec.classes), samples.encode(spec)
         data = ClientData.of_rows(
@@ -61,10 +61,10 @@ class SiteData:
         return data
 
     def _read(self) -> tuple[Samples, Tensor, Tensor]:
-        from task.sources.own import read_one  # Its libraries are too slow for every message.
+        from task.data.readers.own import read_one  # Its libraries are too slow for every message.
 
-        samples, brief = read_one(str(self.path), self.options), self.brief
+        samples, task_config = read_one(str(self.path), self.options), self.task_config
         rows = np.arange(len(samples.labels.codes))
         return samples, *own_split(
-            samples.is_test, rows, self.client, brief.seed, brief.test_fraction
+            samples.is_test, rows, self.client, task_config.seed, task_config.test_fraction
         )

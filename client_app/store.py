@@ -11,9 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from strategies.protocol import CLIENTS_FOLDER
-from task.errors import DamagedFileError, RefusalError
-from task.storage import PARTIAL_SUFFIX, Tensors, load_tensors, save_tensors, write_atomically
+from strategies.protocol.messages import CLIENTS_FOLDER
+from task.common.errors import DamagedFileError, RefusalError
+from task.common.storage import (
+    PARTIAL_SUFFIX,
+    Tensors,
+    load_tensors,
+    save_tensors,
+    write_atomically,
+)
 
 PERSONAL, GLOBAL = "personal.safetensors", "global.safetensors"
 

@@ -7,17 +7,17 @@ if TYPE_CHECKING:
     from client_app.custom import build_client_app
     from novalayer.notebook import run
     from novalayer.results import Run, load_run
-    from strategies.ditto import Ditto
-    from strategies.fedavg import FedAvg
-    from strategies.fedavg_ft import FedAvgFT
-    from strategies.fednova import FedNova
-    from strategies.fedper import FedPer
-    from strategies.fedprox import FedProx
-    from strategies.flayer import FLAYER
-    from strategies.local import Local
-    from strategies.selection import Candidate
-    from task.definition import Task
-    from task.errors import NovalayerError, SettingsError
+    from strategies.algorithms.ditto import Ditto
+    from strategies.algorithms.fedavg import FedAvg
+    from strategies.algorithms.fedavg_ft import FedAvgFT
+    from strategies.algorithms.fednova import FedNova
+    from strategies.algorithms.fedper import FedPer
+    from strategies.algorithms.fedprox import FedProx
+    from strategies.algorithms.flayer import FLAYER
+    from strategies.algorithms.local import Local
+    from strategies.engine.selection import Candidate
+    from task.common.errors import NovalayerError, SettingsError
+    from task.task import Task
 
 __version__ = "0.1.0"
 
@@ -42,19 +42,19 @@ __all__ = [
 
 # Imported on first use: in a deployment, every message starts a new process.
 _HOMES = {
-    "FLAYER": "strategies.flayer",
-    "Candidate": "strategies.selection",
-    "Ditto": "strategies.ditto",
-    "FedAvg": "strategies.fedavg",
-    "FedAvgFT": "strategies.fedavg_ft",
-    "FedNova": "strategies.fednova",
-    "FedPer": "strategies.fedper",
-    "FedProx": "strategies.fedprox",
-    "Local": "strategies.local",
-    "NovalayerError": "task.errors",
+    "FLAYER": "strategies.algorithms.flayer",
+    "Candidate": "strategies.engine.selection",
+    "Ditto": "strategies.algorithms.ditto",
+    "FedAvg": "strategies.algorithms.fedavg",
+    "FedAvgFT": "strategies.algorithms.fedavg_ft",
+    "FedNova": "strategies.algorithms.fednova",
+    "FedPer": "strategies.algorithms.fedper",
+    "FedProx": "strategies.algorithms.fedprox",
+    "Local": "strategies.algorithms.local",
+    "NovalayerError": "task.common.errors",
     "Run": "novalayer.results",
-    "SettingsError": "task.errors",
-    "Task": "task.definition",
+    "SettingsError": "task.common.errors",
+    "Task": "task.task",
     "build_client_app": "client_app.custom",
     "load_run": "novalayer.results",
     "run": "novalayer.notebook",
@@ -64,7 +64,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'novalayer' has no attribute {name!r}")
-    from novalayer.clashes import PACKAGES, check_no_clash
+    from novalayer.installation import PACKAGES, check_no_clash
 
     home = _HOMES[name].partition(".")[0]
     check_no_clash(*(PACKAGES if home == __name__ else ("task", "strategies", home)))

@@ -4,7 +4,7 @@ import atexit
 import gc
 import sys
 
-from novalayer.clashes import PACKAGES, check_no_clash
+from novalayer.installation import PACKAGES, check_no_clash
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """The ServerApp that `flwr run` starts: the built-in one, with a report at the end."""
 
 from server_app.app import build_app
-from server_app.run_directory import RunDirectory
+from server_app.run.directory import RunDirectory
 
 
 def _write_report(directory: RunDirectory) -> None:

@@ -7,7 +7,7 @@ from novalayer.launch.display import showing_log
 from novalayer.launch.runs import start_simulation
 from novalayer.results import Run, load_run
 from novalayer.settings_file import hyphenated, take_out, with_file
-from task.errors import SettingsError
+from task.common.errors import SettingsError
 
 
 def run(

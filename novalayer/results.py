@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from server_app.run_directory import RunDirectory
+from server_app.run.directory import RunDirectory
 
 if TYPE_CHECKING:
     import torch

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from novalayer.launch.display import say
-from server_app.run_directory import read_settings_file
+from server_app.run.directory import read_settings_file
 from strategies.registry import ALGORITHMS
+from strategies.run_settings import algorithms_using
 from strategies.settings.job import SplitSettings
-from strategies.settings.paths import anchored
-from strategies.settings.run import algorithms_using
+from strategies.settings.paths import resolve_paths
 from strategies.settings.schema import AUTO, flat_name
 from strategies.settings.training import TrainingSettings
-from task.errors import SettingsError
+from task.common.errors import SettingsError
 
 
 def hyphenated(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -29,7 +29,7 @@ def overlaid(under: Mapping[str, object], over: Mapping[str, object]) -> dict[st
 def with_file(config: Path | None, flags: Mapping[str, object]) -> dict[str, object]:
     if config is None:
         return dict(flags)
-    from_file = anchored(hyphenated(read_settings_file(config)), config.parent)
+    from_file = resolve_paths(hyphenated(read_settings_file(config)), config.parent)
     if from_file.keys() & {"algorithms", "variants", "sweep", "seeds"}:
         raise SettingsError(f"{config} describes a comparison. Run it with `novalayer compare`.")
     return overlaid(_without_displaced(from_file, flags), flags)

@@ -9,15 +9,15 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from server_app.events import Ending, Event, emit, recording
 from server_app.job import run_job
-from server_app.preparation import with_changes
-from server_app.run_directory import RunDirectory, default_path
+from server_app.resuming import with_changes
+from server_app.run.directory import RunDirectory, default_path
+from server_app.run.events import Ending, Event, emit, recording
 from strategies.engine.failures import DivergedError, WorkerLostError
-from strategies.settings.run import RunSettings, without_defaults
+from strategies.run_settings import RunSettings, without_defaults
 from strategies.settings.schema import AUTO
-from task.errors import NovalayerError
-from task.log import log
+from task.common.errors import NovalayerError
+from task.common.log import log
 
 Finisher = Callable[[RunDirectory], None]
 

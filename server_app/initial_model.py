@@ -6,23 +6,23 @@ import numpy as np
 from safetensors import SafetensorError
 
 from strategies.registry import find_algorithm
-from strategies.settings.run import RunSettings
-from task.definition import Task
-from task.errors import NovalayerError, RefusalError, SettingsError
-from task.layout import Layout
-from task.log import log
-from task.names import some
-from task.plugins import described
-from task.samples import DataSpec
-from task.seeds import derive_rng
-from task.storage import Tensors
+from strategies.run_settings import RunSettings
+from task.common.errors import NovalayerError, RefusalError, SettingsError
+from task.common.log import log
+from task.common.names import list_few
+from task.common.plugins import describe_error
+from task.common.seeds import derive_rng
+from task.common.storage import Tensors
+from task.data.spec import DataSpec
+from task.task import Task
+from task.training.layout import Layout
 
 _TRIAL_ROWS = 3
 
 
 def initial_model(settings: RunSettings, spec: DataSpec) -> Tensors:
-    from task.learner import CPU, Learner
     from task.models import model_for
+    from task.training.learner import CPU, Learner
 
     job = settings.job
     if job.augment != "none" and spec.kind != "images":
@@ -52,7 +52,7 @@ def initial_model(settings: RunSettings, spec: DataSpec) -> Tensors:
     except Exception as error:  # The user's own code may fail in any way.
         raise SettingsError(
             f"{job.model} fails as factory({spec.input_shape}, {len(spec.classes)}) or on a batch "
-            f"of such samples: {described(error)}"
+            f"of such samples: {describe_error(error)}"
         ) from error
     return weights
 
@@ -71,9 +71,9 @@ def _read_weights(path: Path, model: Tensors, layout: Layout) -> Tensors:
         ) from None
     found = {n: (t.float() if t.dtype == torch.bfloat16 else t).numpy() for n, t in stored.items()}
     if unknown := [name for name in found if name not in model]:
-        raise SettingsError(f"{path} has tensors that the model lacks: {some(unknown)}.")
+        raise SettingsError(f"{path} has tensors that the model lacks: {list_few(unknown)}.")
     if faulty := [name for name, tensor in found.items() if not np.isfinite(tensor).all()]:
-        raise SettingsError(f"{path} has tensors that are not finite: {some(faulty)}.")
+        raise SettingsError(f"{path} has tensors that are not finite: {list_few(faulty)}.")
 
     fitting = {name: tensor for name, tensor in found.items() if tensor.shape == model[name].shape}
     loaded = {layout.positions.get(name, name) for name in fitting}  # Tied tensors count once.
@@ -85,10 +85,10 @@ def _read_weights(path: Path, model: Tensors, layout: Layout) -> Tensors:
     ]
     if not fitting or not set(lacking) <= set(layout.head(1)):
         raise SettingsError(
-            f"{path} lacks these tensors, or has them in other shapes: {some(lacking)}."
+            f"{path} lacks these tensors, or has them in other shapes: {list_few(lacking)}."
         )
     if lacking:
         log.warning(
-            "%s has no %s of this model's shape, so those start afresh.", path, some(lacking)
+            "%s has no %s of this model's shape, so those start afresh.", path, list_few(lacking)
         )
     return fitting

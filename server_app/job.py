@@ -6,7 +6,12 @@ from pathlib import Path
 from flwr.serverapp import Grid
 
 from server_app import simulated_data
-from server_app.checkpoints import (
+from server_app.initial_model import initial_model
+from server_app.resuming import (
+    check_continues,
+    first_checkpoint,
+)
+from server_app.run.checkpoints import (
     Checkpoint,
     load_checkpoint,
     rewind_to,
@@ -14,28 +19,23 @@ from server_app.checkpoints import (
     save_model,
     show_unscored,
 )
-from server_app.events import Event, emit
-from server_app.initial_model import initial_model
-from server_app.preparation import (
-    check_continues,
-    first_checkpoint,
-)
-from server_app.run_directory import ClientFacts, RunDirectory, installed_versions
+from server_app.run.directory import ClientFacts, RunDirectory, installed_versions
+from server_app.run.events import Event, emit
+from server_app.run.tracking import Track, tracking
 from server_app.split_data import SplitData
 from server_app.survey import agree_on_data, probe_simulation
-from server_app.tracking import Track, tracking
 from strategies.engine.failures import RunError
 from strategies.engine.federation import Federation
-from strategies.protocol import Brief
+from strategies.engine.state import RoundMetrics, id_order
+from strategies.protocol.messages import TaskConfig
+from strategies.protocol.wire import pack_header
 from strategies.registry import find_algorithm
-from strategies.settings.run import RunSettings, is_given
+from strategies.run_settings import RunSettings, is_given
 from strategies.settings.schema import AUTO, Scalar
-from strategies.state import Row, id_order
-from strategies.wire import pack_header
-from task.errors import SettingsError
-from task.log import log
-from task.plugins import as_bundled
-from task.samples import DataSpec
+from task.common.errors import SettingsError
+from task.common.log import log
+from task.common.plugins import as_bundled
+from task.data.spec import DataSpec
 
 
 def run_job(grid: Grid, directory: RunDirectory) -> None:
@@ -65,8 +65,8 @@ def _settle(grid: Grid, directory: RunDirectory) -> tuple[RunSettings, DataSpec]
     settings = RunSettings.resolve(values)
     if settings.split is None or settings.machine is None:
         model = settings.job.model if is_given(values, "model") else None
-        brief = _brief(directory, settings, None)
-        spec = directory.info().spec or agree_on_data(grid, settings, brief, model)
+        task_config = _task_config(directory, settings, None)
+        spec = directory.info().spec or agree_on_data(grid, settings, task_config, model)
         directory.update_info(spec=spec)
         return RunSettings.resolve(values, spec), spec
 
@@ -86,9 +86,11 @@ def _settle(grid: Grid, directory: RunDirectory) -> tuple[RunSettings, DataSpec]
     return data.settings, data.spec
 
 
-def _brief(directory: RunDirectory, settings: RunSettings, spec: DataSpec | None) -> Brief:
+def _task_config(
+    directory: RunDirectory, settings: RunSettings, spec: DataSpec | None
+) -> TaskConfig:
     machine = settings.machine
-    return Brief(
+    return TaskConfig(
         model=_for_clients(settings.job.model, settings),
         spec=spec,
         reading=settings.reading.options(),
@@ -122,8 +124,8 @@ def _train(
 ) -> None:
     job, machine, state = settings.job, settings.machine, checkpoint.state
     info = directory.update_info(attempts=directory.info().attempts + 1)
-    _introduce(settings, spec, state.ledger.round, info.versions)
-    config = pack_header(_brief(directory, settings, spec))
+    _introduce(settings, spec, state.progress.round, info.versions)
+    config = pack_header(_task_config(directory, settings, spec))
     strategy = find_algorithm(job.algorithm)(select=None, **settings.training.flat())
     federation = Federation(
         grid,
@@ -135,10 +137,10 @@ def _train(
         simulated=machine is not None,
         workers=machine.workers if machine else None,
     )
-    emit(directory, Event(kind="trained", round=state.ledger.round, rounds=job.rounds))
+    emit(directory, Event(kind="trained", round=state.progress.round, rounds=job.rounds))
     try:
         for rows in strategy.run(federation, job.rounds, config):
-            if len(info.clients) != len(state.ledger.clients):
+            if len(info.clients) != len(state.progress.clients):
                 info = directory.update_info(clients=_facts(checkpoint))
             if checkpoint.is_finished(job.rounds):
                 save_model(directory, state.model)
@@ -146,9 +148,9 @@ def _train(
             for row in rows:
                 _announce(directory, row, job.rounds)
                 track(row)
-            emit(directory, Event(kind="trained", round=state.ledger.round, rounds=job.rounds))
+            emit(directory, Event(kind="trained", round=state.progress.round, rounds=job.rounds))
     except RunError:
-        if (last := state.ledger.pending) and last.skipped:
+        if (last := state.progress.pending) and last.skipped:
             show_unscored(directory, last)
         raise
 
@@ -175,11 +177,11 @@ def _introduce(settings: RunSettings, spec: DataSpec, done: int, versions: dict[
 
 
 def _facts(checkpoint: Checkpoint) -> dict[str, ClientFacts]:
-    records = checkpoint.state.ledger.clients
+    records = checkpoint.state.progress.clients
     return {c: ClientFacts(**records[c].model_dump()) for c in sorted(records, key=id_order)}
 
 
-def _announce(directory: RunDirectory, row: Row, rounds: int) -> None:
+def _announce(directory: RunDirectory, row: RoundMetrics, rounds: int) -> None:
     log.info("%s", row.summary(rounds), extra={"quiet": True})
     figures = row.model_dump(include={"round", "global_accuracy", "personal_accuracy"})
     emit(directory, Event(kind="row", text=row.summary(rounds), rounds=rounds, **figures))

@@ -2,10 +2,10 @@
 
 import shutil
 
-from server_app.run_directory import RunDirectory
+from server_app.run.directory import RunDirectory
 from server_app.split_data import SplitData
-from task.errors import DataError
-from task.storage import write_atomically
+from task.common.errors import DataError
+from task.common.storage import write_atomically
 
 _READY = "ready"
 

@@ -8,21 +8,21 @@ from pathlib import Path
 
 import numpy as np
 
+from strategies.engine.state import id_order
+from strategies.run_settings import RunSettings, is_given
 from strategies.settings.job import SplitSettings
-from strategies.settings.paths import anchored
-from strategies.settings.run import RunSettings, is_given
-from strategies.state import id_order
-from task.agreement import agree
-from task.client_data import ClientData, Manifest
-from task.errors import DataError, RefusalError, SettingsError
-from task.log import log
-from task.names import client_id, some
-from task.partition import deal_test_set, own_split, split_samples
-from task.samples import DataSpec
-from task.seeds import derive_rng
-from task.sources.base import Samples
-from task.sources.named import DATASETS, load_named
-from task.storage import Tensor
+from strategies.settings.paths import resolve_paths
+from task.common.errors import DataError, RefusalError, SettingsError
+from task.common.log import log
+from task.common.names import client_id, list_few
+from task.common.seeds import derive_rng
+from task.common.storage import Tensor
+from task.data.agreement import agree
+from task.data.client_data import ClientData, Manifest
+from task.data.named.catalog import DATASETS, load_named
+from task.data.samples import Samples
+from task.data.spec import DataSpec
+from task.data.splits import deal_test_set, own_split, split_samples
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class SplitData:
 
     @classmethod
     def load(cls, given: Mapping[str, object]) -> "SplitData":
-        values = anchored(given)
+        values = resolve_paths(given)
         settings = RunSettings.resolve(values)
         found = _read(settings, chose_partition=is_given(values, "partition"))
         holders = found if isinstance(found, dict) else {_split(settings).dataset: found}
@@ -61,13 +61,15 @@ class SplitData:
         }
         model = settings.job.model if is_given(values, "model") else None
         spec = agree(summaries, model=model, image_size=settings.reading.image_size)
-        settings = RunSettings.resolve(anchored(RunSettings.resolve(values, spec).flat()), spec)
+        settings = RunSettings.resolve(
+            resolve_paths(RunSettings.resolve(values, spec).flat()), spec
+        )
         encoded = {holder: _encode(holder, samples, spec) for holder, samples in holders.items()}
         seen = {
             label for s in shares.values() for label in np.unique(encoded[s.holder][1][s.train])
         }
         if unseen := [name for label, name in enumerate(spec.classes) if label not in seen]:
-            log.warning("No client has a training sample of the classes %s.", some(unseen))
+            log.warning("No client has a training sample of the classes %s.", list_few(unseen))
         return cls(settings, spec, moved, shares, encoded)
 
     @property
@@ -92,7 +94,7 @@ def _read(settings: RunSettings, *, chose_partition: bool) -> Samples | dict[str
     split = _split(settings)
     if split.dataset in DATASETS:
         return load_named(split.dataset, Path(split.data_dir).expanduser())
-    from task.sources.own import read_own  # Its libraries are slow to import.
+    from task.data.readers.own import read_own  # Its libraries are slow to import.
 
     natural = split.partition == "natural" if chose_partition else None
     options = settings.reading.options(split.client_column).model_copy(update={"natural": natural})

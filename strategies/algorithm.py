@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
 import numpy as np
 
-from strategies.masks import Masked, Patched
+from strategies.protocol.sparse import Masked, SparseRows
 from strategies.settings.training import TrainingSettings
-from task.plan import Fit, Plan
-from task.seeds import derive_rng
-from task.storage import Tensor, Tensors
+from task.common.seeds import derive_rng
+from task.common.storage import Tensor, Tensors
+from task.training.plan import Fit, Plan
 
 if TYPE_CHECKING:
-    from task.learner import Learner
+    from task.training.learner import Learner
 
 SettingsT = TypeVar("SettingsT", bound=TrainingSettings)
-Upload = Mapping[str, Tensor | Masked | Patched]
+Upload = Mapping[str, Tensor | Masked | SparseRows]
 Details = dict[str, float | list[float]]
 
 
@@ -88,7 +88,7 @@ class Aggregator(ABC, Generic[SettingsT]):
     """The names of the numbers that each update must carry."""
     takes_masks: ClassVar[bool] = False
     takes_patches: ClassVar[bool] = False
-    """Whether `add` takes an embedding as a `Patched`, which is faster than a whole one."""
+    """Whether `add` takes an embedding as a `SparseRows`, which is faster than a whole one."""
     takes_weights: ClassVar[bool] = False
     """Whether an upload holds weights, and not changes. It only decides how they are encoded."""
 

@@ -1,16 +1,16 @@
 """The algorithms that have a name."""
 
-from strategies.base import FederatedStrategy
-from strategies.ditto import Ditto
-from strategies.fedavg import FedAvg
-from strategies.fedavg_ft import FedAvgFT
-from strategies.fednova import FedNova
-from strategies.fedper import FedPer
-from strategies.fedprox import FedProx
-from strategies.flayer import FLAYER
-from strategies.local import Local
-from task.errors import SettingsError, nearest
-from task.plugins import is_reference, load_reference
+from strategies.algorithms.ditto import Ditto
+from strategies.algorithms.fedavg import FedAvg
+from strategies.algorithms.fedavg_ft import FedAvgFT
+from strategies.algorithms.fednova import FedNova
+from strategies.algorithms.fedper import FedPer
+from strategies.algorithms.fedprox import FedProx
+from strategies.algorithms.flayer import FLAYER
+from strategies.algorithms.local import Local
+from strategies.strategy import FederatedStrategy
+from task.common.errors import SettingsError, suggestion
+from task.common.plugins import is_reference, load_reference
 
 _REGISTERED: tuple[type[FederatedStrategy], ...] = (
     FedNova,
@@ -43,6 +43,6 @@ def find_algorithm(name: str) -> type[FederatedStrategy]:
     if name not in ALGORITHMS:
         raise SettingsError(
             f"algorithm must be one of {', '.join(ALGORITHMS)}, or file.py:Class; got {name!r}."
-            + nearest(name, ALGORITHMS)
+            + suggestion(name, ALGORITHMS)
         )
     return ALGORITHMS[name]

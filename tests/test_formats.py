@@ -8,7 +8,7 @@ import pytest
 from novalayer.launch.runs import reopen
 from novalayer.report.page import write_report
 from novalayer.trained.export import open_model
-from server_app.run_directory import RunDirectory
+from server_app.run.directory import RunDirectory
 from tests.support.jobs import resume_job, rows_of
 from tests.support.processes import REPOSITORY
 
@@ -18,7 +18,7 @@ def test_a_released_run_resumes_to_the_released_model(version, tmp_path):
     released = REPOSITORY / "tests/formats" / version
     directory = RunDirectory.open(shutil.copytree(released / "run", tmp_path / "run"))
     write_report(directory)
-    assert reopen(directory, {})[1].state.ledger.round == 2
+    assert reopen(directory, {})[1].state.progress.round == 2
 
     resume_job(directory.path, 3)
     assert rows_of(directory.path)[:1] == rows_of(released / "run")

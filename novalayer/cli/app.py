@@ -11,9 +11,9 @@ from novalayer import __version__
 from novalayer.cli import compare, deploy, models, runs, split
 from novalayer.cli.options import with_settings
 from novalayer.launch.display import showing_log
-from server_app.preparation import CHANGEABLE
-from strategies.settings.run import all_declarations
-from task.errors import NovalayerError, SettingsError
+from server_app.resuming import CHANGEABLE
+from strategies.run_settings import all_declarations
+from task.common.errors import NovalayerError, SettingsError
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -10,8 +10,8 @@ from novalayer.cli.runs import RayOption
 from novalayer.comparison.design import Design
 from novalayer.comparison.runner import run_comparison
 from novalayer.settings_file import take_out
-from server_app.run_directory import default_path, read_settings_file
-from task.errors import SettingsError
+from server_app.run.directory import default_path, read_settings_file
+from task.common.errors import SettingsError
 
 
 def compare(

@@ -19,9 +19,9 @@ from novalayer.deploy.site import run_site
 from novalayer.deploy.submit import submit as submit_run
 from novalayer.launch.display import say
 from novalayer.settings_file import take_out
-from strategies.settings.run import SIMULATION_ONLY, all_declarations
+from strategies.run_settings import SIMULATION_ONLY, all_declarations
 from strategies.settings.schema import split_list
-from task.errors import NovalayerError
+from task.common.errors import NovalayerError
 
 app = typer.Typer(no_args_is_help=True, help="Set up and run a federation across machines.")
 

@@ -8,10 +8,10 @@ import typer
 from novalayer.launch.display import say, showing_log
 from novalayer.trained.export import find_weights, open_model
 from novalayer.trained.model_file import refuse_to_overwrite
-from task.errors import SettingsError
-from task.names import column_key
-from task.sources.base import ReadOptions
-from task.storage import write_atomically
+from task.common.errors import SettingsError
+from task.common.names import column_key
+from task.common.storage import write_atomically
+from task.data.samples import ReadOptions
 
 ModelArgument = Annotated[
     Path, typer.Argument(metavar="MODEL", help="An exported file, or a run directory.")

@@ -11,10 +11,10 @@ from typer.core import TyperCommand, TyperOption
 
 from novalayer.settings_file import with_file
 from strategies.registry import ALGORITHMS
-from strategies.settings.run import algorithms_using, all_declarations
+from strategies.run_settings import algorithms_using, all_declarations
 from strategies.settings.schema import AUTO, Declaration
-from task.errors import SettingsError, nearest
-from task.plugins import is_reference
+from task.common.errors import SettingsError, suggestion
+from task.common.plugins import is_reference
 
 ConfigArgument = Annotated[
     Path | None,
@@ -43,7 +43,7 @@ def with_settings(names: Collection[str]) -> type[TyperCommand]:
                 name = error.option_name.lstrip("-")
             if not any(is_reference(arg) or arg.endswith(".toml") for arg in args):
                 known = [o.lstrip("-") for param in self.params for o in param.opts if o[0] == "-"]
-                raise SettingsError(f"Unknown setting {name}.{nearest(name, known)}")
+                raise SettingsError(f"Unknown setting {name}.{suggestion(name, known)}")
             # A user's own algorithm may declare it. Resolving the settings refuses it otherwise.
             unknown = Declaration(name, AUTO, allowed="", help="", choices=(), is_text=True)
             if not re.fullmatch(r"\w[\w-]*", name) or any(

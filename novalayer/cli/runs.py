@@ -15,9 +15,9 @@ from novalayer.deploy.submit import resume_on_sites
 from novalayer.launch.display import say
 from novalayer.launch.runs import resume_simulation, start_simulation
 from novalayer.settings_file import take_out
-from server_app.run_directory import RunDirectory
-from task.errors import NovalayerError, SettingsError
-from task.names import NAME_PATTERN
+from server_app.run.directory import RunDirectory
+from task.common.errors import NovalayerError, SettingsError
+from task.common.names import NAME_PATTERN
 
 RunArgument = Annotated[Path, typer.Argument(metavar="DIR", help="A run directory.")]
 RayOption = Annotated[

@@ -11,10 +11,10 @@ from rich.text import Text
 
 from novalayer.cli.options import ConfigArgument, flag_values, gather
 from novalayer.launch.display import say
-from server_app.run_directory import refuse_if_used
+from server_app.run.directory import refuse_if_used
 from server_app.split_data import SplitData
 from strategies.settings.job import ReadingSettings, SplitSettings
-from task.errors import SettingsError
+from task.common.errors import SettingsError
 
 SETTINGS = (*SplitSettings.declarations(), *ReadingSettings.declarations(), "model", "seed")
 

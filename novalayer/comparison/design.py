@@ -11,10 +11,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from novalayer.comparison.schedule import Cell, Schedule
 from novalayer.settings_file import hyphenated, overlaid
 from strategies.registry import find_algorithm
-from strategies.settings.paths import anchored
-from strategies.settings.run import RunSettings, all_declarations
+from strategies.run_settings import RunSettings, all_declarations
+from strategies.settings.paths import resolve_paths
 from strategies.settings.schema import flat_name, split_list
-from task.errors import IgnoredSettingError, SettingsError, nearest
+from task.common.errors import IgnoredSettingError, SettingsError, suggestion
 
 _FORMS = {
     "algorithms": "names such as flayer,fedavg",
@@ -60,7 +60,7 @@ class Design(BaseModel):
             raise SettingsError(f"{name} must be {_FORMS[name]}; got {own[name]!r}.") from None
 
         def anchor(name: str, value: object) -> Any:
-            return anchored({name: value}, base)[name]
+            return resolve_paths({name: value}, base)[name]
 
         sweep = {n: [anchor(n, v) for v in vs] for n, vs in hyphenated(new.sweep).items()}
         if (
@@ -69,7 +69,7 @@ class Design(BaseModel):
         ):
             raise SettingsError(f"{min(both)} is given, but the sweep replaces it.")
         changes = new.model_dump(exclude_unset=True) | {
-            "settings": overlaid(self.settings, anchored(values, base)),
+            "settings": overlaid(self.settings, resolve_paths(values, base)),
             "sweep": {n: v for n, v in overlaid(self.sweep, values).items() if n not in values}
             | sweep,
         }
@@ -77,7 +77,7 @@ class Design(BaseModel):
             changes["algorithms"] = [anchor("algorithm", name) for name in new.algorithms]
         if "variants" in own:
             changes["variants"] = {
-                n: anchored(hyphenated(v), base) for n, v in new.variants.items()
+                n: resolve_paths(hyphenated(v), base) for n, v in new.variants.items()
             }
         return Design.model_validate(self.model_dump(by_alias=True) | hyphenated(changes))
 
@@ -162,7 +162,7 @@ class Design(BaseModel):
         settings = overlaid(shared, own)
         known = {n for other in self._contestants.values() for n in _declared(shared | other)}
         for name in shared.keys() - known - all_declarations().keys():
-            hint = nearest(name, [*known, *all_declarations(), *_FORMS])
+            hint = suggestion(name, [*known, *all_declarations(), *_FORMS])
             raise SettingsError(f"Unknown setting {name}.{hint}")
         foreign = known - _declared(settings) - all_declarations().keys() - own.keys()
         settings = {name: value for name, value in settings.items() if name not in foreign}

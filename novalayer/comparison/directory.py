@@ -11,11 +11,11 @@ import filelock
 from pydantic import BaseModel
 
 from novalayer.comparison.design import Design
-from novalayer.comparison.essence import essence_of
+from novalayer.comparison.fingerprint import fingerprint_of
 from novalayer.comparison.schedule import Cell, Schedule
-from server_app.run_directory import RunDirectory, refuse_if_used
-from task.errors import DamagedFileError, NovalayerError, SettingsError
-from task.storage import write_json
+from server_app.run.directory import RunDirectory, refuse_if_used
+from task.common.errors import DamagedFileError, NovalayerError, SettingsError
+from task.common.storage import write_json
 
 FORMAT = 1
 MANIFEST = "comparison.json"
@@ -94,7 +94,7 @@ class ComparisonDirectory:
     def _check_unchanged(self) -> None:
         for cell in self.schedule.cells:
             begun = [cell.run_name(s) for s in self.schedule.seeds if self.has_begun(cell, s)]
-            now = essence_of(cell) if begun else {}
+            now = fingerprint_of(cell) if begun else {}
             for before in (self.manifest.begun.get(name, now) for name in begun):
                 for name in sorted(before.keys() | now.keys()):
                     old, new = (values.get(name, "(not given)") for values in (before, now))
@@ -106,7 +106,7 @@ class ComparisonDirectory:
 
     def begin(self, cell: Cell, seed: int) -> None:
         self._check_unchanged()  # A file may have been edited since the last run.
-        self.manifest.begun[cell.run_name(seed)] = essence_of(cell)
+        self.manifest.begun[cell.run_name(seed)] = fingerprint_of(cell)
         self.manifest.failures.pop(cell.run_name(seed), None)
         self.save()
 

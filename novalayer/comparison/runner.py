@@ -10,10 +10,10 @@ from novalayer.comparison.schedule import Cell
 from novalayer.launch.display import say
 from novalayer.launch.runs import resume_simulation, start_simulation
 from novalayer.results import Run, load_run
-from server_app.preparation import CHANGEABLE
-from server_app.run_directory import RunDirectory
-from strategies.settings.run import RunSettings
-from task.errors import NovalayerError, SettingsError, StorageError
+from server_app.resuming import CHANGEABLE
+from server_app.run.directory import RunDirectory
+from strategies.run_settings import RunSettings
+from task.common.errors import NovalayerError, SettingsError, StorageError
 
 
 def run_comparison(design: Design, out: Path, ray_address: str | None = None) -> None:

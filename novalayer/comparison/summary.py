@@ -10,8 +10,8 @@ from scipy import stats
 from novalayer.comparison.directory import ComparisonDirectory
 from novalayer.comparison.schedule import Cell, Schedule
 from novalayer.results import Run, client_accuracies, held_out_name, load_run
-from server_app.run_directory import RunDirectory
-from task.errors import NovalayerError
+from server_app.run.directory import RunDirectory
+from task.common.errors import NovalayerError
 
 _CONFIDENCE = 0.95
 _DEFAULT_TARGET = 0.95

@@ -14,8 +14,8 @@ from rich.text import Text
 from novalayer.comparison.summary import Estimate, Line, Summary
 from novalayer.launch.display import say
 from novalayer.trained.predict import as_text
-from task.names import some
-from task.storage import write_atomically
+from task.common.names import list_few
+from task.common.storage import write_atomically
 
 _MEASURES = (
     *("accuracy", "global_accuracy", "difference", "worst_tenth", "better_than_alone"),
@@ -75,7 +75,7 @@ def grid_of(summary: Summary) -> Grid:
         note += " Add local to the algorithms to see who does better than alone."
     counted = (line.runs[seed] for line in lines for seed in line.figures)
     if partial := [run.path.name for run in counted if run.metrics[-1]["not_evaluated"]]:
-        note += f" Some clients are missing from the last scores of {some(partial)}."
+        note += f" Some clients are missing from the last scores of {list_few(partial)}."
     return Grid(list(columns), [list(row) for row in zip(*columns.values(), strict=True)], note)
 
 

@@ -11,12 +11,12 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from novalayer.deploy.certificates import make_node_key, make_server_credentials
 from novalayer.launch.control import Control
-from server_app.run_directory import read_settings_file, refuse_if_used
+from server_app.run.directory import read_settings_file, refuse_if_used
 from strategies.settings.schema import flat_name
-from task.client_data import Name
-from task.errors import NovalayerError, SettingsError
-from task.names import NAME_PATTERN
-from task.storage import write_atomically
+from task.common.errors import NovalayerError, SettingsError
+from task.common.names import NAME_PATTERN
+from task.common.storage import write_atomically
+from task.data.client_data import Name
 
 FLEET_PORT, CONTROL_PORT = 9092, 8000
 CA_CERTIFICATE, SITE_KEY = "ca.crt", "site.key"

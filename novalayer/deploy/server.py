@@ -13,8 +13,8 @@ from novalayer.launch.control import Control
 from novalayer.launch.display import say
 from novalayer.launch.environment import flower_environment
 from novalayer.launch.processes import guarded, log_lines
-from task.errors import NovalayerError, SettingsError, nearest
-from task.storage import write_atomically
+from task.common.errors import NovalayerError, SettingsError, suggestion
+from task.common.storage import write_atomically
 
 _GRACE_SECONDS = 3
 
@@ -87,7 +87,7 @@ def revoke_site(kit: ServerKit, name: str) -> None:
     if kit.config.insecure:
         raise SettingsError("This federation has no keys, so anyone who reaches it can connect.")
     if name not in kit.config.sites:
-        raise SettingsError(f"There is no site {name}.{nearest(name, kit.config.sites)}")
+        raise SettingsError(f"There is no site {name}.{suggestion(name, kit.config.sites)}")
     if kit.control.is_listening():
         control, record = running_control(kit), _nodes(kit) / name
         if record.exists():

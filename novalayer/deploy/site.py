@@ -12,11 +12,11 @@ from novalayer.deploy.kit import CA_CERTIFICATE, SITE_KEY, SiteKit
 from novalayer.launch.display import say
 from novalayer.launch.environment import flower_environment
 from novalayer.launch.processes import free_port, guarded, log_lines
-from task.client_data import MANIFEST, ClientData
-from task.errors import NovalayerError, RefusalError, SettingsError
-from task.names import column_key
-from task.sources.base import ReadOptions
-from task.storage import write_atomically
+from task.common.errors import NovalayerError, RefusalError, SettingsError
+from task.common.names import column_key
+from task.common.storage import write_atomically
+from task.data.client_data import MANIFEST, ClientData
+from task.data.samples import ReadOptions
 
 _GRACE_SECONDS = 5
 _RETRY_SECONDS = 2
@@ -86,7 +86,7 @@ def _prepare(kit: SiteKit) -> None:
     data_path, state_dir = _resolve(kit, config.data), _resolve(kit, config.state_dir)
     holdings = _describe_data(data_path, config.name, config.label_column)
     if config.device not in ("auto", "cpu"):
-        from task.devices import choose_device
+        from task.training.devices import choose_device
 
         try:
             choose_device(config.device)
@@ -108,7 +108,7 @@ def _prepare(kit: SiteKit) -> None:
 
 
 def _describe_data(path: Path, name: str, label_column: str) -> str:
-    from task.sources.own import read_one
+    from task.data.readers.own import read_one
 
     if (path / MANIFEST).exists():
         data = ClientData.load(path)

@@ -10,12 +10,12 @@ from novalayer.launch.control import Control, ControlError
 from novalayer.launch.display import Display, say
 from novalayer.launch.follow import follow
 from novalayer.launch.runs import reopen, reporting, show_if_finished
-from server_app.events import EventReader
-from server_app.run_directory import RunDirectory, default_path
-from server_app.tracking import check_installed
-from strategies.settings.run import SIMULATION_ONLY, RunSettings, is_given
+from server_app.run.directory import RunDirectory, default_path
+from server_app.run.events import EventReader
+from server_app.run.tracking import check_installed
+from strategies.run_settings import SIMULATION_ONLY, RunSettings, is_given
 from strategies.settings.schema import split_list
-from task.errors import SettingsError, nearest
+from task.common.errors import SettingsError, suggestion
 
 
 def submit(kit: ServerKit, given: Mapping[str, object], out: Path | None) -> RunDirectory:
@@ -59,7 +59,7 @@ def _checked(kit: ServerKit, values: Mapping[str, object]) -> RunSettings:
     for site in sites:
         if site not in kit.config.sites:
             raise SettingsError(
-                f"This federation has no site {site}.{nearest(site, kit.config.sites)} "
+                f"This federation has no site {site}.{suggestion(site, kit.config.sites)} "
                 f"Choose from {', '.join(kit.config.sites)} with --expected-sites."
             )
     settings.training.check_count(len(kit.config.sites))

@@ -11,8 +11,8 @@ from typing import Any
 
 from novalayer.launch.environment import new_workspace, ray_environment
 from novalayer.launch.resources import Resources, fit_workers
-from task.errors import NovalayerError, SettingsError
-from task.log import log
+from task.common.errors import NovalayerError, SettingsError
+from task.common.log import log
 
 _PROBE_SECONDS = 180
 

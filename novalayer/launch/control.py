@@ -17,10 +17,10 @@ import tomli_w
 
 from novalayer import __version__
 from novalayer.launch.environment import flower_environment
-from server_app.run_directory import RunDirectory
-from task.errors import NovalayerError
-from task.plugins import bundled_module
-from task.storage import write_atomically
+from server_app.run.directory import RunDirectory
+from task.common.errors import NovalayerError
+from task.common.plugins import bundled_module
+from task.common.storage import write_atomically
 
 _COMMAND_SECONDS = 120
 _START_SECONDS = 180

@@ -9,8 +9,8 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
-from server_app.events import Event
-from task.log import log
+from server_app.run.events import Event
+from task.common.log import log
 
 
 def say(text: str, *, warning: bool = False, on_stderr: bool = False) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from novalayer.launch.control import Control, ControlError
 from novalayer.launch.display import Display
-from server_app.events import EventReader
-from server_app.run_directory import RunDirectory
+from server_app.run.directory import RunDirectory
+from server_app.run.events import EventReader
 from strategies.engine.failures import DivergedError, RunError
 
 _POLL_SECONDS = 0.1

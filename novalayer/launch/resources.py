@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from task.errors import RefusalError, SettingsError
+from task.common.errors import RefusalError, SettingsError
 
 _WORKER_BYTES = 1 << 30
 _MODEL_COPIES = 8
@@ -59,7 +59,7 @@ def local_resources(
     import joblib
     import torch
 
-    from task.devices import choose_device
+    from task.training.devices import choose_device
 
     try:
         chosen = choose_device(device)

@@ -10,27 +10,27 @@ from novalayer.launch.cluster import check_reachable, cluster_resources
 from novalayer.launch.display import say
 from novalayer.launch.resources import Resources, local_resources
 from novalayer.launch.simulation import simulate
-from server_app.checkpoints import (
+from server_app.initial_model import initial_model
+from server_app.resuming import (
+    check_continues,
+    first_checkpoint,
+    with_changes,
+)
+from server_app.run.checkpoints import (
     Checkpoint,
     load_checkpoint,
     rewind_to,
     save_checkpoint,
     save_model,
 )
-from server_app.initial_model import initial_model
-from server_app.preparation import (
-    check_continues,
-    first_checkpoint,
-    with_changes,
-)
-from server_app.run_directory import RunDirectory, default_path, refuse_if_used
+from server_app.run.directory import RunDirectory, default_path, refuse_if_used
+from server_app.run.tracking import check_installed
 from server_app.simulated_data import check_unchanged
 from server_app.split_data import SplitData
-from server_app.tracking import check_installed
 from strategies.engine.failures import DivergedError, RunError
-from strategies.settings.run import RunSettings
-from task.errors import DamagedFileError, NovalayerError, SettingsError
-from task.storage import Tensors, load_tensors
+from strategies.run_settings import RunSettings
+from task.common.errors import DamagedFileError, NovalayerError, SettingsError
+from task.common.storage import Tensors, load_tensors
 
 
 class _Simulation:
@@ -125,7 +125,7 @@ def reopen(
     settings = RunSettings.resolve(values, directory.info().spec)
 
     def verify_client_states(checkpoint: Checkpoint) -> None:
-        for client, record in checkpoint.state.ledger.clients.items():
+        for client, record in checkpoint.state.progress.clients.items():
             store = ClientStore(directory.clients / client)
             if record.version and not store.is_reset:
                 try:

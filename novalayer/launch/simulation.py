@@ -10,11 +10,11 @@ from novalayer.launch.follow import CrashError, follow
 from novalayer.launch.processes import free_port, guarded
 from novalayer.launch.resources import Resources
 from server_app import simulated_data
-from server_app.events import EventReader
-from server_app.run_directory import RunDirectory
+from server_app.run.directory import RunDirectory
+from server_app.run.events import EventReader
 from server_app.split_data import SplitData
 from strategies.engine.failures import RunError
-from task.storage import writing
+from task.common.storage import writing
 
 RESTARTS = 2
 

@@ -12,8 +12,8 @@ from novalayer.report.internals import algorithm_panels
 from novalayer.report.panels import STYLE, Panel, drawn, save
 from novalayer.report.template import write_page
 from novalayer.results import Run, held_out_name, last_scored, load_run
-from server_app.run_directory import RunDirectory
-from strategies.state import id_order
+from server_app.run.directory import RunDirectory
+from strategies.engine.state import id_order
 
 
 def write_report(directory: RunDirectory, figure_format: str = "svg") -> None:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import jinja2
 
-from task.names import some
-from task.storage import write_atomically
+from task.common.names import list_few
+from task.common.storage import write_atomically
 
 _BASE = """<!doctype html>
 <html lang="en">
@@ -81,10 +81,10 @@ _RUN = """{% extends "base" %}{% set settings = run.settings %}{% set rows = run
 {% if not run.finished %}<p><b>This run is not finished.</b></p>{% endif %}
 {% if skipped %}<p><b>Rounds skipped: {{ skipped }}.</b></p>{% endif %}
 {% if scored and scored.not_evaluated %}<p><b>Missing from the last scores:</b>
-{{ scored.not_evaluated | some }}.</p>{% endif %}
+{{ scored.not_evaluated | list_few }}.</p>{% endif %}
 {% for reason, count, clients in dropped[:20] %}
-<p><b>Dropped {{ count }}&times;:</b> {{ reason }} (client {{ clients | some }}).</p>{% endfor %}
-</div>{% endif %}
+<p><b>Dropped {{ count }}&times;:</b> {{ reason }} (client {{ clients | list_few }}).</p>
+{% endfor %}</div>{% endif %}
 {% endblock %}
 
 {% block bottom %}
@@ -151,5 +151,5 @@ def write_page(path: Path, kind: str, **values: object) -> None:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters["percent"] = lambda x, digits: "-" if x is None else f"{x:.{digits}%}"
-    environment.filters["some"] = lambda names: some(list(names))
+    environment.filters["list_few"] = list_few
     write_atomically(path, environment.get_template(kind).render(values).encode())

@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from novalayer.trained.model_file import TrainedModel
-from task.errors import DataError, NovalayerError, RefusalError
-from task.log import log
-from task.partition import own_split
-from task.plan import Plan
-from task.seeds import derive_rng
-from task.sources.base import ReadOptions
-from task.sources.own import read_one
+from task.common.errors import DataError, NovalayerError, RefusalError
+from task.common.log import log
+from task.common.seeds import derive_rng
+from task.data.readers.own import read_one
+from task.data.samples import ReadOptions
+from task.data.splits import own_split
+from task.training.plan import Plan
 
 
 def adapt_model(

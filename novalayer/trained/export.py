@@ -5,13 +5,13 @@ from pathlib import Path
 from client_app.store import GLOBAL, PERSONAL
 from novalayer.deploy.kit import SiteKit
 from novalayer.trained.model_file import ModelCard, TrainedModel
-from server_app.checkpoints import load_checkpoint
 from server_app.job import export_facts
-from server_app.run_directory import RunDirectory
-from task.errors import NovalayerError, SettingsError, nearest
-from task.log import log
-from task.names import column_key, some
-from task.storage import load_tensors
+from server_app.run.checkpoints import load_checkpoint
+from server_app.run.directory import RunDirectory
+from task.common.errors import NovalayerError, SettingsError, suggestion
+from task.common.log import log
+from task.common.names import column_key, list_few
+from task.common.storage import load_tensors
 
 
 def open_model(source: Path, client: str | None = None) -> TrainedModel:
@@ -37,30 +37,32 @@ def find_weights(source: Path, client: str | None = None) -> TrainedModel:
 
 def _from_run(directory: RunDirectory, client: str | None) -> TrainedModel:
     info, checkpoint = directory.info(), load_checkpoint(directory)
-    if checkpoint is None or checkpoint.state.ledger.round == 0:
+    if checkpoint is None or checkpoint.state.progress.round == 0:
         raise NovalayerError(f"{directory.path} has not trained a round yet.")
-    settings, ledger = checkpoint.settings, checkpoint.state.ledger
-    facts = {"round": ledger.round, "spec": info.spec, **export_facts(settings)}
+    settings, progress = checkpoint.settings, checkpoint.state.progress
+    facts = {"round": progress.round, "spec": info.spec, **export_facts(settings)}
     facts["label_column"] = column_key(str(settings.get("label-column", ""))) or None
     shared = TrainedModel(
-        checkpoint.state.model, ModelCard.model_validate(facts), ledger.has_global_model
+        checkpoint.state.model, ModelCard.model_validate(facts), progress.has_global_model
     )
     if client is None:
-        if ledger.pending:
-            log.warning("The run is not finished. This is its model after round %d.", ledger.round)
+        if progress.pending:
+            log.warning(
+                "The run is not finished. This is its model after round %d.", progress.round
+            )
         return shared
     if settings.get("expected-sites"):
         raise NovalayerError(
             "A personal model never leaves its site. There, run: "
             f"novalayer export SITE-DIR --client {client} --out FILE"
         )
-    if client not in ledger.clients:
+    if client not in progress.clients:
         known = list(info.clients)
         raise SettingsError(
-            f"This run has no client {client}.{nearest(client, known)} Its clients are "
-            f"{some(known)}. `novalayer adapt` makes a model for a newcomer."
+            f"This run has no client {client}.{suggestion(client, known)} Its clients are "
+            f"{list_few(known)}. `novalayer adapt` makes a model for a newcomer."
         )
-    if ledger.pending:
+    if progress.pending:
         raise NovalayerError(
             f"The run is not finished. First run `novalayer resume {directory.path}`."
         )
@@ -78,7 +80,7 @@ def _from_site(source: Path, client: str | None) -> TrainedModel:
     own = [path for path in stored if client in (None, name, path.parent.name)]
     if not own:
         held = sorted({path.parent.name for path in stored})
-        raise SettingsError(f"This site has no client {client}. It is client {some(held)}.")
+        raise SettingsError(f"This site has no client {client}. It is client {list_few(held)}.")
     newest = max(own, key=lambda path: path.stat().st_mtime_ns)
     if len(own) > 1:
         log.info("Of %d finished runs, this is the last: %s.", len(own), newest.parent.parent)

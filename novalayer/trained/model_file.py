@@ -12,16 +12,16 @@ import safetensors
 import safetensors.numpy
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 
-from strategies.wire import signature
-from task.definition import Task
-from task.errors import NovalayerError, RefusalError, SettingsError
-from task.plugins import is_reference
-from task.samples import DataSpec
-from task.seeds import derive_rng
-from task.storage import Tensor, Tensors, write_atomically
+from strategies.protocol.wire import signature
+from task.common.errors import NovalayerError, RefusalError, SettingsError
+from task.common.plugins import is_reference
+from task.common.seeds import derive_rng
+from task.common.storage import Tensor, Tensors, write_atomically
+from task.data.spec import DataSpec
+from task.task import Task
 
 if TYPE_CHECKING:
-    from task.learner import Learner
+    from task.training.learner import Learner
 
 FORMAT = 1
 
@@ -77,9 +77,9 @@ class TrainedModel:
         test: tuple[Tensor, Tensor] | None = None,
     ) -> Learner:
         """Rebuild the model. `code` is the user's own word on how, which the file cannot give."""
-        from task.devices import choose_device
-        from task.learner import Learner
         from task.models import model_for
+        from task.training.devices import choose_device
+        from task.training.learner import Learner
 
         if code is None and is_reference(self.card.model):
             raise SettingsError(

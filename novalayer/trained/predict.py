@@ -9,13 +9,13 @@ from typing import Literal
 import numpy as np
 
 from novalayer.trained.model_file import TrainedModel
-from task.errors import DataError, RefusalError
-from task.samples import DataSpec
-from task.sources import images
-from task.sources.base import ReadOptions, Samples
-from task.sources.own import files_under, note_skipped, read_one
-from task.sources.table import Table
-from task.sources.table_file import TableFile
+from task.common.errors import DataError, RefusalError
+from task.data.readers import images
+from task.data.readers.own import files_under, note_skipped, read_one
+from task.data.readers.table import Table
+from task.data.readers.table_file import TableFile
+from task.data.samples import ReadOptions, Samples
+from task.data.spec import DataSpec
 
 _CHUNK_ROWS = 4096
 

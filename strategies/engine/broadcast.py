@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 from flwr.app import ArrayRecord
 
-from strategies.state import ClientRecord
-from strategies.wire import in_half_if_it_fits, pack_model, unpack_model
+from strategies.engine.state import ClientRecord
+from strategies.protocol.wire import in_half_if_it_fits, pack_model, unpack_model
 
 
 class Broadcast:

@@ -10,7 +10,7 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from strategies.engine.inbox import Inbox
-from strategies.protocol import EVALUATE, UPLOAD
+from strategies.protocol.messages import EVALUATE, UPLOAD
 
 _UNFOLDED_BYTES = 64 << 20
 _RECENT_SECONDS = 0.25

@@ -2,8 +2,8 @@
 
 from flwr.app import Error
 
-from strategies.protocol import Failure, plain_text
-from task.errors import NovalayerError
+from strategies.protocol.messages import Failure, plain_text
+from task.common.errors import NovalayerError
 
 
 class RunError(NovalayerError):

@@ -15,10 +15,9 @@ from strategies.engine.broadcast import Broadcast
 from strategies.engine.exchange import Window, exchange
 from strategies.engine.failures import RunError, reason_for
 from strategies.engine.roster import Member, Roster
-from strategies.protocol import Instruction, Report, Stamp
-from strategies.settings.training import SITE_ROUND_TIMEOUT, TrainingSettings
-from strategies.state import ServerState
-from strategies.wire import (
+from strategies.engine.state import ServerState
+from strategies.protocol.messages import Instruction, Report, Stamp
+from strategies.protocol.wire import (
     CONFIG,
     HEADER,
     MASKS,
@@ -29,6 +28,7 @@ from strategies.wire import (
     pack_header,
     unpack_header,
 )
+from strategies.settings.training import SITE_ROUND_TIMEOUT, TrainingSettings
 
 # A timeout cancels nothing in Flower, so messages expire shortly after their deadline.
 _CLOCK_SLACK_SECONDS = 10.0
@@ -73,7 +73,7 @@ class Federation:
             raise
 
     def stamp(self, round: int) -> Stamp:
-        run = self.state.ledger.run
+        run = self.state.progress.run
         return Stamp(run=run, attempt=self._attempt, nonce=self._nonce, round=round)
 
     def deadline(self, share: float = 1.0) -> float:
@@ -103,7 +103,7 @@ class Federation:
         score: bool = False,
         final: bool = False,
     ) -> Message:
-        record = self.state.ledger.clients[member.profile.client]
+        record = self.state.progress.clients[member.profile.client]
         seconds = max(deadline - time.monotonic(), 0.01)
         instruction = self._instruction(round).model_copy(
             update={

@@ -8,7 +8,7 @@ from flwr.app import Error, Message
 from flwr.serverapp import Grid
 
 from strategies.engine.failures import REPLY_LOST
-from task.log import log
+from task.common.log import log
 
 
 class Inbox:

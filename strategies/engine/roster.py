@@ -6,20 +6,20 @@ from dataclasses import dataclass
 from flwr.app import RecordDict
 from flwr.serverapp import Grid
 
-from strategies.engine.canvass import Canvass
-from strategies.protocol import JOIN, Profile
+from strategies.engine.query import NodeQuery
+from strategies.engine.state import ClientRecord, ServerState, id_order
+from strategies.protocol.messages import JOIN, ClientInfo
+from strategies.protocol.wire import BadMessageError, signature
 from strategies.settings.schema import split_list
 from strategies.settings.training import TrainingSettings
-from strategies.state import ClientRecord, ServerState, id_order
-from strategies.wire import BadMessageError, signature
-from task.errors import SettingsError
-from task.log import log
+from task.common.errors import SettingsError
+from task.common.log import log
 
 
 @dataclass(frozen=True)
 class Member:
     node: int
-    profile: Profile
+    profile: ClientInfo
 
 
 class Roster:
@@ -32,15 +32,15 @@ class Roster:
         *,
         simulated: bool,
     ) -> None:
-        self._settings, self._ledger = settings, state.ledger
+        self._settings, self._progress = settings, state.progress
         self._signature = signature(state.model)
         self._members: dict[str, Member] = {}
         self._assembled = False
-        self._canvass = Canvass(
+        self._query = NodeQuery(
             grid,
             JOIN,
             question,
-            Profile,
+            ClientInfo,
             admit=self._admit,
             timeout=settings.join_timeout,
             simulated=simulated,
@@ -48,7 +48,7 @@ class Roster:
 
     @property
     def simulated(self) -> bool:
-        return self._canvass.simulated
+        return self._query.simulated
 
     @property
     def buffers(self) -> tuple[str, ...]:
@@ -60,10 +60,10 @@ class Roster:
 
     def assemble(self) -> None:
         """Wait until the expected clients have joined."""
-        self._canvass.wait_for(
+        self._query.wait_for(
             self._missing, required=split_list(self._settings.expected_sites) or None
         )
-        self._assembled, self._ledger.has_global_model = True, not self.private
+        self._assembled, self._progress.has_global_model = True, not self.private
         if not self._settings.expected_sites:
             self._settings.check_count(len(self._members))
         devices = Counter(member.profile.device for member in self._members.values())
@@ -83,21 +83,21 @@ class Roster:
             ]
             return ", ".join(absent) or "more clients"
 
-        self._canvass.poll()
+        self._query.poll()
         if too_few():
-            self._canvass.wait_for(too_few, required=())
+            self._query.wait_for(too_few, required=())
         return self._connected()
 
     def close(self) -> None:
-        self._canvass.close()
+        self._query.close()
 
     @property
-    def _first(self) -> Profile:
+    def _first(self) -> ClientInfo:
         return next(iter(self._members.values())).profile
 
     def _connected(self) -> dict[str, Member]:
         ordered = sorted(self._members.items(), key=lambda item: id_order(item[0]))
-        return {client: m for client, m in ordered if m.node in self._canvass.connected}
+        return {client: m for client, m in ordered if m.node in self._query.connected}
 
     def _missing(self) -> str | None:
         if sites := split_list(self._settings.expected_sites):
@@ -108,10 +108,10 @@ class Roster:
         short = expected - len(self._members)
         return f"{short} of {expected} clients" if short > 0 else None
 
-    def _admit(self, node: int, profile: Profile) -> None:
+    def _admit(self, node: int, profile: ClientInfo) -> None:
         client = profile.client
-        holder, record = self._members.get(client), self._ledger.clients.get(client)
-        if holder and holder.node != node and holder.node in self._canvass.connected:
+        holder, record = self._members.get(client), self._progress.clients.get(client)
+        if holder and holder.node != node and holder.node in self._query.connected:
             raise BadMessageError(f"its client id {client} is in use by {holder.profile.name}")
         if record and record.name != profile.name:
             raise BadMessageError(f"its client id {client} belongs to {record.name}")
@@ -133,10 +133,10 @@ class Roster:
             raise BadMessageError(str(error)) from None
 
         if not self._members and not self._settings.expected_sites:
-            self._canvass.simulated |= profile.simulated
+            self._query.simulated |= profile.simulated
         self._members[client] = Member(node, profile)
         if record is None:
-            self._ledger.clients[client] = ClientRecord(
+            self._progress.clients[client] = ClientRecord(
                 name=profile.name,
                 samples=profile.samples,
                 test_samples=profile.test_samples,

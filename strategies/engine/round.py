@@ -9,16 +9,16 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 
 from strategies.algorithm import Aggregator
 from strategies.engine.failures import DivergedError
+from strategies.engine.faults import Faults
 from strategies.engine.federation import Answer, Federation
 from strategies.engine.scoring import Scoring, weighted_mean
-from strategies.faults import Faults
-from strategies.protocol import EVALUATE, TRAIN, UPLOAD, Report, Training
-from strategies.selection import Candidate, Selector
-from strategies.state import Row, id_order
-from strategies.uploads import UploadCodec
-from strategies.wire import BadMessageError, NotFiniteError, payload_bytes
-from task.errors import SettingsError
-from task.seeds import derive_rng
+from strategies.engine.selection import Candidate, Selector
+from strategies.engine.state import RoundMetrics, id_order
+from strategies.protocol.messages import EVALUATE, TRAIN, UPLOAD, Report, Training
+from strategies.protocol.uploads import UploadCodec
+from strategies.protocol.wire import BadMessageError, NotFiniteError, payload_bytes
+from task.common.errors import SettingsError
+from task.common.seeds import derive_rng
 
 # Without a share of its own, a straggler would leave no time for anyone's second upload.
 _FIRST_EXCHANGE_SHARE = 2 / 3
@@ -40,7 +40,7 @@ class Round:
     ) -> None:
         """`scoring` collects the scores of the round before, which ride on this one's messages."""
         self._federation, self._aggregator, self._scoring = federation, aggregator, scoring
-        self._settings, self._ledger = federation.settings, federation.state.ledger
+        self._settings, self._progress = federation.settings, federation.state.progress
         self._two_uploads = two_uploads
         shared = {n: t for n, t in aggregator.model.items() if n not in federation.roster.private}
         self._codec = UploadCodec(
@@ -53,7 +53,7 @@ class Round:
         self._online = federation.roster.online()
         self._end = federation.deadline()
         self.deadline = federation.deadline(_FIRST_EXCHANGE_SHARE) if two_uploads else self._end
-        self.row = Row(round=number, lr=self._settings.rate(number))
+        self.row = RoundMetrics(round=number, lr=self._settings.rate(number))
         self._requests: dict[str, Message] = {}
         self._config = ConfigRecord()
         self._reported: dict[str, Training] = {}
@@ -115,8 +115,8 @@ class Round:
 
     def _choose(self, select: Selector) -> None:
         settings, faults, candidates = self._settings, Faults(self._settings, self.row.round), []
-        for client in sorted(self._ledger.clients, key=id_order):
-            record = self._ledger.clients[client]
+        for client in sorted(self._progress.clients, key=id_order):
+            record = self._progress.clients[client]
             record.bad_link = faults.link_is_bad(client, record.bad_link)
             if client not in self._online:
                 self.row.dropped[client] = "not connected"
@@ -128,17 +128,17 @@ class Round:
                 known = record.model_dump(include={"samples", "times_selected", "last_loss"})
                 candidates.append(Candidate(id=client, **known))
 
-        count = min(settings.count(len(self._ledger.clients)), len(candidates))
+        count = min(settings.count(len(self._progress.clients)), len(candidates))
         rng = derive_rng(settings.seed, "selection", self.row.round)
         chosen = set(map(str, select(self.row.round, candidates, count, rng) if count else ()))
         if strangers := chosen - {candidate.id for candidate in candidates}:
             raise SettingsError(f"select chose {min(strangers)}, which is not a candidate.")
         self._unavailable = min(
-            self._unavailable, settings.count(len(self._ledger.clients)) - count
+            self._unavailable, settings.count(len(self._progress.clients)) - count
         )
         self.row.selected = sorted(chosen, key=id_order)
         for client in self._by_size(chosen):
-            record = self._ledger.clients[client]
+            record = self._progress.clients[client]
             record.times_selected += 1
             self._lost[client] = faults.first_loss(client, record.bad_link)
             if self._lost[client] == "broadcast":
@@ -167,7 +167,7 @@ class Round:
             self._not_finite += isinstance(error, NotFiniteError)
 
     def _take_report(self, client: str, report: Report) -> None:
-        training, samples = report.training, self._ledger.clients[client].samples
+        training, samples = report.training, self._progress.clients[client].samples
         if training is None:
             raise BadMessageError("the reply reports no training")
         if training.samples != samples:
@@ -209,7 +209,7 @@ class Round:
     def _commit(self) -> None:
         row, needed = self.row, self._settings.min_clients
         # One client's NaN is that client's fault, even in a round where it is alone.
-        witnesses = min(2, sum(record.samples > 0 for record in self._ledger.clients.values()))
+        witnesses = min(2, sum(record.samples > 0 for record in self._progress.clients.values()))
         if not self._accepted and 0 < witnesses <= self._not_finite == self._rejected:
             raise self._diverged("every update is")
         if len(self._accepted) < needed:
@@ -221,9 +221,9 @@ class Round:
 
         state = self._federation.state
         state.model, state.memory, row.server = result.model, result.memory, result.details
-        self._ledger.rounds_aggregated += 1
+        self._progress.rounds_aggregated += 1
         for client in self._accepted:
-            record, training = self._ledger.clients[client], self._reported[client]
+            record, training = self._progress.clients[client], self._reported[client]
             record.last_loss = training.loss
             if training.has_state:
                 record.previous_version = record.version
@@ -244,4 +244,4 @@ class Round:
         return self._scoring is not None and self._scoring.wants(client)
 
     def _by_size(self, clients: Iterable[str]) -> list[str]:
-        return sorted(clients, key=lambda c: (-self._ledger.clients[c].samples, id_order(c)))
+        return sorted(clients, key=lambda c: (-self._progress.clients[c].samples, id_order(c)))

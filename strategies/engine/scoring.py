@@ -4,13 +4,13 @@ import math
 from collections.abc import Mapping
 
 from strategies.engine.federation import Answer
-from strategies.state import ClientRecord, Row, id_order
+from strategies.engine.state import ClientRecord, RoundMetrics, id_order
 
 _MEASURES = ("global_accuracy", "personal_accuracy", "global_loss", "personal_loss")
 
 
 class Scoring:
-    def __init__(self, row: Row, clients: Mapping[str, ClientRecord]) -> None:
+    def __init__(self, row: RoundMetrics, clients: Mapping[str, ClientRecord]) -> None:
         self._row, self._clients = row, clients
         self._scores: dict[str, dict[str, float | None]] = {}
         self._missing = {c: "not connected" for c, record in clients.items() if record.test_samples}

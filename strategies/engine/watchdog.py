@@ -3,9 +3,9 @@
 from collections import defaultdict
 
 from strategies.engine.failures import DivergedError, RunError
+from strategies.engine.state import Progress, RoundMetrics
 from strategies.settings.training import TrainingSettings
-from strategies.state import Ledger, Row
-from task.log import log
+from task.common.log import log
 
 
 class Watchdog:
@@ -14,7 +14,7 @@ class Watchdog:
         self._skipped_in_a_row = 0
         self._warned: dict[str, str] = {}
 
-    def check(self, row: Row, *, simulated: bool) -> None:
+    def check(self, row: RoundMetrics, *, simulated: bool) -> None:
         """Look at a round that has been saved. `simulated` excuses a skip."""
         real = {c: why for c, why in row.dropped.items() if not why.startswith("simulated")}
         if news := {c: why for c, why in real.items() if self._warned.get(c) != why}:
@@ -31,14 +31,14 @@ class Watchdog:
                 f"{row.skipped}. It dropped {reasons(row.dropped)}",
             )
 
-    def check_progress(self, ledger: Ledger) -> None:
-        if not ledger.rounds_aggregated and (last := ledger.pending):
+    def check_progress(self, progress: Progress) -> None:
+        if not progress.rounds_aggregated and (last := progress.pending):
             raise _stuck(
                 last, f"No round aggregated anything. The last one dropped {reasons(last.dropped)}"
             )
 
 
-def _stuck(row: Row, message: str) -> RunError:
+def _stuck(row: RoundMetrics, message: str) -> RunError:
     if any(reason.endswith("is not finite") for reason in row.dropped.values()):
         return DivergedError(
             f"{message} Training may have diverged. The learning rate is {row.lr:g}."

@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator
 
 from strategies.settings.schema import Section, setting, split_list
-from task.errors import SettingsError
-from task.names import column_key
-from task.sources.base import ReadOptions
-from task.sources.named import DATASETS
+from task.common.errors import SettingsError
+from task.common.names import column_key
+from task.data.named.catalog import DATASETS
+from task.data.samples import ReadOptions
 
 _COLUMN, _COLUMNS = "a column's name", "column names such as age,zip"
 

@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from task.plugins import file_of, with_place
-from task.sources.named import DATASETS, HUB_PREFIX
+from task.common.plugins import file_of, with_place
+from task.data.named.catalog import DATASETS, HUB_PREFIX
 
 CODE_SETTINGS = ("model", "algorithm")
 
@@ -17,7 +17,7 @@ def is_path(dataset: str, base: Path = Path()) -> bool:
     return "/" in dataset or "." in dataset or (bool(dataset) and (base / dataset).exists())
 
 
-def anchored(values: Mapping[str, object], base: Path = Path()) -> dict[str, object]:
+def resolve_paths(values: Mapping[str, object], base: Path = Path()) -> dict[str, object]:
     """Make every path absolute. The ServerApp has another working directory, and another home."""
 
     def absolute(path: str | Path) -> str:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.fields import FieldInfo
 
-from task.errors import IgnoredSettingError, SettingsError, nearest
+from task.common.errors import IgnoredSettingError, SettingsError, suggestion
 
 AUTO = "auto"
 Scalar = bool | int | float | str
@@ -65,7 +65,7 @@ class Declaration:
         )
 
     def refuse(self, value: object) -> str:
-        hint = nearest(str(value), self.choices)
+        hint = suggestion(str(value), self.choices)
         return f"{self.name} must be {self.allowed}; got {value!r}.{hint}"
 
 
@@ -92,7 +92,7 @@ class Section(BaseModel):
         declared = cls.declarations()
         given = {flat_name(name): value for name, value in values.items()}
         if unknown := [name for name in given if name not in declared]:
-            raise SettingsError(f"Unknown setting {unknown[0]}.{nearest(unknown[0], declared)}")
+            raise SettingsError(f"Unknown setting {unknown[0]}.{suggestion(unknown[0], declared)}")
         given = {name: value for name, value in given.items() if value not in (AUTO, None)}
         merged = {name: value for name, value in (defaults or {}).items() if name in declared}
         for group in cls.alternatives:

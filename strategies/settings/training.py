@@ -9,10 +9,10 @@ from pydantic import AfterValidator, BeforeValidator
 
 from strategies.settings.schema import Section, setting, split_list
 from strategies.settings.work import WORK_FORM, Work, checked_work, parse_work
-from task.errors import SettingsError
-from task.names import NAME_PATTERN
-from task.plan import Plan
-from task.seeds import derive_rng
+from task.common.errors import SettingsError
+from task.common.names import NAME_PATTERN
+from task.common.seeds import derive_rng
+from task.training.plan import Plan
 
 SITE_ROUND_TIMEOUT = 3600.0
 

@@ -3,8 +3,8 @@ import pytest
 
 from client_app.store import ClientStore
 from novalayer import FLAYER, FedNova
-from strategies.state import ServerState
-from task.errors import RefusalError
+from strategies.engine.state import ServerState
+from task.common.errors import RefusalError
 from tests.support.grid import lost
 from tests.support.toys import blob_tasks, first_weights, grid_of, mlp, rounds_of, train
 
@@ -43,10 +43,10 @@ def test_a_client_that_lost_its_state_is_dropped_by_name_until_it_is_reset(tmp_p
     state, rows = ServerState(first_weights(mlp)), []
     for finished in rounds_of(FLAYER(), grid_of(blob_tasks(), tmp_path), state, 4):
         rows += finished
-        store = ClientStore(tmp_path / state.ledger.run / "1")
-        if state.ledger.round == 1:
-            store.state_path(state.ledger.clients["1"].version).unlink()
-        if state.ledger.round == 3:
+        store = ClientStore(tmp_path / state.progress.run / "1")
+        if state.progress.round == 1:
+            store.state_path(state.progress.clients["1"].version).unlink()
+        if state.progress.round == 3:
             store.reset()
     assert [list(row.dropped) for row in rows] == [[], ["1"], ["1"], []]
     assert "novalayer reset" in rows[1].dropped["1"]

@@ -14,10 +14,10 @@ from flwr.app import Message, RecordDict
 import client_app.app, novalayer, novalayer.flower_app, server_app.app, strategies, task
 from client_app.store import ClientStore
 from novalayer import *
-from strategies.protocol import Brief, Instruction, Stamp
-from strategies.wire import pack_header
-from task.client_data import Manifest
-from task.samples import DataSpec
+from strategies.protocol.messages import TaskConfig, Instruction, Stamp
+from strategies.protocol.wire import pack_header
+from task.data.client_data import Manifest
+from task.data.spec import DataSpec
 from tests.support.grid import LocalGrid
 
 folder = Path(sys.argv[1])
@@ -28,7 +28,7 @@ ClientStore(folder / "run" / "a").park_update(stamp.token, {"values/w": np.arang
 
 grid = LocalGrid(client_app.app.app, [{"name": "a", "data": str(folder), "state-dir": str(folder)}])
 instruction = Instruction(stamp=stamp, algorithm="fednova", settings={})
-content = RecordDict({"novalayer": pack_header(instruction), "config": pack_header(Brief())})
+content = RecordDict({"novalayer": pack_header(instruction), "config": pack_header(TaskConfig())})
 [reply] = grid.send_and_receive([Message(content, *grid.nodes, "train.upload")])
 print(reply.content["values"]["w"].numpy(), "torch" in sys.modules)
 """

@@ -3,8 +3,8 @@
 import pytest
 from safetensors.numpy import load_file
 
-from server_app.checkpoints import load_checkpoint
-from server_app.run_directory import RunDirectory
+from server_app.run.checkpoints import load_checkpoint
+from server_app.run.directory import RunDirectory
 from tests.support.federation import Federation
 from tests.support.grid import lost, round_of
 from tests.support.jobs import rows_of, run_job
@@ -20,14 +20,18 @@ DEADLINE = 40
 def assert_weights_follow_from_the_rows(folder, scratch, **settings):
     """Replay the run without sites, accepting the same clients in each round."""
     state = load_checkpoint(RunDirectory.open(folder)).state
-    rows = rows_of(folder) + ([state.ledger.pending.model_dump()] if state.ledger.pending else [])
+    rows = rows_of(folder) + (
+        [state.progress.pending.model_dump()] if state.progress.pending else []
+    )
     accepted = {row["round"]: row["aggregated"] for row in rows}
 
     def network(client, request, deliver):
         trains = request.metadata.message_type == "train"
         return lost(request) if trains and client not in accepted[round_of(request)] else deliver()
 
-    replay = run_job(scratch / "replay", 3, network=network, rounds=state.ledger.round, **settings)
+    replay = run_job(
+        scratch / "replay", 3, network=network, rounds=state.progress.round, **settings
+    )
     assert same_bytes(state.model, load_file(replay.model))
 
 
@@ -100,7 +104,7 @@ def test_a_cut_link_heals_and_a_killed_superlink_is_resumed(tmp_path):
         superlink.kill()
         assert "The SuperLink has stopped" in job.wait(expect=1)
         federation.server.wait(expect=1)
-        rounds = load_checkpoint(RunDirectory.open(run)).state.ledger.round + 1
+        rounds = load_checkpoint(RunDirectory.open(run)).state.progress.round + 1
         federation.start_server()
         novalayer("resume", run, rounds=rounds)
 

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from server_app.run_directory import RunDirectory
+from server_app.run.directory import RunDirectory
 from tests.support.jobs import rows_of, run_job, weights_files
 from tests.support.processes import Background, alive, flags, novalayer, wait_until
 

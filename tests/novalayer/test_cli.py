@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from server_app.split_data import SplitData
-from strategies.settings.run import all_declarations
-from task.client_data import ClientData
+from strategies.run_settings import all_declarations
+from task.data.client_data import ClientData
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from novalayer.report.curves import Series, curves
-from server_app.run_directory import RunDirectory
+from server_app.run.directory import RunDirectory
 from tests.support.jobs import run_job
 
 

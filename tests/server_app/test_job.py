@@ -4,7 +4,7 @@ import pytest
 import safetensors.torch
 
 from novalayer import NovalayerError, SettingsError
-from strategies.settings.run import RunSettings
+from strategies.run_settings import RunSettings
 from task.models import cnn
 from tests.support.grid import lost, round_of
 from tests.support.jobs import rows_of, run_job, weights_files

@@ -8,11 +8,11 @@ import safetensors.torch
 from safetensors.numpy import load_file
 
 from novalayer import SettingsError
-from server_app.checkpoints import load_checkpoint
 from server_app.initial_model import initial_model
-from strategies.settings.run import RunSettings
+from server_app.run.checkpoints import load_checkpoint
+from strategies.run_settings import RunSettings
+from task.data.spec import DataSpec
 from task.models import cnn
-from task.samples import DataSpec
 from tests.support.jobs import resume_job, rows_of, run_job, weights_files
 from tests.support.processes import REPOSITORY
 

@@ -8,9 +8,9 @@ import pytest
 
 from novalayer import NovalayerError, SettingsError
 from novalayer.launch.runs import reopen
-from server_app.run_directory import RunDirectory
+from server_app.run.directory import RunDirectory
 from strategies.registry import ALGORITHMS
-from task.errors import DamagedFileError
+from task.common.errors import DamagedFileError
 from tests.support.grid import lost, round_of
 from tests.support.jobs import resume_job, rows_of, run_job, untimed_rows, weights_files
 
@@ -100,7 +100,7 @@ def test_a_damaged_client_state_sends_the_run_back_too(unbroken, tmp_path, caplo
     [state, *_] = run_until(tmp_path, "flayer", 4).glob("clients/*/state-*-00000004-*")
     state.write_bytes(b"")
     _, checkpoint = reopen(RunDirectory.open(tmp_path), {})
-    assert checkpoint.state.ledger.round == 3
+    assert checkpoint.state.progress.round == 3
     assert f"{state} is damaged" in caplog.text
     resume_job(tmp_path)
     assert_same_run(tmp_path, unbroken["flayer"])

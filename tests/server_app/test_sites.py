@@ -13,7 +13,7 @@ from novalayer.trained.export import open_model
 from server_app.app import serve
 from server_app.split_data import SplitData
 from strategies.registry import ALGORITHMS
-from task.client_data import ClientData
+from task.data.client_data import ClientData
 from tests.support.grid import LocalGrid, round_of
 from tests.support.jobs import flower_config, rows_of, run_job
 from tests.support.toys import same_bytes

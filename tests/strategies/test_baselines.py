@@ -5,8 +5,8 @@ import pytest
 from torch import nn
 
 from novalayer import Ditto, FedAvg, FedAvgFT, FedPer, FedProx, Local, SettingsError
-from strategies.settings.run import RunSettings, without_defaults
-from task.storage import load_tensors
+from strategies.run_settings import RunSettings, without_defaults
+from task.common.storage import load_tensors
 from tests.support.toys import blob_tasks, first_weights, least_squares, mlp, same_bytes, train
 
 # The gradients are x - 4 and x - 8, and the weights in a mean are 1/4 and 3/4.

@@ -10,9 +10,9 @@ from flwr.serverapp.strategy import Strategy
 from torch import nn
 
 from novalayer import FedPer, Local, NovalayerError, Task
+from strategies.engine.state import ServerState
 from strategies.registry import ALGORITHMS
-from strategies.state import ServerState
-from task.storage import load_tensors
+from task.common.storage import load_tensors
 from tests.support.grid import lost, round_of
 from tests.support.toys import (
     Outcome,

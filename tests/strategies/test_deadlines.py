@@ -11,7 +11,7 @@ from torch import nn
 from novalayer import FLAYER, FedAvg, FedNova, NovalayerError, Task
 from strategies.engine.exchange import Window, exchange
 from strategies.engine.failures import WorkerLostError, reason_for
-from strategies.state import ServerState
+from strategies.engine.state import ServerState
 from tests.support.grid import LocalGrid, lost, round_of
 from tests.support.toys import (
     blob_tasks,

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from novalayer import FedAvg, FedNova, Task
-from strategies.fednova import FedNovaAggregator, FedNovaSettings, normaliser
-from task.plan import Plan
+from strategies.algorithms.fednova import FedNovaAggregator, FedNovaSettings, normaliser
+from task.training.plan import Plan
 from tests.support.toys import (
     batch_norm_mlp,
     blob_tasks,

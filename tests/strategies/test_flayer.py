@@ -4,8 +4,8 @@ from safetensors.numpy import load_file
 from torch import nn
 
 from novalayer import FLAYER, FedAvg, NovalayerError, Task
-from strategies.flayer import block_rates
-from strategies.state import ServerState
+from strategies.algorithms.flayer import block_rates
+from strategies.engine.state import ServerState
 from tests.support.toys import (
     batch_norm_mlp,
     blob_tasks,

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from strategies.masks import Masked, keep_most_changed
-from strategies.sums import WeightedSums
+from strategies.parts.combiners import WeightedSums
+from strategies.protocol.sparse import Masked, keep_most_changed
 
 # Few distinct values, so that ties and true zeros are common.
 VALUES = st.sampled_from([-2.0, -1.0, 0.0, 0.5, 1.0])

@@ -3,7 +3,7 @@ import tomllib
 import pytest
 
 from novalayer import FedNova, SettingsError
-from strategies.settings.run import RunSettings, all_declarations, without_defaults
+from strategies.run_settings import RunSettings, all_declarations, without_defaults
 from tests.support.processes import REPOSITORY
 
 

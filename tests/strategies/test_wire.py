@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays, from_dtype
 
-from strategies.masks import Masked
-from strategies.sums import WeightedSums
-from strategies.uploads import UploadCodec
-from strategies.wire import BadMessageError, payload_bytes
+from strategies.parts.combiners import WeightedSums
+from strategies.protocol.sparse import Masked
+from strategies.protocol.uploads import UploadCodec
+from strategies.protocol.wire import BadMessageError, payload_bytes
 
 DTYPES = st.sampled_from([np.dtype(name) for name in ("f2", "f4", "f8", "i8", "u1", "?")])
 

@@ -10,8 +10,8 @@ from torch import nn
 
 from novalayer import Task, build_client_app
 from strategies.engine.federation import Federation
-from strategies.state import ServerState
-from task.learner import weights_of
+from strategies.engine.state import ServerState
+from task.training.learner import weights_of
 from tests.support.grid import LocalGrid
 
 
@@ -79,7 +79,7 @@ class Outcome:
     @property
     def learned(self):
         """The global model, and each client's last training loss for what it keeps to itself."""
-        losses = {c: np.array(r.last_loss or 0) for c, r in self.state.ledger.clients.items()}
+        losses = {c: np.array(r.last_loss or 0) for c, r in self.state.progress.clients.items()}
         return self.model | losses
 
 

@@ -5,12 +5,12 @@ import pytest
 import torch
 from torch import nn
 
-from task.augment import crop_and_flip
-from task.definition import Task
-from task.learner import CPU, Learner, weights_of
 from task.models import cnn, fasttext, resnet18
-from task.plan import Plan
-from task.shortcuts import cnn_by_hand, derivatives_by_hand, is_transparent
+from task.task import Task
+from task.training.augment import crop_and_flip
+from task.training.fast.paths import cnn_by_hand, derivatives_by_hand, is_transparent
+from task.training.learner import CPU, Learner, weights_of
+from task.training.plan import Plan
 from tests.support.toys import blobs, mlp
 
 PLANS = [{}, {"weight_decay": 0.1}, {"momentum": 0.5, "weight_decay": 0.1}]

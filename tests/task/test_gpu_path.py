@@ -6,12 +6,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from task.augment import crop_and_flip
-from task.definition import Task
-from task.devices import choose_device
-from task.learner import Learner
 from task.models import cnn, fasttext, resnet18
-from task.plan import Plan
+from task.task import Task
+from task.training.augment import crop_and_flip
+from task.training.devices import choose_device
+from task.training.learner import Learner
+from task.training.plan import Plan
 from tests.support.toys import blobs, mlp
 
 aten = torch.ops.aten

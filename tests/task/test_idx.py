@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from task.errors import DataError
-from task.sources.idx import FILES, MNIST
+from task.common.errors import DataError
+from task.data.named.idx import FILES, MNIST
 from tests.support.web import serving
 
 IMAGES = (np.arange(5 * 28 * 28) % 256).astype(np.uint8).reshape(5, 28, 28)

@@ -4,9 +4,9 @@ from PIL import Image
 
 from novalayer import NovalayerError
 from server_app.split_data import SplitData
-from task.samples import DataSpec
-from task.sources.base import ReadOptions
-from task.sources.own import read_one
+from task.data.readers.own import read_one
+from task.data.samples import ReadOptions
+from task.data.spec import DataSpec
 
 PIXELS = np.random.default_rng(0).integers(256, size=(8, 12, 3), dtype=np.uint8)
 SPEC = DataSpec(input_shape=(3, 8, 12), classes=("a", "b"), pixel_max=255)

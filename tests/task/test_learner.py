@@ -5,15 +5,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from task.augment import crop_and_flip
-from task.definition import Task
-from task.devices import choose_device
-from task.errors import DataError, RefusalError
-from task.features import cut_before
-from task.layout import Layout
-from task.learner import CPU, Learner
+from task.common.errors import DataError, RefusalError
 from task.models import cnn, fasttext, resnet18, vgg11
-from task.plan import Plan
+from task.task import Task
+from task.training.augment import crop_and_flip
+from task.training.devices import choose_device
+from task.training.features import cut_before
+from task.training.layout import Layout
+from task.training.learner import CPU, Learner
+from task.training.plan import Plan
 from tests.support.toys import batch_norm_mlp, blobs, mlp
 
 

@@ -12,11 +12,11 @@ import pytest
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from task.errors import DataError
-from task.sources.ag_news import AG_NEWS
-from task.sources.cifar import CIFAR10, CIFAR100
-from task.sources.named import load_named
-from task.sources.tiny_imagenet import TINY_IMAGENET
+from task.common.errors import DataError
+from task.data.named.ag_news import AG_NEWS
+from task.data.named.catalog import load_named
+from task.data.named.cifar import CIFAR10, CIFAR100
+from task.data.named.tiny_imagenet import TINY_IMAGENET
 from tests.support.web import serving
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 3072), dtype=np.uint8)

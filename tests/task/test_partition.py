@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from task.errors import SettingsError
-from task.partition import deal_test_set, split_samples
+from task.common.errors import SettingsError
+from task.data.splits import deal_test_set, split_samples
 
 
 def shares(split):

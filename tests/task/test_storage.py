@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from task.errors import DamagedFileError
-from task.storage import load_tensors, save_tensors
+from task.common.errors import DamagedFileError
+from task.common.storage import load_tensors, save_tensors
 from tests.support.toys import same_bytes
 
 

@@ -10,9 +10,9 @@ import pytest
 
 from novalayer import NovalayerError
 from server_app.split_data import SplitData
-from task.sources.base import ReadOptions
-from task.sources.own import read_one
-from task.tokens import words
+from task.data.readers.own import read_one
+from task.data.samples import ReadOptions
+from task.data.tokens import words
 
 HEADER = ["größe", "colour", "price", "label"]
 ROWS = [

@@ -1,0 +1,57 @@
+"""The start of a run: its first checkpoint, and what a resume may change."""
+
+from collections.abc import Mapping
+
+from server_app.run.checkpoints import Checkpoint
+from server_app.run.directory import RunDirectory
+from strategies.engine.state import Progress, ServerState
+from strategies.run_settings import SIMULATION_ONLY, RunSettings
+from strategies.settings.paths import resolve_paths
+from strategies.settings.schema import AUTO
+from task.common.errors import SettingsError
+from task.common.storage import Tensors
+
+CHANGEABLE = (
+    *("rounds", "eval-every", "workers", "device", "dataset", "data-dir", "expected-sites"),
+    *("min-clients", "max-skipped-rounds", "round-timeout", "join-timeout", "tracker"),
+)
+"""The settings that say how long and where a run goes, and not what it learns.
+
+Data may have moved. A checksum in `run.json` holds it to the same content.
+"""
+
+
+def first_checkpoint(directory: RunDirectory, settings: RunSettings, model: Tensors) -> Checkpoint:
+    state = ServerState(model, progress=Progress(run=directory.info().id))
+    return Checkpoint(state, directory.portable(settings.flat()))
+
+
+def with_changes(config: Mapping[str, object], changes: Mapping[str, object]) -> dict[str, object]:
+    """Apply what was asked for on resuming."""
+    for name, value in changes.items():
+        if name not in CHANGEABLE and str(value) != str(config.get(name)):
+            raise SettingsError(
+                f"{name} cannot change within a run. A resume takes {', '.join(CHANGEABLE)}."
+            )
+    if config.get("expected-sites") and (
+        theirs := [name for name in SIMULATION_ONLY if name in changes]
+    ):
+        raise SettingsError(f"{theirs[0]} would be ignored: each site has its own data and device.")
+    if "expected-sites" in changes and bool(changes["expected-sites"]) != bool(
+        config.get("expected-sites")
+    ):
+        raise SettingsError("A run cannot move between simulation and sites.")
+    return {**config, **resolve_paths(changes)}
+
+
+def check_continues(directory: RunDirectory, checkpoint: Checkpoint, settings: RunSettings) -> None:
+    """Refuse settings under which the rounds to come would not continue those before."""
+    now, done = directory.portable(settings.flat()), checkpoint.state.progress.round
+    for name, before in checkpoint.settings.items():
+        if name not in CHANGEABLE and now.get(name) != before:
+            raise SettingsError(
+                f"config.toml has {name} = {now.get(name, AUTO)}, but this run was trained with "
+                f"{before}. Change it back, or start a new run."
+            )
+    if settings.job.rounds < done:
+        raise SettingsError(f"rounds must be at least {done}, which this run has already done.")

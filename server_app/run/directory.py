@@ -1,0 +1,226 @@
+"""The files of one run. docs/run-directory.md describes them."""
+
+import json
+import platform
+import secrets
+import tomllib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Self
+
+import filelock
+import tomli_w
+from pydantic import BaseModel, Field
+
+from strategies.protocol.messages import CLIENTS_FOLDER, SAMPLES_FOLDER
+from strategies.settings.paths import CODE_SETTINGS, resolve_paths
+from task.common.errors import DamagedFileError, NovalayerError, SettingsError
+from task.common.plugins import file_of, with_place
+from task.common.storage import write_atomically, write_json, writing
+from task.data.spec import DataSpec
+
+FORMAT = 1
+
+_PACKAGES = ("novalayer", "flwr", "ray", "torch", "torchvision", "numpy")
+_LOCK_PATIENCE_SECONDS = 5.0
+
+
+class ClientFacts(BaseModel):
+    name: str
+    samples: int
+    test_samples: int
+    label_counts: tuple[int, ...] | None = None
+
+
+class RunInfo(BaseModel):
+    """The content of `run.json`."""
+
+    format: int = FORMAT
+    id: str = Field(default_factory=lambda: secrets.token_hex(8))
+    created: str = Field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+    versions: dict[str, str] = {}
+    attempts: int = 0
+    server: str | None = None
+    """The folder of the server that a run across sites was submitted to."""
+    spec: DataSpec | None = None
+    data_checksum: str | None = None
+    samples_moved: int = 0
+    clients: dict[str, ClientFacts] = {}
+
+
+@dataclass(frozen=True)
+class RunDirectory:
+    path: Path
+
+    @classmethod
+    def create(cls, path: Path, settings: Mapping[str, object]) -> Self:
+        directory = cls(path.expanduser().resolve())
+        refuse_if_used(directory.path)
+        with writing(directory.path):
+            directory.path.mkdir(parents=True, exist_ok=True)
+            try:
+                (directory.path / "logs").mkdir()  # Of two that race for the folder, one wins.
+            except FileExistsError:
+                raise NovalayerError(f"Another run has just taken {directory.path}.") from None
+        directory.write_config(directory._with_own_code(resolve_paths(settings)))
+        directory.write_info(RunInfo(versions=installed_versions()))
+        return directory
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        directory = cls(path.expanduser().resolve())
+        if not (directory.path / "run.json").exists():
+            raise NovalayerError(f"{directory.path} is not a run directory: it has no run.json.")
+        directory.info()
+        return directory
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model.safetensors"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def clients(self) -> Path:
+        return self.path / CLIENTS_FOLDER
+
+    @property
+    def samples(self) -> Path:
+        return self.path / SAMPLES_FOLDER
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    def config(self) -> dict[str, Any]:
+        return resolve_paths(read_settings_file(self.path / "config.toml"), self.path)
+
+    def write_config(self, settings: Mapping[str, object]) -> None:
+        write_atomically(self.path / "config.toml", tomli_w.dumps(self.portable(settings)).encode())
+
+    def portable(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Name the copied code relative to this directory, so that it can be moved."""
+        inside = f"{self.path}/"
+        return {
+            n: str(v).removeprefix(inside) if n in CODE_SETTINGS else v for n, v in settings.items()
+        }
+
+    def code_files(self) -> list[Path]:
+        config = self.config()
+        return [file for name in CODE_SETTINGS if (file := file_of(config.get(name, "")))]
+
+    def _with_own_code(self, settings: dict[str, object]) -> dict[str, object]:
+        """Copy the user's code files in, so that later edits to them cannot change this run."""
+        for name in CODE_SETTINGS:
+            reference = str(settings.get(name, ""))
+            if (file := file_of(reference)) and file.is_file():
+                write_atomically(self.path / "code" / f"{name}.py", file.read_bytes())
+                settings[name] = with_place(reference, f"code/{name}.py")
+        return settings
+
+    def info(self) -> RunInfo:
+        path = self.path / "run.json"
+        try:
+            content = json.loads(path.read_bytes())
+            if content["format"] > FORMAT:
+                raise NovalayerError(
+                    f"{self.path} has format {content['format']}, and this release reads up to "
+                    f"{FORMAT}. Upgrade novalayer."
+                )
+            return RunInfo.model_validate(content)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise DamagedFileError(f"{path} is damaged: it cannot be parsed.") from error
+
+    def write_info(self, info: RunInfo) -> None:
+        write_json(self.path / "run.json", info.model_dump(mode="json"))
+
+    def update_info(self, **changes: object) -> RunInfo:
+        info = self.info().model_copy(update=changes)
+        self.write_info(info)
+        return info
+
+    def rows(self) -> list[dict[str, Any]]:
+        """Return the finished rows. A line that is still being written is left out."""
+        text = self.metrics.read_bytes() if self.metrics.exists() else b""
+        try:
+            return [json.loads(line) for line in text.split(b"\n")[:-1]]
+        except ValueError as error:
+            raise DamagedFileError(
+                f"{self.metrics} is damaged. `novalayer resume` rewrites it from the checkpoint."
+            ) from error
+
+    @contextmanager
+    def locked(self, role: str) -> Iterator[None]:
+        """Be the only `launcher` or `server` on this run. The system frees a dead holder's lock."""
+        lock = self._lock(role)
+        try:
+            with writing(self.logs):
+                self.logs.mkdir(exist_ok=True)
+                acquired = _try(lock, _LOCK_PATIENCE_SECONDS)
+            if not acquired:
+                raise NovalayerError(f"Another process is working on {self.path}.")
+            yield
+        finally:
+            lock.release()
+
+    def is_locked(self, role: str) -> bool:
+        lock = self._lock(role)
+        free = _try(lock, 0)
+        lock.release()
+        return not free
+
+    def _lock(self, role: str) -> filelock.BaseFileLock:
+        return filelock.FileLock(self.logs / f"{role}.lock")
+
+
+def _try(lock: filelock.BaseFileLock, seconds: float) -> bool:
+    with suppress(filelock.Timeout):
+        lock.acquire(timeout=seconds)
+    return lock.is_locked
+
+
+def refuse_if_used(path: Path) -> None:
+    if (path / "run.json").exists():
+        raise NovalayerError(
+            f"{path} already holds a run. Choose another `out`, or continue that run with "
+            f"`novalayer resume {path}`."
+        )
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise NovalayerError(f"{path} exists and is not an empty folder. Choose another `out`.")
+
+
+def default_path(algorithm: str) -> Path:
+    stem = f"{algorithm.rpartition(':')[2].lower()}-{datetime.now():%Y%m%d-%H%M%S}"
+    path = Path("runs", stem)
+    return path.with_name(f"{stem}-{secrets.token_hex(2)}") if path.exists() else path
+
+
+def read_settings_file(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise SettingsError(f"{path} is not valid TOML: {error}.") from error
+
+
+def installed_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions

@@ -1,0 +1,74 @@
+"""The ServerApp's running commentary, in a file that a launcher follows."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Literal
+
+from pydantic import BaseModel
+
+from server_app.run.directory import RunDirectory
+from task.common.log import log
+
+_FILE = "events.jsonl"
+
+Ending = Literal["failed", "diverged", "crashed", "broke"]
+"""How a run can fail. A restart may mend `crashed`; `broke` is an error that nobody expected."""
+
+
+class Event(BaseModel):
+    kind: Literal["started", "note", "warning", "trained", "row", "finished"] | Ending
+    text: str = ""
+    round: int = 0
+    rounds: int = 0
+    global_accuracy: float | None = None
+    personal_accuracy: float | None = None
+
+
+def emit(directory: RunDirectory, event: Event) -> None:
+    # A full disk is reported by the checkpoint, with a better message.
+    with suppress(OSError), (directory.logs / _FILE).open("a", encoding="utf-8") as file:
+        file.write(event.model_dump_json(exclude_defaults=True) + "\n")
+
+
+@contextmanager
+def recording(directory: RunDirectory) -> Iterator[None]:
+    """Copy the log into the events, except for records marked `quiet`."""
+
+    class Recorder(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if not getattr(record, "quiet", False):
+                serious = record.levelno >= logging.WARNING
+                emit(
+                    directory,
+                    Event(kind="warning" if serious else "note", text=record.getMessage()),
+                )
+
+    recorder = Recorder(logging.INFO)
+    log.addHandler(recorder)
+    try:
+        yield
+    finally:
+        log.removeHandler(recorder)
+
+
+class EventReader:
+    """Reads the events that are written after it was made."""
+
+    def __init__(self, directory: RunDirectory) -> None:
+        self._path = directory.logs / _FILE
+        self._offset = 0
+        with suppress(OSError), self._path.open("ab") as file:
+            file.write(b"\n" if file.tell() else b"")  # A kill may have left half a line.
+            self._offset = file.tell()
+
+    def read(self) -> list[Event]:
+        events: list[Event] = []
+        with suppress(OSError), self._path.open("rb") as file:
+            file.seek(self._offset)
+            for line in file:
+                if line.endswith(b"\n"):
+                    self._offset += len(line)
+                    with suppress(ValueError):
+                        events.append(Event.model_validate_json(line))
+        return events

@@ -1,0 +1,60 @@
+"""Mirrors `metrics.jsonl` for TensorBoard."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from importlib.util import find_spec
+
+from server_app.run.directory import RunDirectory
+from strategies.engine.state import RoundMetrics
+from task.common.errors import SettingsError
+
+Track = Callable[[RoundMetrics], None]
+
+
+def check_installed(tracker: str) -> None:
+    if tracker == "tensorboard" and find_spec("tensorboard") is None:
+        raise SettingsError(
+            "tracker is tensorboard, which is not installed: pip install tensorboard"
+        )
+
+
+@contextmanager
+def tracking(tracker: str, directory: RunDirectory) -> Iterator[Track]:
+    """Start afresh from the finished rows, so that a resumed run shows each round once."""
+    if tracker == "none":
+        yield lambda _row: None
+        return
+    check_installed(tracker)
+    from tensorboard.summary import Writer
+
+    folder = directory.path / "tensorboard"
+    shutil.rmtree(folder, ignore_errors=True)
+    with closing(Writer(str(folder))) as writer:
+
+        def track(row: RoundMetrics) -> None:
+            for tag, value in _scalars(row).items():
+                if isinstance(value, int | float):
+                    writer.add_scalar(tag, value, row.round)
+            writer.flush()
+
+        for finished in directory.rows():
+            track(RoundMetrics.model_validate(finished))
+        yield track
+
+
+def _scalars(row: RoundMetrics) -> dict[str, object]:
+    return {
+        "accuracy/global": row.global_accuracy,
+        "accuracy/personal": row.personal_accuracy,
+        "loss/global": row.global_loss,
+        "loss/personal": row.personal_loss,
+        "loss/train": row.train_loss,
+        "clients/aggregated": len(row.aggregated),
+        "clients/dropped": len(row.dropped),
+        "round/bytes_up": row.bytes_up,
+        "round/bytes_down": row.bytes_down,
+        "round/seconds": row.seconds,
+        "round/lr": row.lr,
+        **{f"server/{name}": value for name, value in row.server.items()},
+    }

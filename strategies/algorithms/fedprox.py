@@ -1,0 +1,18 @@
+"""FedProx (Li et al., MLSys 2020): FedAvg with μ/2 · ‖y - x‖² added to each client's loss."""
+
+from strategies.algorithms.fedavg import FedAvgRule, MeanAggregator
+from strategies.settings.training import ProximalSettings, proximal_term
+from strategies.strategy import FederatedStrategy
+
+
+class FedProxSettings(ProximalSettings):
+    prox_mu: float = proximal_term(0.01, gt=0)
+
+
+class FedProx(FederatedStrategy):
+    """Keeps each client near the global model. μ = 0 would be FedAvg, and is refused."""
+
+    name = "fedprox"
+    settings_type = FedProxSettings
+    rule_type = FedAvgRule
+    aggregator_type = MeanAggregator

@@ -1,0 +1,83 @@
+"""Everything that the server knows between two rounds. All of it is data."""
+
+import secrets
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from strategies.algorithm import Details
+from task.common.storage import Tensors
+
+
+class RoundMetrics(BaseModel):
+    """One line of `metrics.jsonl`."""
+
+    round: int
+    global_accuracy: float | None = None
+    personal_accuracy: float | None = None
+    global_loss: float | None = None
+    personal_loss: float | None = None
+    train_loss: float | None = None
+    lr: float
+    selected: list[str] = []
+    aggregated: list[str] = []
+    dropped: dict[str, str] = {}
+    skipped: str | None = None
+    evaluated: list[str] = []
+    not_evaluated: dict[str, str] = {}
+    bytes_up: int = 0
+    bytes_down: int = 0
+    seconds: float = 0.0
+    server: Details = {}
+    clients: dict[str, dict[str, Any]] = {}
+
+    def summary(self, rounds: int) -> str:
+        figures = {
+            "loss": self.train_loss,
+            "global accuracy": self.global_accuracy,
+            "personal accuracy": self.personal_accuracy,
+        }
+        parts = [f"round {self.round:>{len(str(rounds))}}/{rounds}"]
+        parts += [f"{name} {value:.4f}" for name, value in figures.items() if value is not None]
+        parts += [f"{len(self.dropped)} dropped"] if self.dropped else []
+        return "  ".join([*parts, *(["skipped"] if self.skipped else []), f"{self.seconds:.1f} s"])
+
+
+class ClientRecord(BaseModel):
+    name: str
+    samples: int
+    test_samples: int
+    label_counts: tuple[int, ...] | None = None
+    version: str | None = None
+    """The stored state that counts."""
+    previous_version: str | None = None
+    """Kept as well, for a resume from the checkpoint before the last."""
+    times_selected: int = 0
+    last_loss: float | None = None
+    bad_link: bool = False
+
+
+class Progress(BaseModel):
+    run: str = Field(default_factory=lambda: secrets.token_hex(8))
+    round: int = 0
+    rounds_aggregated: int = 0
+    clients: dict[str, ClientRecord] = {}
+    has_global_model: bool = True
+    """False if the clients keep part of the model to themselves."""
+    without_final_model: list[str] = []
+    """The clients that missed the last exchange. A resume repeats it for them."""
+    pending: RoundMetrics | None = None
+    """The last round's row, which is scored during the next exchange."""
+
+
+@dataclass
+class ServerState:
+    model: Tensors
+    memory: Tensors = field(default_factory=dict)
+    progress: Progress = field(default_factory=Progress)
+
+
+def id_order(client: str) -> tuple[bool, int, str]:
+    """Sort numbers by value, and before names."""
+    return (not client.isdigit(), int(client) if client.isdigit() else 0, client)

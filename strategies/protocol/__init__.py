@@ -1,0 +1,1 @@
+"""The messages, and their form on the wire."""

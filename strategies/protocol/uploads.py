@@ -1,0 +1,117 @@
+"""How a client's tensors travel: masked, without unchanged rows, or in 16 bits."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, RecordDict
+
+from strategies.algorithm import Upload
+from strategies.protocol.messages import plain_text
+from strategies.protocol.sparse import Masked, SparseRows
+from strategies.protocol.wire import (
+    MASKS,
+    ROWS,
+    VALUES,
+    BadMessageError,
+    NotFiniteError,
+    expect_array,
+    in_half_if_it_fits,
+    pack_model,
+)
+from task.common.storage import Tensor
+
+# Only an embedding has this many rows, most of which one client's words never touch.
+_FEWEST_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class UploadCodec:
+    model: Mapping[str, Tensor]
+    """The tensors that an upload holds, as this side has them from the round's broadcast."""
+    of_weights: bool = False
+    """Whether an upload is near `model`, as weights are, and not near zero, as changes are."""
+    halved: Collection[str] = ()
+    """What may go in 16 bits. The change goes, so rounding cannot swallow a small update."""
+    takes_masks: bool = True
+    takes_patches: bool = False
+
+    def pack(self, upload: Upload) -> dict[str, ArrayRecord]:
+        """Part of a tensor travels as its values, and one bit for each entry or row."""
+        parts: dict[str, dict[str, Tensor]] = {VALUES: {}, MASKS: {}, ROWS: {}}
+        for name, given in upload.items():
+            tensor = given.whole() if isinstance(given, SparseRows) else given
+            sent: Tensor | np.bool_
+            if isinstance(tensor, Masked):
+                values, sent = tensor.values, tensor.kept
+                parts[MASKS][name] = np.packbits(sent)
+            elif (changed := self._changed_rows(name, tensor)) is not None:
+                values, sent = tensor[changed], changed
+                parts[ROWS][name] = np.packbits(sent)
+            else:
+                values, sent = tensor, np.True_
+            if name in self.halved:
+                change = in_half_if_it_fits(values - self._origin(name, sent))
+                values = change if change.dtype != values.dtype else values
+            parts[VALUES][name] = values
+        return {key: pack_model(part) for key, part in parts.items() if part or key == VALUES}
+
+    def unpack(self, content: RecordDict) -> Upload:
+        """Return the upload in `content`, after checking all of it against the model."""
+        records = content.array_records
+        if VALUES not in records:
+            raise BadMessageError("the reply holds no tensors")
+        values, masks, rows = (records.get(key, ArrayRecord()) for key in (VALUES, MASKS, ROWS))
+        if missing := [name for name in self.model if name not in values]:
+            raise BadMessageError(f"the tensor {missing[0]} is missing")
+        if unknown := [name for name in (*values, *masks, *rows) if name not in self.model]:
+            raise BadMessageError(f"the model has no tensor {plain_text(unknown[0])[:100]}")
+        if masks and not self.takes_masks:
+            raise BadMessageError("this algorithm takes no masks")
+        if odd := [name for name in rows if name in masks or self.model[name].ndim != 2]:
+            raise BadMessageError(f"{odd[0]} cannot be sent by rows")
+
+        upload: dict[str, Tensor | Masked | SparseRows] = {}
+        for name, like in self.model.items():
+            if name in masks:
+                kept = _unpack_bits(f"the mask of {name}", masks[name], like.size)
+                kept = kept.reshape(like.shape)
+                upload[name] = Masked(kept, self._values(name, values[name], kept))
+            elif name in rows:
+                changed = _unpack_bits(f"the rows of {name}", rows[name], len(like))
+                origin = like if self.of_weights else None
+                patched = SparseRows(origin, changed, self._values(name, values[name], changed))
+                upload[name] = patched if self.takes_patches else patched.whole()
+            else:
+                upload[name] = self._values(name, values[name], np.True_)
+        return upload
+
+    def _changed_rows(self, name: str, tensor: Tensor) -> Tensor | None:
+        if tensor.ndim != 2 or len(tensor) < _FEWEST_ROWS:
+            return None
+        changed: Tensor = np.any(tensor != self._origin(name, np.True_), axis=1)
+        return changed if changed.mean() < 0.9 else None
+
+    def _origin(self, name: str, sent: Tensor | np.bool_) -> Tensor:
+        like = self.model[name]
+        if not self.of_weights:
+            return np.zeros((), like.dtype)
+        return like if sent is np.True_ else like[sent]
+
+    def _values(self, name: str, array: Array, sent: Tensor | np.bool_) -> Tensor:
+        like = self.model[name]
+        shape = like.shape
+        if sent is not np.True_:
+            shape = (int(np.count_nonzero(sent)), *shape[sent.ndim :])
+        is_half = name in self.halved and array.dtype == "float16" != like.dtype.name
+        values = expect_array(name, array, np.dtype(np.float16) if is_half else like.dtype, shape)
+        if is_half:
+            values = np.asarray(values.astype(like.dtype) + self._origin(name, sent))
+        if not np.isfinite(values).all():
+            raise NotFiniteError(f"{name} is not finite")
+        return values
+
+
+def _unpack_bits(what: str, array: Array, count: int) -> Tensor:
+    bits = expect_array(what, array, np.dtype(np.uint8), (-(-count // 8),))
+    return np.unpackbits(bits, count=count).view(bool)

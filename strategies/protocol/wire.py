@@ -1,0 +1,113 @@
+"""Packs headers and tensors into Flower's records, and unpacks them without trusting them."""
+
+import hashlib
+import io
+import math
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import TypeVar
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from numpy.lib import format as npy
+from pydantic import ValidationError
+
+from strategies.protocol.messages import PROTOCOL, Header, plain_text
+from task.common.storage import Tensor, Tensors
+
+HEADER, MODEL, CONFIG = "novalayer", "arrays", "config"
+VALUES, MASKS, ROWS = "values", "masks", "rows"
+
+HeaderT = TypeVar("HeaderT", bound=Header)
+
+_MAX_HEADER_CHARACTERS = 1 << 23
+_MAX_NPY_HEADER_BYTES = 1024
+_NPY_PREFIX_BYTES = 10  # The last two give the length of the rest of the header.
+
+
+class BadMessageError(ValueError):
+    """A message is not what the protocol allows. The text completes "it was dropped because"."""
+
+
+class NotFiniteError(BadMessageError):
+    pass
+
+
+def pack_header(header: Header) -> ConfigRecord:
+    return ConfigRecord({"protocol": PROTOCOL, "json": header.model_dump_json()})
+
+
+def unpack_header(content: RecordDict, kind: type[HeaderT], record: str = HEADER) -> HeaderT:
+    found = content.get(record)
+    if not isinstance(found, ConfigRecord) or not isinstance(text := found.get("json"), str):
+        raise BadMessageError("the message has no novalayer header")
+    if (protocol := found.get("protocol")) != PROTOCOL:
+        raise BadMessageError(
+            f"the sender speaks protocol {plain_text(str(protocol))[:20]} and the receiver "
+            f"protocol {PROTOCOL}: install the same novalayer release on both"
+        )
+    if len(text) > _MAX_HEADER_CHARACTERS or len(found) != 2:
+        raise BadMessageError("the header is too large")
+    try:
+        return kind.model_validate_json(text)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"]))
+        raise BadMessageError(
+            plain_text(f"the header is invalid: {field} {first['msg']}")
+        ) from None
+
+
+def pack_model(tensors: Mapping[str, Tensor]) -> ArrayRecord:
+    return ArrayRecord({name: Array(np.asarray(t, order="C")) for name, t in tensors.items()})
+
+
+def unpack_model(record: ArrayRecord) -> Tensors:
+    """Return read-only views of the record's bytes."""
+    return {name: _view(name, array) for name, array in record.items()}
+
+
+def in_half_if_it_fits(tensor: Tensor) -> Tensor:
+    fits = tensor.dtype.kind == "f" and np.abs(tensor).max(initial=0) <= np.finfo(np.float16).max
+    return np.asarray(tensor, np.float16 if fits else None)
+
+
+def payload_bytes(content: RecordDict) -> int:
+    """Count the bytes of the tensors and masks, as they are serialised."""
+    return sum(len(a.data) for record in content.array_records.values() for a in record.values())
+
+
+def signature(tensors: Mapping[str, Tensor]) -> str:
+    shapes = sorted((name, tensor.dtype.name, tensor.shape) for name, tensor in tensors.items())
+    return hashlib.sha256(repr(shapes).encode()).hexdigest()
+
+
+def expect_array(name: str, array: Array, dtype: np.dtype, shape: tuple[int, ...]) -> Tensor:
+    if len(array.data) > math.prod(shape) * dtype.itemsize + _MAX_NPY_HEADER_BYTES:
+        raise BadMessageError(f"{name} has {len(array.data)} bytes, more than the model allows")
+    tensor = _view(name, array)
+    if tensor.dtype != dtype or tensor.shape != shape:
+        raise BadMessageError(f"{name} is {tensor.dtype}{tensor.shape}, not {dtype}{shape}")
+    return tensor
+
+
+def _view(name: str, array: Array) -> Tensor:
+    """Read the bytes themselves: Flower does not hold them to the declared shape and dtype."""
+    start = _NPY_PREFIX_BYTES + int.from_bytes(array.data[8:_NPY_PREFIX_BYTES], "little")
+    try:
+        shape, fortran_order, dtype = _npy_header(bytes(array.data[:start]))
+        flat = np.frombuffer(array.data, dtype, offset=start)
+        tensor = flat.reshape(shape, order="F" if fortran_order else "C")
+    except Exception:  # NumPy's header parser raises many kinds of error on damaged text.
+        raise BadMessageError(f"the bytes of {name} are not an array") from None
+    if tensor.shape != tuple(array.shape) or str(tensor.dtype) != array.dtype:
+        raise BadMessageError(f"{name} is not what it declares")
+    return tensor
+
+
+@lru_cache(maxsize=256)
+def _npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """NumPy compiles a header to read it, and every message repeats the same few."""
+    stream = io.BytesIO(header)
+    npy.read_magic(stream)
+    return npy.read_array_header_1_0(stream)

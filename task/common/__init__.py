@@ -1,0 +1,1 @@
+"""What every layer uses: errors, files, names, seeds, the log and users' code."""

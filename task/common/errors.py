@@ -1,0 +1,47 @@
+"""Errors whose text is written for the user, and is shown without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class NovalayerError(Exception):
+    """A failure that names its cause."""
+
+
+class SettingsError(NovalayerError, ValueError):
+    """A setting is unknown, out of range, or at odds with another."""
+
+
+class IgnoredSettingError(SettingsError):
+    """A setting is valid, but the other settings leave no use for it."""
+
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(f"{name} would be ignored: {reason}.")
+        self.name = name
+
+
+class DataError(NovalayerError):
+    """Data is missing or unusable. The text may quote a file, so it never leaves a site."""
+
+    def __init__(self, message: str, *, public: str = "") -> None:
+        """`public` is what the server may be told instead."""
+        super().__init__(message)
+        self.public = public
+
+
+class StorageError(NovalayerError):
+    """A file could not be written."""
+
+
+class DamagedFileError(NovalayerError):
+    """A file that novalayer wrote is missing or no longer what was written."""
+
+
+class RefusalError(NovalayerError):
+    """A client cannot do what it was asked. The text is safe to send to the server."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """Return " Did you mean X?", or nothing if no known name is close."""
+    close = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0.5)
+    return f" Did you mean {close[0]}?" if close else ""

@@ -1,0 +1,78 @@
+"""Loads the code that a user names as `module:name` or `file.py:name`."""
+
+import hashlib
+import importlib
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+
+from task.common.errors import SettingsError, suggestion
+
+
+def is_reference(text: str) -> bool:
+    return ":" in text
+
+
+def file_of(reference: str) -> Path | None:
+    place = reference.rpartition(":")[0]
+    return Path(place) if place.endswith(".py") else None
+
+
+def with_place(reference: str, place: object) -> str:
+    return f"{place}:{reference.rpartition(':')[2]}"
+
+
+def bundled_module(path: Path) -> str:
+    """Name a file's module after its content, so that no other version can be mistaken for it."""
+    return f"novalayer_code_{hashlib.sha256(path.read_bytes()).hexdigest()[:16]}"
+
+
+def as_bundled(reference: str) -> str:
+    """Return the reference under which a site finds this code."""
+    path = file_of(reference)
+    return with_place(reference, bundled_module(path)) if path else reference
+
+
+def load_reference(reference: str) -> object:
+    place, _, attribute = reference.rpartition(":")
+    path = file_of(reference)
+    if path and not path.is_file():
+        raise SettingsError(f"There is no file {path}.")
+    try:
+        found: object = _load_file(path) if path else importlib.import_module(place)
+    except ModuleNotFoundError as error:
+        raise SettingsError(
+            f"{reference} needs the module {error.name}, which is not installed here."
+            + (" A file cannot import the files beside it." if path else "")
+        ) from None
+    except Exception as error:
+        raise SettingsError(f"Cannot load {place}: {describe_error(error)}") from error
+    for part in attribute.split("."):
+        if not hasattr(found, part):
+            raise SettingsError(f"{place} has no {attribute}.{suggestion(part, dir(found))}")
+        found = getattr(found, part)
+    if not callable(found):
+        raise SettingsError(f"{reference} is not a function or a class.")
+    return found
+
+
+def describe_error(error: BaseException) -> str:
+    """Say in one line what went wrong in someone's code, and where."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [f for f in frames if "site-packages" not in f.filename and f.filename[0] != "<"]
+    place = (theirs or frames)[-1]
+    return f"{type(error).__name__}: {error} ({Path(place.filename).name}, line {place.lineno})"
+
+
+def _load_file(path: Path) -> ModuleType:
+    name = bundled_module(path)
+    if name not in sys.modules:
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(path)
+        try:
+            exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

@@ -1,0 +1,106 @@
+"""Files that are whole or absent: atomic writes, and tensor files that detect damage."""
+
+import hashlib
+import json
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from task.common.errors import DamagedFileError, StorageError
+
+Tensor = NDArray[Any]
+Tensors = dict[str, Tensor]
+
+PARTIAL_SUFFIX = ".partial"
+# One key only: safetensors writes several in a random order, and the bytes must repeat.
+_METADATA_KEY = "novalayer"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn the system's refusal to write `path` into an error that names it."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def write_atomically(path: Path, data: bytes, *, durable: bool = True, mode: int = 0o666) -> None:
+    """Replace `path` with `data` in one step. A durable write also survives a power cut."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    try:
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+                file.write(data)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            partial.replace(path)
+            if durable:
+                _sync_folder(path.parent)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_json(path: Path, value: object) -> None:
+    write_atomically(path, json.dumps(value, indent=2).encode() + b"\n")
+
+
+def save_tensors(
+    path: Path,
+    tensors: Mapping[str, Tensor],
+    info: Mapping[str, Any] | None = None,
+    *,
+    durable: bool = True,
+) -> None:
+    """Write a plain safetensors file whose metadata holds `info` and a checksum."""
+    arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    facts = dict(info or {})
+    metadata = json.dumps({"info": facts, "sha256": checksum(arrays, facts)})
+    write_atomically(
+        path, safetensors.numpy.save(arrays, {_METADATA_KEY: metadata}), durable=durable
+    )
+
+
+def load_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
+    """Read what `save_tensors` wrote, or raise `DamagedFileError`."""
+    if not path.is_file():
+        raise DamagedFileError(f"{path} is missing.")
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            metadata = json.loads(file.metadata()[_METADATA_KEY])
+            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+        info, expected = metadata["info"], metadata["sha256"]
+    except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
+        raise DamagedFileError(f"{path} is damaged: it cannot be parsed.") from error
+    if checksum(tensors, info) != expected:
+        raise DamagedFileError(f"{path} is damaged: its checksum does not match.")
+    return tensors, info
+
+
+def checksum(tensors: Mapping[str, Tensor], info: Mapping[str, Any]) -> str:
+    digest = hashlib.sha256(json.dumps(info).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(json.dumps([name, tensor.dtype.name, tensor.shape]).encode())
+        digest.update(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        # Some network file systems cannot sync a folder; the rename stands all the same.
+        with suppress(OSError):
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

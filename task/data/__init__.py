@@ -1,0 +1,1 @@
+"""Samples: where they come from, how they are encoded, and how they are split."""

@@ -1,0 +1,64 @@
+"""AG News: rows of label (1 to 4), title and description, with no header."""
+
+import csv
+import io
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from task.common.errors import DataError
+from task.common.log import log
+from task.data.named.archives import candidate_folders
+from task.data.named.download import fetch
+from task.data.readers.delimited import read_text
+from task.data.samples import Prepared
+from task.data.spec import Column, DataSpec
+from task.data.tokens import MAX_TOKENS, token_ids, words
+
+_SPEC = DataSpec(
+    name="ag-news",
+    kind="tokens",
+    input_shape=(MAX_TOKENS,),
+    classes=("World", "Sports", "Business", "Sci/Tech"),
+    columns=(Column(name="text", kind="text"),),
+)
+
+
+@dataclass(frozen=True)
+class AgNewsSource:
+    url: str = "https://raw.githubusercontent.com/mhjabreel/CharCnn_Keras/master/data/ag_news_csv/"
+    md5s: tuple[str, str] = ("b1a00f826fdfbd249f79597b59e1dc12", "d52ea96a97a2d943681189a97654912d")
+
+    def load(self, data_dir: Path) -> Prepared:
+        files = list(zip((f"{self.url}train.csv", f"{self.url}test.csv"), self.md5s, strict=True))
+        train, test = map(_read, _find(data_dir) or fetch("ag-news", files, data_dir))
+        tokens = np.zeros((len(train) + len(test), MAX_TOKENS), np.uint16)
+        for row, (_, text) in zip(tokens, train + test, strict=True):
+            ids = token_ids(words(text)[:MAX_TOKENS])
+            row[: len(ids)] = ids
+        return Prepared(_SPEC, tokens, np.array([label for label, _ in train + test]), len(train))
+
+
+def _find(data_dir: Path) -> list[Path]:
+    for folder in candidate_folders(data_dir, "ag-news"):
+        if (trains := sorted(folder.glob("train*.csv"))) and (folder / "test.csv").is_file():
+            if trains[0].name != "train.csv":
+                log.warning("There is no train.csv in %s, so %s is used.", folder, trains[0].name)
+            return [trains[0], folder / "test.csv"]
+    return []
+
+
+def _read(path: Path) -> list[tuple[int, str]]:
+    reader, rows = csv.reader(io.StringIO(read_text(path), newline="")), []
+    for row in filter(None, reader):
+        if len(row) == 3 and row[0] in ("1", "2", "3", "4"):
+            rows.append((int(row[0]) - 1, f"{row[1]} {row[2]}"))
+        elif reader.line_num > 1:  # Some copies add a header.
+            raise DataError(
+                f"{path}, line {reader.line_num}: not a label (1 to 4), title and description."
+            )
+    return rows
+
+
+AG_NEWS = AgNewsSource()

@@ -1,0 +1,71 @@
+"""Reads a named data set's files from a folder or from archives, without unpacking those."""
+
+import lzma
+import re
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path, PurePosixPath
+
+from task.common.errors import DataError
+from task.data.readers.own import files_under
+
+Member = tuple[PurePosixPath, Callable[[], bytes]]
+
+_ARCHIVES = (".tar.gz", ".tgz", ".tar.xz", ".zip")
+
+
+def members(place: Path) -> Iterator[Member]:
+    """Yield each file's path and a function that reads it, which is good until the next file."""
+    try:
+        if place.is_dir():
+            for file in files_under(place):
+                yield PurePosixPath(file.relative_to(place.parent).as_posix()), file.read_bytes
+        elif place.suffix == ".zip":
+            with zipfile.ZipFile(place) as zipped:
+                for name in zipped.namelist():
+                    if not name.endswith("/"):
+                        yield (
+                            PurePosixPath(name),
+                            partial(_guarded, place, partial(zipped.read, name)),
+                        )
+        else:
+            with tarfile.open(place) as archive:
+                for member in archive:
+                    if member.isfile() and (content := archive.extractfile(member)):
+                        yield PurePosixPath(member.name), partial(_guarded, place, content.read)
+    except _DAMAGE as error:
+        raise _unreadable(place, error) from error
+
+
+_DAMAGE = (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+
+
+def _guarded(place: Path, read: Callable[[], bytes]) -> bytes:
+    try:
+        return read()
+    except _DAMAGE as error:
+        raise _unreadable(place, error) from error
+
+
+def _unreadable(place: Path, error: Exception) -> DataError:
+    return DataError(f"Cannot read {place}: {error}. Delete it, or replace it with a whole copy.")
+
+
+def candidate_folders(data_dir: Path, name: str) -> list[Path]:
+    """Return where to look: the folders named after the data set, and then `data_dir` itself."""
+    children = sorted(data_dir.iterdir()) if data_dir.is_dir() else []
+    return [*(child for child in children if child.is_dir() and is_named(child, name)), data_dir]
+
+
+def archives_in(folder: Path, name: str) -> list[Path]:
+    files = sorted(folder.glob("*"))
+    return [file for file in files if file.name.endswith(_ARCHIVES) and is_named(file, name)]
+
+
+def is_named(path: Path, name: str) -> bool:
+    """Match cifar10 with CIFAR-10 and cifar10_jpeg, and not with cifar100."""
+    letters = "[-_ ]?".join(re.findall(r"[a-z]+|\d+", name))
+    return bool(re.match(f"{letters}(?!\\d)", path.name, re.IGNORECASE))

@@ -1,0 +1,46 @@
+"""The data sets that have a name. Their readers are imported only when they are used."""
+
+from importlib import import_module, metadata
+from pathlib import Path
+
+import numpy as np
+
+from task.common.storage import Tensor
+from task.data.samples import Prepared
+from task.data.spec import DataSpec
+
+_READERS = {
+    "mnist": "idx:MNIST",
+    "fashion-mnist": "idx:FASHION_MNIST",
+    "cifar10": "cifar:CIFAR10",
+    "cifar100": "cifar:CIFAR100",
+    "tiny-imagenet": "tiny_imagenet:TINY_IMAGENET",
+    "ag-news": "ag_news:AG_NEWS",
+}
+DATASETS = ("digits", *_READERS)
+HUB_PREFIX = "hf:"
+
+
+def load_named(name: str, data_dir: Path) -> Prepared:
+    if name == "digits":
+        return _digits()
+    module, source = _READERS[name].split(":")
+    samples: Prepared = getattr(import_module(f"task.data.named.{module}"), source).load(data_dir)
+    return samples
+
+
+def _digits() -> Prepared:
+    table = _digits_table()
+    spec = DataSpec(name="digits", input_shape=(1, 8, 8), classes=tuple("0123456789"), pixel_max=16)
+    return Prepared(spec, table[:, :-1].reshape(-1, 1, 8, 8).astype(np.uint8), table[:, -1], None)
+
+
+def _digits_table() -> Tensor:
+    """Each row is 64 pixels and a label. Importing scikit-learn takes seconds, so try its file."""
+    package = metadata.distribution("scikit-learn")
+    path = Path(str(package.locate_file("sklearn/datasets/data/digits.csv.gz")))
+    if path.exists():
+        return np.loadtxt(path, np.int64, delimiter=",")
+    from sklearn.datasets import load_digits
+
+    return np.column_stack(load_digits(return_X_y=True)).astype(np.int64)

@@ -1,0 +1,62 @@
+"""Tiny-ImageNet in its own layout. Its test images have no labels, so `val` is the test set."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from task.common.errors import DataError
+from task.data.named.archives import archives_in, candidate_folders, members
+from task.data.named.download import fetch
+from task.data.readers.images import SUFFIXES, decode
+from task.data.samples import Labels, Prepared
+from task.data.spec import DataSpec
+
+_NAME, _SHAPE = "tiny-imagenet", (3, 64, 64)
+
+
+@dataclass(frozen=True)
+class TinyImageNetSource:
+    url: str = "http://cs231n.stanford.edu/tiny-imagenet-200.zip"
+    md5: str = "90528d7ca1a48142e341f4ef8d21d0de"
+
+    def load(self, data_dir: Path) -> Prepared:
+        place = _find(data_dir) or fetch(_NAME, [(self.url, self.md5)], data_dir)[0]
+        pictures, annotations = {}, {}
+        for path, read in members(place):
+            if path.name == "val_annotations.txt":
+                rows = (line.split() for line in read().decode().splitlines())
+                annotations = {row[0]: row[1] for row in rows if len(row) > 1}
+            elif path.suffix.lower() in SUFFIXES and path.name[0] != ".":
+                split, folder = (*path.parts[1:3], "", "")[:2]
+                if split in ("train", "val"):
+                    pictures[split == "val", folder, path.name] = decode(
+                        (f"{path} in {place}", read()), _SHAPE
+                    )
+        keys = sorted(pictures)
+        names = [
+            annotations.get(name, "") if folder == "images" else folder for _, folder, name in keys
+        ]
+        if "" in names:
+            raise DataError(
+                f"{place}: val_annotations.txt has no line for {keys[names.index('')][2]}."
+            )
+        labels = Labels.of(names)
+        if len(labels.names) < 2:
+            raise DataError(f"{place} has no train folder with the classes of {_NAME}.")
+        spec = DataSpec(name=_NAME, input_shape=_SHAPE, classes=labels.names, pixel_max=255)
+        inputs = np.array([pictures.pop(key) for key in keys])
+        return Prepared(spec, inputs, labels.codes, sum(not is_test for is_test, _, _ in keys))
+
+
+def _find(data_dir: Path) -> Path | None:
+    for folder in candidate_folders(data_dir, _NAME):
+        for inner in candidate_folders(folder, _NAME):
+            if (inner / "train").is_dir() and (inner / "val").is_dir():
+                return inner
+        if archives := archives_in(folder, _NAME):
+            return archives[0]
+    return None
+
+
+TINY_IMAGENET = TinyImageNetSource()

@@ -1,0 +1,1 @@
+"""Readers for a user's own tables, images and arrays."""

@@ -1,0 +1,155 @@
+"""One table, with named columns whose cells can be read as numbers or as text."""
+
+import re
+from collections import Counter
+from functools import cached_property
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet
+
+from task.common.errors import DataError, suggestion
+from task.common.names import column_key, list_few
+from task.common.storage import Tensor
+from task.data.readers.delimited import Cells, read_delimited, read_text
+from task.data.readers.numbers import NumberColumn
+from task.data.samples import ReadOptions, check_fits_in_memory
+
+SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".parquet", ".pq")
+USUAL_LABELS = ("label", "labels", "class", "target")
+UNNAMED = "(unnamed first column)"
+MAX_COLUMNS = 5000
+
+_WORKING_COPIES = 4
+
+
+class TableFile:
+    def __init__(self, origin: str, cells: Cells, options: ReadOptions) -> None:
+        self.origin, self.lines = origin, cells.lines
+        self._delimiter, self._options = cells.delimiter, options
+        self._numbers: dict[str, NumberColumn] = {}
+        names = [column_key(name) for name in cells.header]
+        self.spellings = dict(zip(names, cells.header, strict=True))
+        if len(names) > MAX_COLUMNS:
+            raise DataError(f"{origin} has {len(names)} columns, and the limit is {MAX_COLUMNS}.")
+        if not cells.lines:
+            raise DataError(f"{origin} has a header, but no rows.")
+        self.columns: dict[str, pa.ChunkedArray] = {}
+        for place, (name, column) in enumerate(zip(names, cells.columns, strict=True)):
+            if name in self.columns:
+                raise DataError(
+                    f"{origin}: two columns are called {cells.header[place].strip()!r}."
+                )
+            if name:
+                self.columns[name] = column
+            elif any(str(cell or "").strip() for cell in column.to_pylist()):
+                if self.columns:
+                    raise DataError(f"{origin}: column {place + 1} has values, but no name.")
+                self.columns[UNNAMED] = column
+
+    @classmethod
+    def read(cls, path: Path, options: ReadOptions) -> "TableFile":
+        check_fits_in_memory(
+            f"Reading {path}", path.stat().st_size * _WORKING_COPIES, "Use a part of it."
+        )
+        if path.suffix.lower() in (".parquet", ".pq"):
+            try:
+                return cls.of_arrow(str(path), pyarrow.parquet.read_table(path), options)
+            except pa.ArrowException as error:
+                raise DataError(
+                    f"{path} is not a Parquet file that can be read: {error}"
+                ) from error
+        wanted = (
+            options.kinds
+            if options.unlabelled
+            else [options.label_column]
+            if options.label_column
+            else USUAL_LABELS
+        )
+        return cls(str(path), read_delimited(path, list(wanted)), options)
+
+    @classmethod
+    def of_arrow(cls, origin: str, table: pa.Table, options: ReadOptions) -> "TableFile":
+        rows = list(range(1, table.num_rows + 1))
+        return cls(origin, Cells(table.column_names, table.columns, rows), options)
+
+    @classmethod
+    def of_lines(cls, path: Path, column: str) -> "TableFile":
+        """Read a file with one text on each line."""
+        lines = {
+            n: text
+            for n, text in enumerate(re.split(r"\r\n?|\n", read_text(path)), 1)
+            if text.strip()
+        }
+        cells = [pa.chunked_array([list(lines.values())], pa.string())]
+        return cls(str(path), Cells([column], cells, list(lines), "\n"), ReadOptions())
+
+    def require(self, name: str, setting: str) -> None:
+        if name not in self.columns:
+            raise DataError(
+                f"{self.origin} has no column {name!r}, which {setting} names."
+                f"{suggestion(name, self.columns)} Its columns are {list_few(self.columns, 20)}.",
+                public=f"its table has no column {name!r}, which {setting} names",
+            )
+
+    def place(self, row: int) -> str:
+        return f"{self.origin}, {'line' if self._delimiter else 'row'} {self.lines[row]}"
+
+    def texts(self, name: str) -> list[str]:
+        return [text or "" for text in self._scalars(name).cast(pa.string()).to_pylist()]
+
+    def cells(self, name: str) -> NumberColumn:
+        if name not in self._numbers:
+            self._numbers[name] = NumberColumn(self._scalars(name))
+        return self._numbers[name]
+
+    def numbers(self, name: str) -> Tensor:
+        """Return the column with NaN where it is empty, or name a cell that is no number."""
+        column = self.cells(name)
+        convention = self._options.decimal or column.evidence() or self._convention
+        if convention is None and len(unclear := column.ambiguities()):
+            raise DataError(
+                f"{self.place(unclear[0])}: {self.texts(name)[unclear[0]]!r} in the column {name} "
+                "can be read in two ways. Set decimal to point or comma."
+            )
+        if len(faults := column.faults(convention or "point")):
+            raise DataError(
+                f"{self.place(faults[0])}: {self.texts(name)[faults[0]]!r} in the column {name} is "
+                "not a finite number. Correct or empty the cell, or list the column in "
+                "categorical-columns or ignore-columns."
+            )
+        return column.values(convention or "point")
+
+    @cached_property
+    def _convention(self) -> str | None:
+        """Decide for the columns whose own cells leave it open, by the rest of the file."""
+        columns = (self.cells(n) for n, c in self.columns.items() if pa.types.is_string(c.type))
+        votes = Counter(column.evidence() for column in columns if column.looks_numeric)
+        del votes[None]
+        if len(votes) == 1:
+            return next(iter(votes))
+        # Where commas part the cells and no cell has one, a point is a decimal point.
+        plain = self._delimiter == "," and not any(
+            pc.any(pc.match_substring(column, ",")).as_py()
+            for name, column in self.columns.items()
+            if self.cells(name).looks_numeric
+        )
+        return "point" if plain and not votes else None
+
+    def _scalars(self, name: str) -> pa.ChunkedArray:
+        column, types = self.columns[name], pa.types
+        if types.is_dictionary(column.type):
+            column = column.cast(column.type.value_type)
+        if types.is_integer(column.type):
+            return column
+        if types.is_floating(column.type) or types.is_decimal(column.type):
+            column = column.cast(pa.float64())
+            return pc.if_else(pc.is_nan(column), None, column)
+        try:
+            return column.cast(pa.string())
+        except pa.ArrowException:
+            raise DataError(
+                f"{self.origin}: the column {name} holds {column.type}, which is neither numbers "
+                "nor text. List it in ignore-columns."
+            ) from None

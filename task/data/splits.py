@@ -1,0 +1,156 @@
+"""Deals a data set's samples out to clients.
+
+Each scheme first decides on a table of counts, clients by classes, which is cheap to redraw.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from task.common.errors import SettingsError
+from task.common.seeds import derive_rng
+from task.common.storage import Tensor
+
+_DIRICHLET_DRAWS = 100
+_DIRICHLET_FLOOR = 40
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    train: list[Tensor]
+    test: list[Tensor]
+    moved: int
+    """How many samples went to small clients because no Dirichlet draw gave them enough."""
+
+
+def split_samples(
+    labels: Tensor,
+    clients: int,
+    *,
+    seed: int,
+    partition: str,
+    alpha: float = 0.1,
+    classes_per_client: int = 2,
+    test_fraction: float = 0.25,
+) -> Split:
+    """Give every sample to exactly one client, and hold out a share of each client's."""
+    fewest = 2 if test_fraction else 1
+    if len(labels) < fewest * clients:
+        raise SettingsError(
+            f"{len(labels)} samples are too few for {clients} clients, who need {fewest} each: "
+            f"clients can be at most {len(labels) // fewest}."
+        )
+    rng, moved = derive_rng(seed, "partition"), 0
+    classes, sizes = np.unique(labels, return_counts=True)
+    if partition == "iid":
+        shares = np.array_split(rng.permutation(len(labels)), clients)
+    else:
+        if partition == "dirichlet":
+            floor = max(fewest, min(_DIRICHLET_FLOOR, len(labels) // (2 * clients)))
+            counts = _dirichlet_counts(sizes, clients, alpha, floor, rng)
+            moved = _top_up(counts, floor)
+        else:
+            counts = _few_classes_counts(sizes, clients, classes_per_client, fewest, rng)
+        shares = _deal(labels, classes, counts, rng)
+    parts = [hold_out(rng.permutation(share), test_fraction) for share in shares]
+    return Split([train for train, _ in parts], [test for _, test in parts], moved)
+
+
+def _dirichlet_counts(
+    sizes: Tensor, clients: int, alpha: float, floor: int, rng: np.random.Generator
+) -> Tensor:
+    """PFLlib's draw, repeated until every client has `floor` samples or the tries run out."""
+    fair_share = sizes.sum() / clients
+    counts = np.zeros((clients, len(sizes)), np.int64)
+    for _ in range(_DIRICHLET_DRAWS):
+        counts[:], held = 0, np.zeros(clients, np.int64)
+        for label, size in enumerate(sizes):
+            # Drawing over the open clients alone has the same law as zeroing the full ones and
+            # rescaling, and cannot leave all shares at zero when alpha is tiny.
+            hungry = np.flatnonzero(held < fair_share)
+            shares = rng.dirichlet(np.full(len(hungry), alpha))
+            edges = np.minimum(np.cumsum(shares)[:-1] * size, size).astype(np.int64)
+            counts[hungry, label] = np.diff(edges, prepend=0, append=size)
+            held += counts[:, label]
+        if held.min() >= floor:
+            break
+    return counts
+
+
+def _top_up(counts: Tensor, floor: int) -> int:
+    """Raise small clients to `floor` from the largest, and return how many samples moved."""
+    held, moved = counts.sum(axis=1), 0
+    for client in np.flatnonzero(held < floor):
+        while held[client] < floor:
+            donor = held.argmax()
+            label = counts[donor].argmax()
+            amount = min(floor - held[client], held[donor] - floor, counts[donor, label])
+            for who, change in ((donor, -amount), (client, amount)):
+                counts[who, label] += change
+                held[who] += change
+            moved += int(amount)
+    return moved
+
+
+def _few_classes_counts(
+    sizes: Tensor, clients: int, per_client: int, fewest: int, rng: np.random.Generator
+) -> Tensor:
+    """Give each client `per_client` classes, and each class in equal parts to its holders."""
+    least = -(-len(sizes) // clients)
+    if not least <= per_client <= len(sizes):
+        raise SettingsError(
+            f"classes-per-client must be from {least} to {len(sizes)}, so that {clients} clients "
+            f"can hold all {len(sizes)} classes; got {per_client}."
+        )
+    counts = np.zeros((clients, len(sizes)), np.int64)
+    holders = np.zeros(len(sizes), np.int64)
+    for client in range(clients):
+        chosen = np.lexsort((rng.random(len(sizes)), holders))[:per_client]
+        counts[client, chosen] = 1
+        holders[chosen] += 1
+    for label, size in enumerate(sizes):
+        each, extra = divmod(size, holders[label])
+        counts[counts[:, label] > 0, label] = each + (np.arange(holders[label]) < extra)
+    if (sizes < holders).any() or counts.sum(axis=1).min() < fewest:
+        raise SettingsError(
+            f"The smallest class has {sizes.min()} samples, too few to give {clients} clients "
+            f"{per_client} classes each. Use fewer clients."
+        )
+    return counts
+
+
+def _deal(
+    labels: Tensor, classes: Tensor, counts: Tensor, rng: np.random.Generator
+) -> list[Tensor]:
+    owners = np.empty(len(labels), np.int64)
+    for label, column in zip(classes, counts.T, strict=True):
+        owners[labels == label] = rng.permutation(np.repeat(np.arange(len(counts)), column))
+    return np.split(np.argsort(owners, kind="stable"), counts.sum(axis=1).cumsum()[:-1])
+
+
+def hold_out(rows: Tensor, fraction: float) -> tuple[Tensor, Tensor]:
+    held_out = min(max(round(len(rows) * fraction), 1), len(rows) - 1) if fraction else 0
+    return rows[held_out:], rows[:held_out]
+
+
+def own_split(
+    is_test: Tensor | None, rows: Tensor, client: str, seed: int, fraction: float
+) -> tuple[Tensor, Tensor]:
+    """Divide the `rows` of a client that brings its own data, as they come or else by lot."""
+    if is_test is not None:
+        return rows[~is_test[rows]], rows[is_test[rows]]
+    return hold_out(derive_rng(seed, "hold-out", 0, client).permutation(rows), fraction)
+
+
+def deal_test_set(train_labels: list[Tensor], test_labels: Tensor, seed: int) -> list[Tensor]:
+    """Share a central test set out, each class in proportion to the clients' training samples.
+
+    Together the clients then score every test sample once, and each scores data like its own.
+    """
+    classes, sizes = np.unique(test_labels, return_counts=True)
+    top = int(classes.max()) + 1
+    held = np.array([np.bincount(labels, minlength=top)[classes] for labels in train_labels])
+    held[:, held.sum(axis=0) == 0] = 1
+    edges = held.cumsum(axis=0) * sizes // held.sum(axis=0)
+    counts = np.diff(edges, axis=0, prepend=0)
+    return _deal(test_labels, classes, counts, derive_rng(seed, "test set"))

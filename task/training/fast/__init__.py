@@ -1,0 +1,1 @@
+"""Tuned CPU paths that give what plain PyTorch gives, up to rounding."""
