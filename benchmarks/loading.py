@@ -14,9 +14,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import task.data.readers.own  # noqa: F401  Not counted as loading.
 from PIL import Image
 
+import task.data.readers.own  # noqa: F401  Not counted as loading.
 from server_app.split_data import SplitData
 
 SIZES = (60_000, 600_000)
