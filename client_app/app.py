@@ -12,26 +12,21 @@ from flwr.clientapp import ClientApp
 
 from client_app.guard import answer
 from client_app.handlers import add_handlers
-from client_app.node import Node, federation_size, in_ray_worker, node_name, state_root
+from client_app.node import Node, federation_size, node_name, state_root
+from client_app.process import PROCESS, in_ray_worker
 from client_app.site_data import SiteData
-from strategies.protocol.messages import (
-    CLIENTS_FOLDER,
-    JOIN,
-    SAMPLES_FOLDER,
-    Instruction,
-    NodeInfo,
-    TaskConfig,
-)
+from strategies.protocol.messages import JOIN, Instruction, NodeInfo, TaskConfig
 from strategies.protocol.wire import CONFIG, HEADER, pack_header, unpack_header
 from task.common.errors import RefusalError
+from task.common.names import CLIENTS_FOLDER, SAMPLES_FOLDER
 from task.data.client_data import ClientData, read_manifest
 from task.task import Task
 
 
-def _simulated_node(task_config: TaskConfig, context: Context) -> Node:
-    if task_config.run_directory is None:
+def _simulated_node(config: TaskConfig, context: Context) -> Node:
+    if config.run_directory is None:
         raise RefusalError("the run lists sites, but this federation is a simulation")
-    root = Path(task_config.run_directory)
+    root = Path(config.run_directory)
     folder = root / SAMPLES_FOLDER / node_name(context)
     if not folder.is_dir():
         raise RefusalError(
@@ -48,18 +43,16 @@ def _simulated_node(task_config: TaskConfig, context: Context) -> Node:
         simulated=True,
         federation_size=federation_size(context),
         folder=lambda _run: root / CLIENTS_FOLDER / client,
-        load_task=lambda: _task(data(), task_config),
-        device="cuda" if one_gpu and task_config.device.startswith("cuda") else task_config.device,
-        threads=task_config.threads,
+        load_task=lambda: _task(data(), config),
+        device="cuda" if one_gpu and config.device.startswith("cuda") else config.device,
+        threads=config.threads,
         count_labels=lambda task: _count_labels(task, data()),
     )
 
 
-def _site_node(task_config: TaskConfig, message: Message, context: Context) -> Node:
-    site, run = (
-        SiteData.of(context, task_config),
-        unpack_header(message.content, Instruction).stamp.run,
-    )
+def _site_node(config: TaskConfig, message: Message, context: Context) -> Node:
+    site = SiteData.of(context, config)
+    run = unpack_header(message.content, Instruction).stamp.run
     folder = state_root(context) / run / site.client
     encoded = folder / SAMPLES_FOLDER
     data = cache(partial(site.load, encoded, afresh=message.metadata.message_type == JOIN))
@@ -70,14 +63,14 @@ def _site_node(task_config: TaskConfig, message: Message, context: Context) -> N
         simulated=False,
         federation_size=None,
         folder=lambda _run: folder,
-        load_task=lambda: _task(data(), task_config),
+        load_task=lambda: _task(data(), config),
         device=str(context.node_config.get("device", "auto")),
-        threads=task_config.threads,
+        threads=config.threads,
         count_labels=(lambda task: _count_labels(task, data())) if shares_counts else None,
         model_info={
-            **task_config.export_facts,
+            **config.export_facts,
             "label_column": site.options.label_column,
-            "spec": task_config.spec and task_config.spec.model_dump(mode="json"),
+            "spec": config.spec and config.spec.model_dump(mode="json"),
         },
         tidy_up=partial(shutil.rmtree, encoded, ignore_errors=True),
     )
@@ -88,51 +81,45 @@ def _count_labels(task: Task, data: ClientData) -> tuple[int, ...]:
     return tuple(np.bincount(task.train[1], minlength=len(data.manifest.spec.classes)).tolist())
 
 
-def _task(data: ClientData, task_config: TaskConfig) -> Task:
-    from task.models import copying_model_for
+def _task(data: ClientData, config: TaskConfig) -> Task:
     from task.training.augment import crop_and_flip
 
     spec = data.manifest.spec
-    if task_config.spec and (difference := task_config.spec.difference(spec)):
+    difference = config.spec and config.spec.difference(spec)
+    if difference:
         raise RefusalError(f"its data does not fit: {difference}")
     train, test = ((spec.model_inputs(x), y) for x, y in (data.train, data.test))
-    augment = crop_and_flip if task_config.augment else None
-    return Task(
-        copying_model_for(task_config.model, spec, task_config.seed), train, test, augment=augment
-    )
+    augment = crop_and_flip if config.augment else None
+    model = PROCESS.model_factory(config.model, spec, config.seed)
+    return Task(model, train, test, augment=augment)
 
 
 def _find_node(is_simulated: Callable[[], bool], message: Message, context: Context) -> Node:
-    task_config = unpack_header(message.content, TaskConfig, CONFIG)
-    return (
-        _simulated_node(task_config, context)
-        if is_simulated()
-        else _site_node(task_config, message, context)
-    )
+    config = unpack_header(message.content, TaskConfig, CONFIG)
+    if is_simulated():
+        return _simulated_node(config, context)
+    return _site_node(config, message, context)
 
 
 def _describe(is_simulated: Callable[[], bool], message: Message, context: Context) -> Message:
     simulated = is_simulated()
 
     def work() -> RecordDict:
-        task_config = unpack_header(message.content, TaskConfig, CONFIG)
-        device = task_config.device
-        if simulated and device == "auto":
+        config = unpack_header(message.content, TaskConfig, CONFIG)
+        name, summary, device = node_name(context), None, config.device if simulated else None
+        if device == "auto":
             from task.training.devices import choose_device
 
             device = str(choose_device(device))
-        description = NodeInfo(
-            name=node_name(context),
-            simulated=simulated,
-            federation_size=federation_size(context),
-            summary=SiteData.of(context, task_config).summarise()
-            if task_config.model and not simulated
-            else None,
-            device=device if simulated else None,
+        if config.model and not simulated:
+            summary = SiteData.of(context, config).summarise()
+        size = federation_size(context)
+        info = NodeInfo(
+            name=name, simulated=simulated, federation_size=size, summary=summary, device=device
         )
-        return RecordDict({HEADER: pack_header(description)})
+        return RecordDict({HEADER: pack_header(info)})
 
-    return answer(message, work, name=context.node_config.get("name"), simulated=simulated)
+    return answer(message, context, work, simulated=simulated)
 
 
 def build_app(is_simulated: Callable[[], bool] = in_ray_worker) -> ClientApp:

@@ -1,15 +1,15 @@
 """Wraps a handler so that it ends in time, and so that its failures reveal no data."""
 
-import re
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from flwr.app import Error, Message, RecordDict
+from flwr.app import Context, Error, Message, RecordDict
 
-from strategies.protocol.messages import Failure
-from strategies.protocol.wire import BadMessageError
+from strategies.protocol.messages import DESCRIBE, JOIN, Failure, QueryError
+from strategies.protocol.reasons import BadMessageError
 from task.common.errors import DataError, RefusalError, SettingsError, StorageError
 from task.common.log import log
 from task.common.plugins import describe_error
@@ -41,7 +41,7 @@ def time_limit(seconds: float | None) -> Iterator[None]:
 
 
 def answer(
-    message: Message, work: Callable[[], RecordDict], *, name: object, simulated: bool
+    message: Message, context: Context, work: Callable[[], RecordDict], *, simulated: bool
 ) -> Message:
     """Reply with the result of `work`, or with an error that is safe to send."""
     try:
@@ -52,31 +52,23 @@ def answer(
     except Exception as error:
         explained = isinstance(error, StorageError | DataError)
         log.error("%s", error, exc_info=not explained)
-        code = Failure.MACHINE if _is_the_machines(error) else Failure.RAISED
-        reason = _in_full(error) if simulated else _without_details(error)
-    if name is not None and message.metadata.message_type.startswith("query"):
-        reason = f"{name} says: {reason}"
+        code = Failure.MACHINE if _is_machine_failure(error) else Failure.RAISED
+        in_full = str(error) if explained else describe_error(error)
+        reason = in_full if simulated else _without_details(error)
+    name = context.node_config.get("name", context.node_config.get("partition-id"))
+    if name is not None and message.metadata.message_type in (DESCRIBE, JOIN):
+        reason = QueryError(name=str(name), text=reason).model_dump_json()
     return Message(Error(int(code), reason), reply_to=message)
 
 
-def _is_the_machines(error: Exception) -> bool:
+def _is_machine_failure(error: Exception) -> bool:
     """Tell a full disk, a lack of memory or a GPU's failure from a fault of the client's."""
-    words = (
-        "OutOfMemory|AcceleratorError|CUDA error|CUBLAS_STATUS|CUDNN_STATUS|can't allocate memory"
-    )
-    return isinstance(error, StorageError | MemoryError) or bool(
-        re.search(words, f"{_kind(error)} {error}")
-    )
-
-
-def _kind(error: Exception) -> str:
-    return type(error).__name__
-
-
-def _in_full(error: Exception) -> str:
-    if isinstance(error, StorageError | DataError):
-        return str(error)
-    return describe_error(error)
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(error, RuntimeError):
+        # cuBLAS and cuDNN fail with a plain RuntimeError, so on a GPU every one counts.
+        is_typed = isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError)
+        return is_typed or bool(torch.cuda.is_initialized())
+    return isinstance(error, StorageError | MemoryError)
 
 
 def _without_details(error: Exception) -> str:
@@ -84,4 +76,4 @@ def _without_details(error: Exception) -> str:
         return "it cannot write to its state directory; the site's log has the cause"
     if isinstance(error, DataError):
         return error.public or "it cannot read its data; the site's log has the cause"
-    return f"it raised {_kind(error)}; the site's log has the cause"
+    return f"it raised {type(error).__name__}; the site's log has the cause"

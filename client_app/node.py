@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,12 +31,6 @@ class Node:
     """What a site stores beside the final model, in order to rebuild it."""
     tidy_up: Callable[[], None] | None = None
     """Called when the run has ended."""
-
-
-def in_ray_worker() -> bool:
-    """Tell a simulated node from a SuperNode, without asking the server."""
-    ray = sys.modules.get("ray")
-    return ray is not None and bool(ray.is_initialized())
 
 
 def node_name(context: Context) -> str:

@@ -22,21 +22,22 @@ class SiteData:
     path: Path
     client: str
     options: ReadOptions
-    task_config: TaskConfig
+    task: TaskConfig
     prepared: Manifest | None
     """Given for a folder from `novalayer partition`, which needs no encoding."""
 
     @classmethod
-    def of(cls, context: Context, task_config: TaskConfig) -> "SiteData":
-        config, options = context.node_config, task_config.reading
+    def of(cls, context: Context, task: TaskConfig) -> "SiteData":
+        config, options = context.node_config, task.reading
         if "data" not in config:
             raise RefusalError("its --node-config names no data")
-        if column := column_key(str(config.get("label-column", ""))):
+        column = column_key(str(config.get("label-column", "")))
+        if column:
             options = options.model_copy(update={"label_column": column})
         path = Path(str(config["data"])).expanduser()
         prepared = read_manifest(path) if (path / MANIFEST).exists() else None
         client = (prepared and prepared.client) or node_name(context)
-        return cls(path, client, options, task_config, prepared)
+        return cls(path, client, options, task, prepared)
 
     def summarise(self) -> Summary:
         if self.prepared:
@@ -51,7 +52,7 @@ class SiteData:
         if not afresh and (encoded / MANIFEST).exists():
             return ClientData.load(encoded)
         samples, train, test = self._read()
-        spec = self.task_config.spec
+        spec = self.task.spec
         assert spec is not None  # The server has it before anyone joins.
         labels, inputs = samples.labels.among(spec.classes), samples.encode(spec)
         data = ClientData.of_rows(
@@ -63,8 +64,8 @@ class SiteData:
     def _read(self) -> tuple[Samples, Tensor, Tensor]:
         from task.data.readers.own import read_one  # Its libraries are too slow for every message.
 
-        samples, task_config = read_one(str(self.path), self.options), self.task_config
+        samples, task = read_one(str(self.path), self.options), self.task
         rows = np.arange(len(samples.labels.codes))
         return samples, *own_split(
-            samples.is_test, rows, self.client, task_config.seed, task_config.test_fraction
+            samples.is_test, rows, self.client, task.seed, task.test_fraction
         )

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from strategies.protocol.messages import CLIENTS_FOLDER
+from task.common.names import CLIENTS_FOLDER
 from task.common.errors import DamagedFileError, RefusalError
 from task.common.storage import (
     PARTIAL_SUFFIX,

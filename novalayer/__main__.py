@@ -4,12 +4,12 @@ import atexit
 import gc
 import sys
 
-from novalayer.installation import PACKAGES, check_no_clash
+from novalayer.installation import check_installation
 
 
 def main() -> None:
     try:
-        check_no_clash(*PACKAGES)
+        check_installation()
     except ImportError as error:
         sys.exit(f"Error: {error}")
     from novalayer.cli.app import run_cli

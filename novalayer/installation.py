@@ -1,21 +1,26 @@
-"""Detects a user's module that hides one of our packages, whose names are common ones."""
+"""Refuses to start where novalayer cannot work, and says why."""
 
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-PACKAGES = ("task", "strategies", "client_app", "server_app")
-
+# Our top-level packages have common names. Each is told from a user's by a file that it holds.
 _MARKERS = {
     "task": "training/learner.py",
-    "strategies": "algorithms/fednova.py",
+    "strategies": "engine/roster.py",
     "client_app": "handlers.py",
     "server_app": "run/directory.py",
 }
 
 
-def check_no_clash(*packages: str) -> None:
-    for package in packages:
+def check_installation(*packages: str) -> None:
+    """Refuse Windows, and a module that hides one of `packages`. The default is all of ours."""
+    if sys.platform.startswith("win"):
+        raise ImportError(
+            "novalayer does not run on Windows itself. Install it in WSL, the Windows Subsystem "
+            "for Linux: run `wsl --install`, and follow the README there."
+        )
+    for package in packages or _MARKERS:
         loaded = sys.modules.get(package)
         spec = getattr(loaded, "__spec__", None) if loaded else find_spec(package)
         folders = (spec.submodule_search_locations if spec else None) or ()

@@ -1,13 +1,16 @@
-"""`novalayer run` as a function."""
+"""The public names for notebooks and scripts."""
 
 import os
 from pathlib import Path
 
-from novalayer.launch.display import showing_log
-from novalayer.launch.runs import start_simulation
+from novalayer.installation import check_installation
+
+check_installation()
+
 from novalayer.results import Run, load_run
-from novalayer.settings_file import hyphenated, take_out, with_file
 from task.common.errors import SettingsError
+
+__all__ = ["Run", "load_run", "run"]
 
 
 def run(
@@ -29,6 +32,10 @@ def run(
         SettingsError: Before anything starts.
         NovalayerError: If the run fails.
     """
+    from novalayer.launch.display import showing_log  # `load_run` needs none of these.
+    from novalayer.launch.runs import start_simulation
+    from novalayer.settings_file import hyphenated, take_out, with_file
+
     for name, value in settings.items():
         if callable(value):
             raise SettingsError(

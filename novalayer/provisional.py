@@ -1,24 +1,10 @@
-"""What a new algorithm is made of. Unlike the rest of the API, this may change between releases."""
+"""An algorithm as a closed pair of a client rule and an aggregator. Prefer `novalayer.parts`."""
 
-from novalayer.installation import check_no_clash
+from novalayer.parts import ClientRule, FederatedStrategy, TrainingSettings, Update, setting
+from novalayer.parts import LocalTraining as FedAvgRule
+from strategies.aggregator import Aggregate, Aggregator
+from strategies.protocol.sparse import Upload
+from strategies.provisional import MeanAggregator
 
-check_no_clash("task", "strategies")
-
-from strategies.algorithm import Aggregate, Aggregator, ClientRule, Update, Upload  # noqa: E402
-from strategies.algorithms.fedavg import FedAvgRule, MeanAggregator  # noqa: E402
-from strategies.settings.schema import setting  # noqa: E402
-from strategies.settings.training import TrainingSettings  # noqa: E402
-from strategies.strategy import FederatedStrategy  # noqa: E402
-
-__all__ = [
-    "Aggregate",
-    "Aggregator",
-    "ClientRule",
-    "FedAvgRule",
-    "FederatedStrategy",
-    "MeanAggregator",
-    "TrainingSettings",
-    "Update",
-    "Upload",
-    "setting",
-]
+__all__ = ["ClientRule", "FedAvgRule", "FederatedStrategy", "TrainingSettings", "Update", "setting"]
+__all__ += ["Aggregate", "Aggregator", "MeanAggregator", "Upload"]

@@ -46,19 +46,13 @@ def _without_displaced(
 ) -> dict[str, object]:
     """Drop the file's settings for an algorithm or a partition that a flag replaces."""
     displaced: set[str] = set()
-    if (algorithm := flags.get("algorithm")) in ALGORITHMS and algorithm != from_file.get(
-        "algorithm", algorithm
-    ):
-        displaced |= {
-            n for n in from_file if algorithms_using(n) and algorithm not in algorithms_using(n)
-        }
-    if "partition" in flags and flags["partition"] != from_file.get(
-        "partition", flags["partition"]
-    ):
-        displaced |= (
-            SplitSettings.parse({"partition": flags["partition"]}).unused().keys()
-            & from_file.keys()
-        )
+    changed = {name for name in flags.keys() & from_file.keys() if flags[name] != from_file[name]}
+    if "algorithm" in changed and flags["algorithm"] in ALGORITHMS:
+        users = {name: algorithms_using(name) for name in from_file}
+        displaced |= {n for n, using in users.items() if using and flags["algorithm"] not in using}
+    if "partition" in changed:
+        idle = SplitSettings.parse({"partition": flags["partition"]}).unused()
+        displaced |= idle.keys() & from_file.keys()
     if displaced:
         say(f"The flags leave no use for the file's {', '.join(sorted(displaced))}.")
     return {name: value for name, value in from_file.items() if name not in displaced}

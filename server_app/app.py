@@ -2,7 +2,7 @@
 
 import gc
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from server_app.resuming import with_changes
 from server_app.run.directory import RunDirectory, default_path
 from server_app.run.events import Ending, Event, emit, recording
 from strategies.engine.failures import DivergedError, WorkerLostError
+from strategies.engine.network import Network
 from strategies.run_settings import RunSettings, without_defaults
 from strategies.settings.schema import AUTO
 from task.common.errors import NovalayerError
@@ -25,17 +26,24 @@ _QUIET = {"quiet": True}
 _ENDINGS: dict[type[Exception], Ending] = {WorkerLostError: "crashed", DivergedError: "diverged"}
 
 
-def serve(grid: Grid, run_config: Mapping[str, object], finish: Finisher) -> RunDirectory:
-    """Start the run that `run_config` describes, or continue the one that `resume` names."""
+def serve(
+    network: Network, run_config: Mapping[str, object], finish: Finisher, typed: Collection[str] = ()
+) -> RunDirectory:
+    """Start the run that `run_config` describes, or continue the one that `resume` names.
+
+    `typed` names the settings on Flower's command line. On a resume they count even at their
+    default, which would otherwise pass for a setting that was not given.
+    """
     given = without_defaults(run_config)
+    if given.get("resume"):
+        given |= {name: run_config[name] for name in typed}
     out, resume = str(given.pop("out", AUTO)), str(given.pop("resume", ""))
     if resume:
         directory = RunDirectory.open(Path(resume))
     else:
         algorithm = RunSettings.resolve(given).job.algorithm
-        directory = RunDirectory.create(
-            default_path(algorithm) if out == AUTO else Path(out), given
-        )
+        path = default_path(algorithm) if out == AUTO else Path(out)
+        directory = RunDirectory.create(path, given)
     log.info("Writing the run to %s", directory.path)
 
     with directory.locked("server"), recording(directory):
@@ -45,7 +53,7 @@ def serve(grid: Grid, run_config: Mapping[str, object], finish: Finisher) -> Run
                 values = with_changes(directory.config(), given)
                 RunSettings.resolve(values)
                 directory.write_config(values)
-            run_job(grid, directory)
+            run_job(network, directory)
             finish(directory)
         except Exception as error:
             _record_failure(directory, error)
@@ -73,6 +81,6 @@ def build_app(finish: Finisher) -> ServerApp:
     @app.main()
     def main(grid: Grid, context: Context) -> None:
         gc.freeze()  # Collecting old messages then need not walk through every library.
-        serve(grid, context.run_config, finish)
+        serve(Network(grid), context.run_config, finish, grid.run.override_config)
 
     return app

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 from safetensors import SafetensorError
 
+from strategies.provisional import overridden
 from strategies.registry import find_algorithm
 from strategies.run_settings import RunSettings
 from task.common.errors import NovalayerError, RefusalError, SettingsError
@@ -22,18 +23,18 @@ _TRIAL_ROWS = 3
 
 def initial_model(settings: RunSettings, spec: DataSpec) -> Tensors:
     from task.models import model_for
-    from task.training.learner import CPU, Learner
+    from task.training.device_model import CPU
+    from task.training.learner import Learner
 
     job = settings.job
     if job.augment != "none" and spec.kind != "images":
         raise SettingsError(f"augment is for images, and the data is {spec.kind}.")
     blank = spec.blank_inputs(_TRIAL_ROWS), np.zeros(_TRIAL_ROWS, np.int64)
-    task, rng = (
-        Task(model_for(job.model, spec), blank, blank),
-        derive_rng(settings.training.seed, "model"),
-    )
+    task = Task(model_for(job.model, spec), blank, blank)
+    strategy = find_algorithm(job.algorithm)
+    algorithm = overridden(strategy.parts(settings.training), strategy, at_client=True)
     try:
-        learner = Learner(task, CPU, rng)
+        learner = Learner(task, CPU, derive_rng(settings.training.seed, "model"))
         if job.init_weights:
             learner.load(_read_weights(Path(job.init_weights), learner.weights(), learner.layout))
         weights = learner.weights()
@@ -42,9 +43,7 @@ def initial_model(settings: RunSettings, spec: DataSpec) -> Tensors:
             raise RefusalError(
                 f"its output for {_TRIAL_ROWS} samples has the shape {shape}, not {wanted}"
             )
-        find_algorithm(job.algorithm).rule_type(
-            settings.training, learner, "", 0, {}, {}
-        ).describe()
+        algorithm.client_rule(settings.training, learner, "", 0, {}, {}).describe()
     except RefusalError as error:
         raise SettingsError(f"Cannot train {job.model}: {error}.") from None
     except NovalayerError:
@@ -70,19 +69,17 @@ def _read_weights(path: Path, model: Tensors, layout: Layout) -> Tensors:
             "safetensors.torch.save_model(model, FILE) writes one."
         ) from None
     found = {n: (t.float() if t.dtype == torch.bfloat16 else t).numpy() for n, t in stored.items()}
-    if unknown := [name for name in found if name not in model]:
+    unknown = [name for name in found if name not in model]
+    if unknown:
         raise SettingsError(f"{path} has tensors that the model lacks: {list_few(unknown)}.")
-    if faulty := [name for name, tensor in found.items() if not np.isfinite(tensor).all()]:
+    faulty = [name for name, tensor in found.items() if not np.isfinite(tensor).all()]
+    if faulty:
         raise SettingsError(f"{path} has tensors that are not finite: {list_few(faulty)}.")
 
     fitting = {name: tensor for name, tensor in found.items() if tensor.shape == model[name].shape}
     loaded = {layout.positions.get(name, name) for name in fitting}  # Tied tensors count once.
-    lacking = [
-        name
-        for name in model
-        if layout.positions.get(name, name) not in loaded
-        and not name.endswith("num_batches_tracked")
-    ]
+    lacking = [name for name in model if layout.positions.get(name, name) not in loaded]
+    lacking = [name for name in lacking if not name.endswith("num_batches_tracked")]
     if not fitting or not set(lacking) <= set(layout.head(1)):
         raise SettingsError(
             f"{path} lacks these tensors, or has them in other shapes: {list_few(lacking)}."

@@ -3,27 +3,18 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from flwr.serverapp import Grid
-
 from server_app import simulated_data
 from server_app.initial_model import initial_model
-from server_app.resuming import (
-    check_continues,
-    first_checkpoint,
-)
-from server_app.run.checkpoints import (
-    Checkpoint,
-    load_checkpoint,
-    rewind_to,
-    save_checkpoint,
-    save_model,
-    show_unscored,
-)
+from server_app.resuming import check_continues, first_checkpoint
+from server_app.run import checkpoints
+from server_app.run.checkpoints import Checkpoint
 from server_app.run.directory import ClientFacts, RunDirectory, installed_versions
 from server_app.run.events import Event, emit
 from server_app.run.tracking import Track, tracking
 from server_app.split_data import SplitData
-from server_app.survey import agree_on_data, probe_simulation
+from server_app.discovery import probe_simulation, site_summaries
+from strategies.engine.network import Network
+from task.data.agreement import agree
 from strategies.engine.failures import RunError
 from strategies.engine.federation import Federation
 from strategies.engine.state import RoundMetrics, id_order
@@ -38,39 +29,42 @@ from task.common.plugins import as_bundled
 from task.data.spec import DataSpec
 
 
-def run_job(grid: Grid, directory: RunDirectory) -> None:
+def run_job(network: Network, directory: RunDirectory) -> None:
     try:
-        settings, spec = _settle(grid, directory)
-        checkpoint = load_checkpoint(directory)
+        settings, spec = _settle(network, directory)
+        checkpoint = checkpoints.recover_checkpoint(directory)
         if checkpoint is None:
             model = initial_model(settings, spec)
             checkpoint = first_checkpoint(directory, settings, model)
-            save_checkpoint(directory, checkpoint)
+            checkpoints.save_checkpoint(directory, checkpoint)
         check_continues(directory, checkpoint, settings)
         checkpoint.settings = directory.portable(settings.flat())
         directory.write_config(checkpoint.settings)
-        rewind_to(directory, checkpoint)
+        checkpoints.rewind_to(directory, checkpoint)
         if not checkpoint.needs_clients(settings.job.rounds):
-            save_model(directory, checkpoint.state.model)
+            checkpoints.save_model(directory, checkpoint.state.model)
         else:
             with tracking(settings.job.tracker, directory) as track:
-                _train(grid, directory, settings, spec, checkpoint, track)
+                _train(network, directory, settings, spec, checkpoint, track)
     finally:
         simulated_data.clear(directory)
 
 
-def _settle(grid: Grid, directory: RunDirectory) -> tuple[RunSettings, DataSpec]:
+def _settle(network: Network, directory: RunDirectory) -> tuple[RunSettings, DataSpec]:
     """Resolve the settings that depend on the federation and on the data."""
     values = directory.config()
     settings = RunSettings.resolve(values)
     if settings.split is None or settings.machine is None:
-        model = settings.job.model if is_given(values, "model") else None
-        task_config = _task_config(directory, settings, None)
-        spec = directory.info().spec or agree_on_data(grid, settings, task_config, model)
-        directory.update_info(spec=spec)
+        spec = directory.info().spec
+        if spec is None:
+            config = _task_config(directory, settings, None)
+            summaries = site_summaries(network, settings.training, config)
+            model = settings.job.model if is_given(values, "model") else None
+            spec = agree(summaries, model=model, image_size=settings.reading.image_size)
+            directory.update_info(spec=spec)
         return RunSettings.resolve(values, spec), spec
 
-    node = probe_simulation(grid, settings.training, settings.machine.device)
+    node = probe_simulation(network, settings.training, settings.machine.device)
     if is_given(values, "clients") and settings.split.clients != node.federation_size:
         raise SettingsError(
             f"clients is {settings.split.clients}, but the federation has {node.federation_size} "
@@ -115,7 +109,7 @@ def _for_clients(code: str, settings: RunSettings) -> str:
 
 
 def _train(
-    grid: Grid,
+    network: Network,
     directory: RunDirectory,
     settings: RunSettings,
     spec: DataSpec,
@@ -128,7 +122,7 @@ def _train(
     config = pack_header(_task_config(directory, settings, spec))
     strategy = find_algorithm(job.algorithm)(select=None, **settings.training.flat())
     federation = Federation(
-        grid,
+        network,
         _for_clients(job.algorithm, settings),
         settings.training,
         state,
@@ -143,37 +137,34 @@ def _train(
             if len(info.clients) != len(state.progress.clients):
                 info = directory.update_info(clients=_facts(checkpoint))
             if checkpoint.is_finished(job.rounds):
-                save_model(directory, state.model)
-            save_checkpoint(directory, checkpoint, rows)
+                checkpoints.save_model(directory, state.model)
+            checkpoints.save_checkpoint(directory, checkpoint, rows)
             for row in rows:
                 _announce(directory, row, job.rounds)
                 track(row)
             emit(directory, Event(kind="trained", round=state.progress.round, rounds=job.rounds))
     except RunError:
-        if (last := state.progress.pending) and last.skipped:
-            show_unscored(directory, last)
+        last = state.progress.pending
+        if last and last.skipped:
+            checkpoints.show_unscored(directory, last)
         raise
 
 
 def _introduce(settings: RunSettings, spec: DataSpec, done: int, versions: dict[str, str]) -> None:
     job = settings.job
-    span = (
-        f"rounds {done + 1} to {job.rounds}"
-        if 0 < done < job.rounds
-        else f"{job.rounds} round{'s' * (job.rounds > 1)}"
-    )
-    data = f"{settings.split.dataset}" if settings.split else spec.name or "the sites' data"
+    span = f"{job.rounds} round{'s' * (job.rounds > 1)}"
+    if 0 < done < job.rounds:
+        span = f"rounds {done + 1} to {job.rounds}"
+    data = settings.split.dataset if settings.split else spec.name or "the sites' data"
     if spec.name is None:
         log.info("%s", spec.sentence())
     log.info("%s with %s on %s, %s.", Path(job.algorithm).name, Path(job.model).name, data, span)
     if settings.training.local_seconds:
         log.info("With local-seconds, the steps depend on the clock: this run is not repeatable.")
     now = installed_versions()
-    if changed := [f"{name} {was}" for name, was in versions.items() if now.get(name) != was]:
-        log.warning(
-            "This run began with %s, so its weights may differ in the last bits.",
-            ", ".join(changed),
-        )
+    old = ", ".join(f"{name} {was}" for name, was in versions.items() if now.get(name) != was)
+    if old:
+        log.warning("This run began with %s, so its weights may differ in the last bits.", old)
 
 
 def _facts(checkpoint: Checkpoint) -> dict[str, ClientFacts]:

@@ -1,11 +1,14 @@
-"""The start of a run: its first checkpoint, and what a resume may change."""
+"""A run's first checkpoint, and what a resume may change."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+
+from pydantic import TypeAdapter, ValidationError
 
 from server_app.run.checkpoints import Checkpoint
 from server_app.run.directory import RunDirectory
 from strategies.engine.state import Progress, ServerState
-from strategies.run_settings import SIMULATION_ONLY, RunSettings
+from strategies.run_settings import SIMULATION_ONLY, RunSettings, all_declarations
 from strategies.settings.paths import resolve_paths
 from strategies.settings.schema import AUTO
 from task.common.errors import SettingsError
@@ -29,19 +32,26 @@ def first_checkpoint(directory: RunDirectory, settings: RunSettings, model: Tens
 def with_changes(config: Mapping[str, object], changes: Mapping[str, object]) -> dict[str, object]:
     """Apply what was asked for on resuming."""
     for name, value in changes.items():
-        if name not in CHANGEABLE and str(value) != str(config.get(name)):
+        if name not in CHANGEABLE and not _is_same(value, config.get(name, _default(name))):
             raise SettingsError(
                 f"{name} cannot change within a run. A resume takes {', '.join(CHANGEABLE)}."
             )
-    if config.get("expected-sites") and (
-        theirs := [name for name in SIMULATION_ONLY if name in changes]
-    ):
-        raise SettingsError(f"{theirs[0]} would be ignored: each site has its own data and device.")
-    if "expected-sites" in changes and bool(changes["expected-sites"]) != bool(
-        config.get("expected-sites")
-    ):
-        raise SettingsError("A run cannot move between simulation and sites.")
+        if name in SIMULATION_ONLY and config.get("expected-sites"):
+            raise SettingsError(f"{name} would be ignored: each site has its own data and device.")
+        if name == "expected-sites" and bool(value) != bool(config.get(name)):
+            raise SettingsError("A run cannot move between simulation and sites.")
     return {**config, **resolve_paths(changes)}
+
+
+def _default(name: str) -> object:
+    return all_declarations()[name].default if name in all_declarations() else None
+
+
+def _is_same(given: object, recorded: object) -> bool:
+    """A flag's value is text, and a recorded one may be a number or a bool."""
+    with suppress(ValidationError):
+        return bool(TypeAdapter(type(recorded)).validate_python(given) == recorded)
+    return str(given) == str(recorded)
 
 
 def check_continues(directory: RunDirectory, checkpoint: Checkpoint, settings: RunSettings) -> None:

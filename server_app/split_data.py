@@ -45,10 +45,13 @@ class SplitData:
     def load(cls, given: Mapping[str, object]) -> "SplitData":
         values = resolve_paths(given)
         settings = RunSettings.resolve(values)
+        if _split(settings).dataset in DATASETS:  # The ServerApp has another home than this one.
+            values |= resolve_paths({"data-dir": _split(settings).data_dir})
         found = _read(settings, chose_partition=is_given(values, "partition"))
         holders = found if isinstance(found, dict) else {_split(settings).dataset: found}
+        moved = 0
         if isinstance(found, dict) or found.owners:
-            shares, moved = _natural_shares(holders, settings, by_holder=isinstance(found, dict)), 0
+            shares = _natural_shares(holders, settings, by_holder=isinstance(found, dict))
             values = _as_natural(values, len(shares))
         else:
             own_test = found.is_test is not None and _split(settings).dataset not in DATASETS
@@ -61,14 +64,11 @@ class SplitData:
         }
         model = settings.job.model if is_given(values, "model") else None
         spec = agree(summaries, model=model, image_size=settings.reading.image_size)
-        settings = RunSettings.resolve(
-            resolve_paths(RunSettings.resolve(values, spec).flat()), spec
-        )
+        settings = RunSettings.resolve(values, spec)
         encoded = {holder: _encode(holder, samples, spec) for holder, samples in holders.items()}
-        seen = {
-            label for s in shares.values() for label in np.unique(encoded[s.holder][1][s.train])
-        }
-        if unseen := [name for label, name in enumerate(spec.classes) if label not in seen]:
+        seen = np.concatenate([encoded[share.holder][1][share.train] for share in shares.values()])
+        unseen = [spec.classes[label] for label in np.setdiff1d(range(len(spec.classes)), seen)]
+        if unseen:
             log.warning("No client has a training sample of the classes %s.", list_few(unseen))
         return cls(settings, spec, moved, shares, encoded)
 
@@ -83,10 +83,8 @@ class SplitData:
 
     def clients(self) -> Iterator[tuple[str, ClientData]]:
         for client, share in self._shares.items():
-            manifest, (inputs, labels) = (
-                Manifest(client=client, spec=self.spec),
-                self._encoded[share.holder],
-            )
+            manifest = Manifest(client=client, spec=self.spec)
+            inputs, labels = self._encoded[share.holder]
             yield client, ClientData.of_rows(manifest, inputs, labels, share.train, share.test)
 
 
@@ -108,7 +106,8 @@ def _natural_shares(
     shares = {}
     for holder, samples in holders.items():
         rows = {holder: np.arange(len(samples.labels.codes))}
-        if owners := samples.owners:
+        owners = samples.owners
+        if owners:
             if by_holder:
                 raise SettingsError("client-column would be ignored: each client has its own file.")
             order = np.argsort(owners.codes, kind="stable")

@@ -12,33 +12,18 @@ from strategies.strategy import FederatedStrategy
 from task.common.errors import SettingsError, suggestion
 from task.common.plugins import is_reference, load_reference
 
-_REGISTERED: tuple[type[FederatedStrategy], ...] = (
-    FedNova,
-    FLAYER,
-    FedAvg,
-    FedProx,
-    FedAvgFT,
-    FedPer,
-    Ditto,
-    Local,
-)
-
-ALGORITHMS = {algorithm.name: algorithm for algorithm in _REGISTERED}
+ALGORITHMS: dict[str, type[FederatedStrategy]] = {
+    algorithm.name: algorithm
+    for algorithm in (FedNova, FLAYER, FedAvg, FedProx, FedAvgFT, FedPer, Ditto, Local)
+}
 
 
 def find_algorithm(name: str) -> type[FederatedStrategy]:
     """Return a registered algorithm, or the user's own `module:Class` or `file.py:Class`."""
     if is_reference(name):
         own = load_reference(name)
-        parts = ("rule_type", "aggregator_type")
-        if not (
-            isinstance(own, type)
-            and issubclass(own, FederatedStrategy)
-            and all(hasattr(own, part) for part in parts)
-        ):
-            raise SettingsError(
-                f"{name} must be a subclass of FederatedStrategy with a {' and an '.join(parts)}."
-            )
+        if not (isinstance(own, type) and issubclass(own, FederatedStrategy)):
+            raise SettingsError(f"{name} must be a subclass of FederatedStrategy.")
         return own
     if name not in ALGORITHMS:
         raise SettingsError(

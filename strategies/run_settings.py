@@ -1,8 +1,9 @@
 """All the settings of one run, resolved from one flat mapping."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
+from typing import TypeVar
 
 from strategies.registry import ALGORITHMS, find_algorithm
 from strategies.settings.job import JobSettings, MachineSettings, ReadingSettings, SplitSettings
@@ -10,23 +11,18 @@ from strategies.settings.paths import is_path
 from strategies.settings.presets import default_model, presets_for
 from strategies.settings.schema import AUTO, Declaration, Scalar, Section, flat_name
 from strategies.settings.training import SITE_ROUND_TIMEOUT, TrainingSettings
+from strategies.strategy import FederatedStrategy
 from task.common.errors import IgnoredSettingError, SettingsError, suggestion
 from task.data.named.catalog import DATASETS, HUB_PREFIX
 from task.data.spec import DataSpec
 
 _GENERAL: tuple[type[Section], ...] = (JobSettings, SplitSettings, ReadingSettings, MachineSettings)
-_TABLE_ONLY = (
-    "ignore-columns",
-    "numeric-columns",
-    "categorical-columns",
-    "text-columns",
-    "decimal",
-)
+_TABLE_ONLY = ("decimal", *(f"{k}-columns" for k in ("ignore", "numeric", "categorical", "text")))
 
+SectionT = TypeVar("SectionT", bound=Section)
 SIMULATION_ONLY = (*SplitSettings.declarations(), *MachineSettings.declarations())
 
 
-@cache
 def all_declarations() -> dict[str, Declaration]:
     sections: list[type[Section]] = [*_GENERAL, TrainingSettings]
     sections += [algorithm.settings_type for algorithm in ALGORITHMS.values()]
@@ -60,38 +56,47 @@ class RunSettings:
     machine: MachineSettings | None
     idle: dict[str, str]
     """The settings that this kind of data has no use for, each with the reason."""
+    ignored: dict[str, str]
+    """The given settings that would have no effect, each with the reason."""
 
     @classmethod
     def resolve(cls, given: Mapping[str, object], spec: DataSpec | None = None) -> "RunSettings":
         """Check every value and fill in the rest. Without `spec`, defaults are provisional."""
+        settings = cls.read(given, spec)
+        for name, reason in settings.ignored.items():
+            raise IgnoredSettingError(name, reason)
+        return settings
+
+    @classmethod
+    def read(cls, given: Mapping[str, object], spec: DataSpec | None = None) -> "RunSettings":
+        """Like `resolve`, but only list the settings that would be ignored."""
         values = {flat_name(name): value for name, value in given.items()}
         chosen = JobSettings.parse(_part(JobSettings, values))
-        training_type = find_algorithm(chosen.algorithm).settings_type
-        _check_names(values, chosen.algorithm, training_type)
-        own = _part(training_type, values)
-        training = training_type.parse(own)
-
-        dataset = spec.name if spec else None if training.expected_sites else _named_dataset(values)
-        model = (
-            chosen.model
-            if is_given(values, "model")
-            else default_model(dataset, spec.kind if spec else None)
-        )
-        presets = presets_for(dataset, model, with_momentum=bool(getattr(training, "momentum", 0)))
-        presets["round-timeout"] = SITE_ROUND_TIMEOUT if training.expected_sites else 0.0
+        strategy = find_algorithm(chosen.algorithm)
+        ignored = _foreign(values, chosen.algorithm, strategy.settings_type)
+        at_sites = is_given(values, "expected-sites") and bool(values["expected-sites"])
+        dataset = spec.name if spec else None
+        if not spec and not at_sites:
+            dataset = _named_dataset(values)
+        model = chosen.model if is_given(values, "model") else default_model(dataset, spec)
+        presets = presets_for(dataset, model, with_momentum=_has_momentum(values, strategy))
+        presets["round-timeout"] = SITE_ROUND_TIMEOUT if at_sites else 0.0
         presets |= {"partition": "natural"} if values.get("client-column") else {}
-        split = machine = None
-        if not training.expected_sites:
-            split = SplitSettings.parse(_part(SplitSettings, values), presets)
-            machine = MachineSettings.parse(_part(MachineSettings, values))
 
-        reading = ReadingSettings.parse(_part(ReadingSettings, values))
+        def section(kind: type[SectionT]) -> SectionT:
+            found, idle = kind.read(_part(kind, values), presets)
+            ignored.update(idle)
+            return found
+
+        training, reading = section(strategy.settings_type), section(ReadingSettings)
+        split = None if at_sites else section(SplitSettings)
+        machine = None if at_sites else section(MachineSettings)
+        strategy.parts(training)  # These two refuse what cannot work together.
         reading.options()
         idle = _idle(dataset, spec, split)
-        for name in reading.model_dump(by_alias=True, exclude_defaults=True).keys() & idle.keys():
-            raise IgnoredSettingError(name, idle[name])
-        job = JobSettings.parse(_part(JobSettings, values), presets)
-        return cls(job, reading, training_type.parse(own, presets), split, machine, idle)
+        changed = reading.model_dump(by_alias=True, exclude_defaults=True)
+        ignored |= {name: reason for name, reason in idle.items() if name in changed}
+        return cls(section(JobSettings), reading, training, split, machine, idle, ignored)
 
     def check_clients(self, clients: list[str]) -> None:
         self.training.check_work_covers(clients, and_no_others=True)
@@ -103,18 +108,26 @@ class RunSettings:
         return {name: value for name, value in values.items() if name not in self.idle}
 
 
-def _check_names(values: Mapping[str, object], algorithm: str, own: type[Section]) -> None:
+def _foreign(values: Mapping[str, object], algorithm: str, own: type[Section]) -> dict[str, str]:
+    """Return the given settings that belong to other algorithms, and refuse unknown ones."""
     known = {name for section in (*_GENERAL, own) for name in section.declarations()}
+    foreign = {}
     for name in sorted(values.keys() - known):
         if name not in all_declarations():
-            raise SettingsError(
-                f"Unknown setting {name}.{suggestion(name, known | set(all_declarations()))}"
-            )
+            hint = suggestion(name, known | set(all_declarations()))
+            raise SettingsError(f"Unknown setting {name}.{hint}")
         if is_given(values, name):
             users = ", ".join(algorithms_using(name))
-            raise IgnoredSettingError(
-                name, f"it is a setting of {users}, and algorithm is {algorithm}"
-            )
+            foreign[name] = f"it is a setting of {users}, and algorithm is {algorithm}"
+    return foreign
+
+
+def _has_momentum(values: Mapping[str, object], strategy: type[FederatedStrategy]) -> bool:
+    declared = strategy.settings_type.declarations().get("momentum")
+    if declared is None:
+        return False
+    value = values["momentum"] if is_given(values, "momentum") else declared.default
+    return re.fullmatch(r"[0.]*|auto|None", str(value)) is None
 
 
 def _named_dataset(values: Mapping[str, object]) -> str | None:
@@ -134,9 +147,8 @@ def _idle(
 ) -> dict[str, str]:
     idle = {}
     if dataset:
-        idle = dict.fromkeys(
-            (*_TABLE_ONLY, "label-column", "image-size"), f"{dataset} has a fixed form"
-        )
+        unread = (*_TABLE_ONLY, "label-column", "image-size")
+        idle = dict.fromkeys(unread, f"{dataset} has a fixed form")
     elif spec and not spec.columns:
         idle = dict.fromkeys(_TABLE_ONLY, "the data is no table")
     if spec and spec.kind != "images":

@@ -8,26 +8,24 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from strategies.algorithm import Aggregator, ClientRule
-from strategies.engine.failures import RunError
+from strategies import provisional
+from strategies.aggregator import Aggregator, PartsAggregator
+from strategies.algorithm import Algorithm
+from strategies.engine.failures import Watchdog
 from strategies.engine.federation import Federation
+from strategies.engine.network import Network
 from strategies.engine.round import Round
-from strategies.engine.scoring import Scoring
+from strategies.engine.scoring import Evaluation
 from strategies.engine.selection import SELECTORS, Selector
 from strategies.engine.state import RoundMetrics, ServerState
-from strategies.engine.watchdog import Watchdog, reasons
-from strategies.protocol.messages import EVALUATE
 from strategies.protocol.wire import pack_model, unpack_model
 from strategies.settings.training import TrainingSettings
 from task.common.errors import SettingsError
 from task.common.log import log
 
-_TRAIN_METRICS = ("train_loss", "bytes_up", "bytes_down")
-_EVALUATE_METRICS = ("global_accuracy", "personal_accuracy", "global_loss", "personal_loss")
-
 
 class FederatedStrategy(Strategy):
-    """Pairs an algorithm's client rule and aggregator with the messaging that they share.
+    """Runs the rounds of an algorithm. A subclass names its `settings_type` and picks its `parts`.
 
     Args:
         select: Chooses each round's clients, in place of the `selection` setting. It maps
@@ -37,33 +35,36 @@ class FederatedStrategy(Strategy):
 
     name: ClassVar[str]
     settings_type: ClassVar[type[TrainingSettings]] = TrainingSettings
-    rule_type: ClassVar[type[ClientRule[Any]]]
-    aggregator_type: ClassVar[type[Aggregator[Any]]]
-    two_uploads: ClassVar[bool] = False
-    """Whether a client sends its scalars first, and its tensors in a second message."""
 
-    _federation: Federation
+    # The interface of `novalayer.provisional`.
+    rule_type: ClassVar[Any] = provisional.Derived(provisional.derive_rule)
+    aggregator_type: ClassVar[Any] = provisional.Derived(provisional.derive_aggregator)
+    two_uploads: ClassVar[Any] = provisional.Derived(lambda parts: len(parts(None).exchanges) > 1)
+
+    # Flower's hooks come in pairs. The first of a pair opens one of these, and the second ends it.
     _round: Round
+    _evaluation: Evaluation
 
     def __init__(self, *, select: Selector | None = None, **settings: object) -> None:
         self.settings = self.settings_type.parse(settings)
         if select is not None and "selection" in settings:
             raise SettingsError("Give only one of select and selection.")
         self._select = select or SELECTORS[self.settings.selection]
-        self._scoring: Scoring | None = None
-        self._evaluations: dict[str, Message] = {}
-        self._finished: list[RoundMetrics] = []
-        self._final = False
-        self._running = False
+        self._algorithm = provisional.overridden(self.parts(self.settings), type(self))
+        self._federation: Federation | None = None
+
+    @classmethod
+    def parts(cls, settings: Any) -> Algorithm:
+        """Return the algorithm's parts for these settings. Server and clients both call this."""
+        return Algorithm()
 
     @classmethod
     def reference(cls) -> str:
-        """Return the name by which clients find this algorithm's side of the work."""
-        shared = {"settings_type", "rule_type", "two_uploads"}
-        owner = next(base for base in cls.__mro__ if shared & vars(base).keys())
-        if owner.__module__.partition(".")[0] == __package__:
-            return cls.name
-        return f"{owner.__module__}:{owner.__qualname__}"
+        """Return the name by which clients find the class that defines their side of the work."""
+        shared = {"settings_type", "parts", "rule_type", "two_uploads"}
+        owner: Any = next(base for base in cls.__mro__ if shared & vars(base).keys())
+        is_built_in = owner.__module__.startswith("strategies.algorithms.")
+        return owner.name if is_built_in else f"{owner.__module__}:{owner.__qualname__}"
 
     def start(
         self,
@@ -78,7 +79,8 @@ class FederatedStrategy(Strategy):
         """Run as Flower's `Strategy.start` does. `timeout` overrides `round_timeout`.
 
         Unlike Flower's loop, this one folds each reply as it comes, and lets a round's
-        evaluation ride on the next round's messages.
+        evaluation ride on the next round's messages. Clients find the keys of `train_config` in
+        their `context.run_config`, and in the last exchange those of `evaluate_config` too.
         """
         if num_rounds < 1:
             raise SettingsError(f"num_rounds must be at least 1; got {num_rounds}.")
@@ -86,25 +88,28 @@ class FederatedStrategy(Strategy):
         settings = self.settings
         if timeout is not None:
             settings = settings.parse(settings.flat() | {"round-timeout": timeout})
-        state, result = ServerState(unpack_model(initial_arrays)), Result(initial_arrays)
         config = train_config or ConfigRecord()
+        last_config = ConfigRecord({**config, **(evaluate_config or {})})
+        settings.refuse_overrides(last_config)
+        state, result = ServerState(unpack_model(initial_arrays)), Result(initial_arrays)
 
         def evaluate_centrally() -> None:
-            number = state.progress.round
-            if evaluate_fn and (metrics := evaluate_fn(number, result.arrays)) is not None:
-                result.evaluate_metrics_serverapp[number] = metrics
+            metrics = evaluate_fn(state.progress.round, result.arrays) if evaluate_fn else None
+            if metrics is not None:
+                result.evaluate_metrics_serverapp[state.progress.round] = metrics
 
         evaluate_centrally()
-        federation = Federation(grid, self.reference(), settings, state, config)
-        for rows in self.run(federation, num_rounds, config, evaluate_config):
-            if (trained := state.progress.pending) is not None:
+        federation = Federation(Network(grid), self.reference(), settings, state, config)
+        for rows in self.run(federation, num_rounds, config, last_config):
+            trained = state.progress.pending
+            if trained is not None:
                 result.arrays = pack_model(state.model)
-                result.train_metrics_clientapp[trained.round] = _metrics(trained, _TRAIN_METRICS)
+                result.train_metrics_clientapp[trained.round] = trained.of_training()
                 evaluate_centrally()
             for row in rows:
                 log.info("%s", row.summary(num_rounds))
                 if row.evaluated:
-                    result.evaluate_metrics_clientapp[row.round] = _metrics(row, _EVALUATE_METRICS)
+                    result.evaluate_metrics_clientapp[row.round] = row.of_evaluation()
         return result
 
     def run(
@@ -116,147 +121,85 @@ class FederatedStrategy(Strategy):
     ) -> Iterator[list[RoundMetrics]]:
         """Advance the federation's state to `last_round`, and score that round.
 
-        Yields the newly finished rows at each point where the state can be saved.
+        Yields the newly scored rows at each point where the state can be saved. It goes through
+        Flower's four hooks, so that a subclass can extend them.
         """
-        self._federation, self._running, self._finished = federation, True, []
-        state, grid, watchdog = federation.state, federation.grid, Watchdog(federation.settings)
-        progress, clock = state.progress, time.monotonic()
-
-        def charge(row: RoundMetrics | None) -> None:
-            nonlocal clock
-            before, clock = clock, time.monotonic()
-            if row is not None:
-                row.seconds += clock - before
-
+        self._federation, federation.last_round = federation, last_round
+        state, progress, grid = federation.state, federation.state.progress, federation.network.grid
+        watchdog = Watchdog(federation.settings.max_skipped_rounds)
         try:
-            while (number := progress.round + 1) <= last_round:
+            for number in range(progress.round + 1, last_round + 1):
+                previous, started = progress.pending, time.monotonic()
                 requests = list(self.configure_train(number, pack_model(state.model), config, grid))
-                self.aggregate_train(number, federation.exchange(requests, self._round.deadline))
-                del requests
-                charge(progress.pending)
-                yield self._take_finished()
-                charge(progress.pending)
-                watchdog.check(self._round.row, simulated=self._round.losses_were_simulated)
+                self.aggregate_train(number, federation.deliver(requests, self._round.deadline))
+                del requests  # They hold a copy of the model.
+                row = self._round.row
+                row.seconds = time.monotonic() - started
+                yield [previous] if previous else []
+                row.seconds = time.monotonic() - started  # Saving the state counts too.
+                watchdog.check(row, self._round.dropped, excused=self._round.losses_were_simulated)
             watchdog.check_progress(progress)
 
-            self._final, last = True, progress.pending
+            previous, started = progress.pending, time.monotonic()
             model, config = pack_model(state.model), evaluate_config or config
             requests = list(self.configure_evaluate(progress.round, model, config, grid))
-            self.aggregate_evaluate(
-                progress.round, federation.exchange(requests, federation.deadline())
-            )
-            charge(last)
-            yield self._take_finished()
+            self.aggregate_evaluate(progress.round, federation.deliver(requests))
+            if previous:
+                previous.seconds += time.monotonic() - started
+            yield [previous] if previous else []
         finally:
-            self._final = self._running = False
+            self._federation = None
             federation.roster.close()
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        model = unpack_model(arrays)
-        if server_round == 1 and not self._running:  # Someone else's loop drives the hooks.
-            self._federation = Federation(
-                grid, self.reference(), self.settings, ServerState(model), config
+        """Choose the round's clients, and return the messages of its first exchange."""
+        self.settings.refuse_overrides(config)
+        federation, model = self._federation, unpack_model(arrays)
+        if federation is None or (server_round == 1 and federation.last_round is None):
+            # Another loop than `run` has started to call the hooks.
+            federation = self._federation = Federation(
+                Network(grid), self.reference(), self.settings, ServerState(model), config
             )
-        federation, state = self._federation, self._federation.state
-        state.model, self._scoring = model, self._scoring_if_due()
-        buffers = [name for name in federation.roster.buffers if name in model]
-        self._round = Round(
-            federation,
-            server_round,
-            self.aggregator_type(federation.settings, model, buffers, state.memory),
-            two_uploads=self.two_uploads,
-            select=self._select,
-            scoring=self._scoring,
-        )
-        return self._round.requests(arrays, config)
+        federation.state.model = model
+        aggregator = self._aggregator(federation)
+        self._round = Round(federation, server_round, self._algorithm, aggregator, self._select)
+        return self._round.start(arrays, config)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        self._round.fold(replies)
-        self._finish_pending()
-        state, row = self._federation.state, self._round.row
-        state.progress.round, state.progress.pending = server_round, row
-        arrays = None if row.skipped else pack_model(state.model)
-        return arrays, _metrics(row, _TRAIN_METRICS)
+        """Take the replies, carry out the round's other exchanges, and return the new model."""
+        model = self._round.finish(replies)
+        return None if model is None else pack_model(model), self._round.row.of_training()
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        federation, final = self._federation, self._final
-        online = federation.roster.online()
-        scoring = self._scoring = self._scoring_if_due()
-        deadline, model = federation.deadline(), federation.broadcast(arrays, final=final)
-        # A personal model is built with the next round's randomness, as training would build it.
-        self._evaluations = {
-            client: federation.request(
-                member,
-                EVALUATE,
-                server_round + 1,
-                deadline,
-                config,
-                model,
-                score=True,
-                final=final,
-            )
-            for client, member in online.items()
-            if final or (scoring and scoring.wants(client))
-        }
-        return list(self._evaluations.values())
+        """Return the messages that score the round, if that is due."""
+        assert self._federation is not None  # Training comes first.
+        self.settings.refuse_overrides(config)
+        self._evaluation = Evaluation(self._federation, server_round)
+        return self._evaluation.start(arrays, config)
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        federation, progress = self._federation, self._federation.state.progress
-        row, absent = progress.pending, dict.fromkeys(progress.clients, "not connected")
-        for client, answer in federation.answers(self._evaluations, replies, server_round + 1):
-            if self._scoring:
-                self._scoring.take(client, answer)
-            if isinstance(answer, str):
-                absent[client] = answer
-            else:
-                del absent[client]
-        if self._final:
-            if len(absent) == len(progress.clients):
-                raise RunError(f"Nobody answered the last exchange: {reasons(absent)}")
-            if absent:
-                log.warning(
-                    "The last scores and models lack %s A resume sends the models again.",
-                    reasons(absent),
-                )
-            progress.without_final_model = list(absent)
-        self._evaluations = {}
-        self._finish_pending()
-        return _metrics(row, _EVALUATE_METRICS) if row and row.evaluated else None
+        """Return the accuracies and losses over all held-out samples."""
+        row = self._evaluation.finish(replies)
+        return row.of_evaluation() if row and row.evaluated else None
 
     def summary(self) -> None:
+        """Log the settings that differ from their defaults."""
         given = self.settings.model_dump(by_alias=True, exclude_defaults=True)
         listed = ", ".join(f"{name} = {value}" for name, value in given.items())
         log.info("%s with %s.", type(self).__name__, listed or "its default settings")
 
-    def _scoring_if_due(self) -> Scoring | None:
-        progress, every = self._federation.state.progress, self.settings.eval_every
-        if progress.pending and (self._final or (every and progress.pending.round % every == 0)):
-            return Scoring(progress.pending, progress.clients)
-        return None
-
-    def _finish_pending(self) -> None:
-        progress = self._federation.state.progress
-        if self._scoring:
-            self._scoring.finish()
-        if progress.pending and self._running:
-            self._finished.append(progress.pending)
-        progress.pending = self._scoring = None
-
-    def _take_finished(self) -> list[RoundMetrics]:
-        rows, self._finished = self._finished, []
-        return rows
-
-
-def _metrics(row: RoundMetrics, names: tuple[str, ...]) -> MetricRecord:
-    values = {name: getattr(row, name) for name in names}
-    if names is _TRAIN_METRICS:
-        values |= {"aggregated": len(row.aggregated), "dropped": len(row.dropped), **row.server}
-    return MetricRecord({name: value for name, value in values.items() if value is not None})
+    def _aggregator(self, federation: Federation) -> Aggregator[Any]:
+        state, first = federation.state, federation.roster.first
+        own_type: type[Aggregator[Any]] | None = provisional.declared(type(self), "aggregator_type")
+        if own_type:
+            return own_type(federation.settings, state.model, first.buffers, state.memory)
+        averaged, clients = (*first.buffers, *first.averaged), len(state.progress.clients)
+        return PartsAggregator(self._algorithm, state.model, averaged, state.memory, clients)

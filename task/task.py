@@ -9,25 +9,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from task.common.errors import DataError
+from task.common.storage import Tensor
 from task.data.splits import hold_out
+from task.objectives.classes import cross_entropy, top1_correct
+from task.objectives.objective import Measure
 
 if TYPE_CHECKING:
     import torch
 
-    from task.common.storage import Tensor
 
-    Samples = tuple[Tensor | torch.Tensor, Tensor | torch.Tensor]
-    Measure = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
-
-
-def cross_entropy(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    from torch.nn import functional
-
-    return functional.cross_entropy(outputs, targets)
-
-
-def top1_correct(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return outputs.argmax(dim=1) == targets
+Samples = tuple["Tensor | torch.Tensor", "Tensor | torch.Tensor"]
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -37,21 +38,24 @@ def with_settings(names: Collection[str]) -> type[TyperCommand]:
             ]
 
         def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-            try:
-                return super().parse_args(ctx, list(args))
-            except click.NoSuchOption as error:
-                name = error.option_name.lstrip("-")
-            if not any(is_reference(arg) or arg.endswith(".toml") for arg in args):
-                known = [o.lstrip("-") for param in self.params for o in param.opts if o[0] == "-"]
-                raise SettingsError(f"Unknown setting {name}.{suggestion(name, known)}")
-            # A user's own algorithm may declare it. Resolving the settings refuses it otherwise.
-            unknown = Declaration(name, AUTO, allowed="", help="", choices=(), is_text=True)
-            if not re.fullmatch(r"\w[\w-]*", name) or any(
-                f"--{name}" in p.opts for p in self.params
-            ):
-                raise SettingsError(f"Unknown option -{name}.")
-            self.params.append(_flag(unknown, hidden=True))
-            return self.parse_args(ctx, args)
+            known = {option for param in self.get_params(ctx) for option in param.opts}
+            # A user's own algorithm may declare more. Resolving the settings refuses the rest.
+            is_open = any(is_reference(arg) or arg.endswith(".toml") for arg in args)
+            words = list(args)
+            for place, word in enumerate(takewhile("--".__ne__, args)):
+                option = word.partition("=")[0]
+                is_value = place > 0 and args[place - 1] in known and args[place - 1][0] == "-"
+                if is_value or option in known or not re.fullmatch(r"--\w[\w-]*", option):
+                    continue
+                name = option.removeprefix("--")
+                if not is_open:
+                    hint = suggestion(name, [o.lstrip("-") for o in known if o.startswith("-")])
+                    raise SettingsError(f"Unknown setting {name}.{hint}")
+                self.params.append(_flag(Declaration(name, AUTO, "", "", (), True), hidden=True))
+                following = args[place + 1] if place + 1 < len(args) else "--"
+                if word == option and following.startswith("--"):  # A bool needs no value.
+                    words[place] = f"{option}=true"
+            return super().parse_args(ctx, words)
 
     return Command
 
@@ -71,10 +75,9 @@ def _flag(declaration: Declaration, *, hidden: bool) -> TyperOption:
             context.meta.setdefault(__name__, {})[declaration.name] = value
 
     users = algorithms_using(declaration.name)
-    panel = (
-        "The job" if not users else "Training" if len(users) == len(ALGORITHMS) else "Algorithms"
-    )
-    only = f" Only for {', '.join(users)}." if panel == "Algorithms" else ""
+    panel, only = "Training" if users else "The job", ""
+    if 0 < len(users) < len(ALGORITHMS):
+        panel, only = "Algorithms", f" Only for {', '.join(users)}."
     default = "" if declaration.default in (AUTO, "") else f" Default: {declaration.default}."
     return TyperOption(
         param_decls=[f"--{declaration.name}"],

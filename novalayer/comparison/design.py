@@ -63,11 +63,9 @@ class Design(BaseModel):
             return resolve_paths({name: value}, base)[name]
 
         sweep = {n: [anchor(n, v) for v in vs] for n, vs in hyphenated(new.sweep).items()}
-        if (
-            both := values.keys() - overlaid(values, dict.fromkeys(sweep)).keys()
-            | values.keys() & sweep.keys()
-        ):
-            raise SettingsError(f"{min(both)} is given, but the sweep replaces it.")
+        for name in sorted(values):
+            if name in sweep or name not in overlaid(values, dict.fromkeys(sweep)):
+                raise SettingsError(f"{name} is given, but the sweep replaces it.")
         changes = new.model_dump(exclude_unset=True) | {
             "settings": overlaid(self.settings, resolve_paths(values, base)),
             "sweep": {n: v for n, v in overlaid(self.sweep, values).items() if n not in values}
@@ -94,15 +92,15 @@ class Design(BaseModel):
         self._check_own_keys()
         points = [dict(zip(self.sweep, p, strict=True)) for p in self._points()]
         cells: dict[str, Cell] = {}
-        ignored: dict[str, IgnoredSettingError] = {}
+        ignored: dict[str, str] = {}
         for point, (name, own) in itertools.product(points, self._contestants.items()):
             settings = self._fitted(overlaid(self.settings, point), own, ignored)
             swept = {n: value for n, value in point.items() if n in settings and n not in own}
             cell = Cell(name, swept, settings)
             cells.setdefault(cell.label, cell)
-        for name, error in ignored.items():
+        for name, reason in ignored.items():
             if not any(name in cell.settings for cell in cells.values()):
-                raise error
+                raise IgnoredSettingError(name, reason)
         if len({cell.run_name(0).casefold() for cell in cells.values()}) < len(cells):
             raise SettingsError("Two runs would share a folder: make their names differ by more.")
         return list(cells.values())
@@ -127,8 +125,9 @@ class Design(BaseModel):
                 raise SettingsError(f"The variant {name} must say which algorithm it is of.")
             named.append((name, {"algorithm": listed[0], **own} if listed else own))
         names = [name for name, _ in named]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise SettingsError(f"{twice[0]} is among the algorithms and variants twice.")
+        for name in names:
+            if names.count(name) > 1:
+                raise SettingsError(f"{name} is among the algorithms and variants twice.")
         return dict(named)
 
     def _points(self) -> list[tuple[Any, ...]]:
@@ -153,10 +152,7 @@ class Design(BaseModel):
             RunSettings.resolve({"seed": seed})
 
     def _fitted(
-        self,
-        shared: dict[str, Any],
-        own: Mapping[str, Any],
-        ignored: dict[str, IgnoredSettingError],
+        self, shared: dict[str, Any], own: Mapping[str, Any], ignored: dict[str, str]
     ) -> dict[str, Any]:
         """Return the settings of one cell, less the shared ones that it would ignore."""
         settings = overlaid(shared, own)
@@ -166,21 +162,15 @@ class Design(BaseModel):
             raise SettingsError(f"Unknown setting {name}.{hint}")
         foreign = known - _declared(settings) - all_declarations().keys() - own.keys()
         settings = {name: value for name, value in settings.items() if name not in foreign}
-        while True:
-            try:
-                if RunSettings.resolve(settings).machine is None:
-                    raise SettingsError(
-                        "expected-sites is for sites; a comparison is a simulation."
-                    )
-                return settings
-            except IgnoredSettingError as error:
-                if error.name in own:
-                    raise
-                del settings[error.name]
-                ignored[error.name] = error
+        resolved = RunSettings.read(settings)
+        if resolved.machine is None:
+            raise SettingsError("expected-sites is for sites; a comparison is a simulation.")
+        for name in sorted(resolved.ignored.keys() & own.keys()):
+            raise IgnoredSettingError(name, resolved.ignored[name])
+        ignored |= resolved.ignored
+        return {name: value for name, value in settings.items() if name not in resolved.ignored}
 
 
 def _declared(settings: Mapping[str, Any]) -> set[str]:
-    return set(
-        find_algorithm(str(settings.get("algorithm", "flayer"))).settings_type.declarations()
-    )
+    strategy = find_algorithm(str(settings.get("algorithm", "flayer")))
+    return set(strategy.settings_type.declarations())

@@ -11,18 +11,9 @@ from novalayer.launch.display import say
 from novalayer.launch.resources import Resources, local_resources
 from novalayer.launch.simulation import simulate
 from server_app.initial_model import initial_model
-from server_app.resuming import (
-    check_continues,
-    first_checkpoint,
-    with_changes,
-)
-from server_app.run.checkpoints import (
-    Checkpoint,
-    load_checkpoint,
-    rewind_to,
-    save_checkpoint,
-    save_model,
-)
+from server_app.resuming import check_continues, first_checkpoint, with_changes
+from server_app.run import checkpoints
+from server_app.run.checkpoints import Checkpoint, recover_checkpoint
 from server_app.run.directory import RunDirectory, default_path, refuse_if_used
 from server_app.run.tracking import check_installed
 from server_app.simulated_data import check_unchanged
@@ -49,22 +40,19 @@ class _Simulation:
         if ray_address:
             check_reachable(ray_address)
         self._ray_address, self._device = ray_address, machine.device
-        self._data = SplitData.load(given)
-        self.settings = self._data.settings
-        self.settings.check_clients(self._data.ids)
-        self.model = model or initial_model(self.settings, self._data.spec)
+        self.data = SplitData.load(given)
+        self.settings = self.data.settings
+        self.settings.check_clients(self.data.ids)
+        self.model = model or initial_model(self.settings, self.data.spec)
         self._resources: Resources | None = None
         if not ray_address:
             self._resources = local_resources(
                 machine.device,
                 machine.workers,
-                clients=len(self._data.ids),
+                clients=len(self.data.ids),
                 threads=self.settings.job.threads,
                 model_bytes=sum(tensor.nbytes for tensor in self.model.values()),
             )
-
-    def check_data(self, directory: RunDirectory) -> None:
-        check_unchanged(directory, self._data)
 
     def run(self, directory: RunDirectory) -> None:
         threads, address = self.settings.job.threads, self._ray_address
@@ -72,13 +60,13 @@ class _Simulation:
             address or "", directory.path, self._device, threads
         )
         machine = {"device": resources.device, "workers": resources.workers}
-        settings = RunSettings.resolve(directory.config() | machine, self._data.spec)
+        settings = RunSettings.resolve(directory.config() | machine, self.data.spec)
         with directory.locked("server"):
-            if load_checkpoint(directory) is None:
-                save_checkpoint(directory, first_checkpoint(directory, settings, self.model))
+            if recover_checkpoint(directory) is None:
+                checkpoints.save_checkpoint(directory, first_checkpoint(directory, settings, self.model))
             directory.write_config(settings.flat())
         with reporting(directory):
-            simulate(directory, self._data, resources, threads=threads, ray_address=address)
+            simulate(directory, self.data, resources, threads=threads, ray_address=address)
 
 
 def start_simulation(
@@ -95,9 +83,7 @@ def start_simulation(
         try:
             simulation.run(directory)
         except NovalayerError:
-            if (
-                not directory.checkpoints.exists()
-            ):  # Nothing began, so `out` is free for another try.
+            if not directory.checkpoints.exists():  # Nothing began, so free `out` for another try.
                 shutil.rmtree(directory.path, ignore_errors=True)
             raise
     return directory
@@ -109,10 +95,9 @@ def resume_simulation(
     with directory.locked("launcher"):
         values, checkpoint = reopen(directory, changes)
         if not show_if_finished(directory, values, checkpoint):
-            simulation = _Simulation(
-                values, ray_address, checkpoint.state.model if checkpoint else None
-            )
-            simulation.check_data(directory)
+            model = checkpoint.state.model if checkpoint else None
+            simulation = _Simulation(values, ray_address, model)
+            check_unchanged(directory, simulation.data)
             directory.write_config(simulation.settings.flat())
             simulation.run(directory)
 
@@ -135,7 +120,7 @@ def reopen(
                     raise DamagedFileError(f"{error} ({hint} would give up that state.)") from error
 
     with directory.locked("server"):
-        checkpoint = load_checkpoint(directory, verify_client_states if settings.split else None)
+        checkpoint = recover_checkpoint(directory, verify_client_states if settings.split else None)
         if checkpoint:
             check_continues(directory, checkpoint, settings)
     return values, checkpoint
@@ -149,9 +134,10 @@ def show_if_finished(
     if checkpoint is None or checkpoint.needs_clients(rounds):
         return False
     say(f"This run has finished its {rounds} rounds. A larger --rounds extends it.")
-    rewind_to(directory, checkpoint)
-    save_model(directory, checkpoint.state.model)
-    directory.write_config({**directory.config(), "rounds": rounds})
+    with directory.locked("server"):
+        checkpoints.rewind_to(directory, checkpoint)
+        checkpoints.save_model(directory, checkpoint.state.model)
+        directory.write_config({**directory.config(), "rounds": rounds})
     _write_report(directory)
     _show_results(directory)
     return True
@@ -183,10 +169,7 @@ def _write_report(directory: RunDirectory) -> None:
 
 def _show_results(directory: RunDirectory) -> None:
     last = directory.rows()[-1]
-    scores = [
-        f"{kind} accuracy {value:.4f}"
-        for kind in ("global", "personal")
-        if (value := last[f"{kind}_accuracy"]) is not None
-    ]
+    accuracies = {kind: last[f"{kind}_accuracy"] for kind in ("global", "personal")}
+    scores = [f"{k} accuracy {value:.4f}" for k, value in accuracies.items() if value is not None]
     say(f"After round {last['round']}: {', '.join(scores) or 'no samples were scored'}.")
     say(f"Report: {directory.report}")

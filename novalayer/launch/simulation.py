@@ -17,6 +17,7 @@ from strategies.engine.failures import RunError
 from task.common.storage import writing
 
 RESTARTS = 2
+_LOG = "superlink.log"
 
 
 def simulate(
@@ -29,9 +30,8 @@ def simulate(
 ) -> None:
     """Run to the end, and restart from the checkpoint if a worker or the SuperLink dies."""
     federation = resources.federation(len(data.ids), threads, own_ray=not ray_address)
-    say(
-        f"Starting {resources.workers} worker{'s' * (resources.workers > 1)} on {resources.device}."
-    )
+    workers = f"{resources.workers} worker{'s' * (resources.workers > 1)}"
+    say(f"Starting {workers} on {resources.device}.")
     for restart in range(RESTARTS + 1):
         try:
             simulated_data.lay_out(directory, data)
@@ -40,13 +40,11 @@ def simulate(
         except CrashError as crash:
             if restart == RESTARTS:
                 raise RunError(
-                    f"{crash}\n{RESTARTS} restarts did not help. "
-                    "If memory is short, use fewer workers."
+                    f"{crash} {RESTARTS} restarts did not help. If memory is short, use fewer "
+                    f"workers. The details are in {directory.logs / _LOG}."
                 ) from crash
-            say(
-                f"{crash}\nRestarting from the checkpoint ({restart + 1} of {RESTARTS}).",
-                warning=True,
-            )
+            count = f"{restart + 1} of {RESTARTS}"
+            say(f"{crash} Restarting from the checkpoint ({count}).", warning=True)
         finally:
             simulated_data.clear(directory)
 
@@ -64,7 +62,8 @@ def _attempt(
     resources: Resources,
     ray_address: str | None,
 ) -> None:
-    workspace, log_path = new_workspace(), directory.logs / "superlink.log"
+    workspace = new_workspace()
+    log_path = directory.logs / _LOG
     control = Control(workspace / "flwr", free_port())
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, workspace, ignore_errors=True)

@@ -16,6 +16,7 @@ from task.data.readers.table import Table
 from task.data.readers.table_file import TableFile
 from task.data.samples import ReadOptions, Samples
 from task.data.spec import DataSpec
+from task.objectives.classes import predict_classes
 
 _CHUNK_ROWS = 4096
 
@@ -37,14 +38,12 @@ def predict_csv(
         raise DataError(f"Cannot label {source}: {error}.") from None
     chunks = np.split(stored, range(_CHUNK_ROWS, len(stored), _CHUNK_ROWS))
     logits = np.concatenate([learner.outputs(spec.model_inputs(chunk)) for chunk in chunks])
-    confidence = 1 / np.exp(logits - logits.max(axis=1, keepdims=True)).sum(axis=1)
+    labels, probabilities = predict_classes(logits)
 
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(["input", "label", "probability"])
-    for name, label, share in zip(
-        samples.describe_rows(), logits.argmax(axis=1), confidence, strict=True
-    ):
+    for name, label, share in zip(samples.describe_rows(), labels, probabilities, strict=True):
         writer.writerow([as_text(name), as_text(spec.classes[label]), f"{share:.4f}"])
     return text.getvalue()
 
@@ -59,7 +58,8 @@ def _read(source: Path, spec: DataSpec, decimal: Literal["point", "comma"] | Non
     if not source.exists():
         raise DataError(f"There is no {source}.")
     files = files_under(source) if source.is_dir() else [source]
-    if pictures := [(str(file), file) for file in files if file.suffix.lower() in images.SUFFIXES]:
+    pictures = [(str(file), file) for file in files if file.suffix.lower() in images.SUFFIXES]
+    if pictures:
         note_skipped(source, [file for file in files if file.suffix.lower() not in images.SUFFIXES])
         return images.Images(pictures, [""] * len(pictures))
     kinds = {column.name: column.kind for column in spec.columns}

@@ -14,14 +14,8 @@ from strategies.engine.state import Progress, RoundMetrics, ServerState
 from strategies.settings.schema import Scalar
 from task.common.errors import DamagedFileError
 from task.common.log import log
-from task.common.storage import (
-    PARTIAL_SUFFIX,
-    Tensors,
-    load_tensors,
-    save_tensors,
-    write_atomically,
-    writing,
-)
+from task.common import storage
+from task.common.storage import Tensors, write_atomically
 
 # Clients keep two versions of their state, to match.
 _KEPT = 2
@@ -41,6 +35,9 @@ class Checkpoint:
         return not self.is_finished(rounds) or bool(self.state.progress.without_final_model)
 
 
+Verify = Callable[[Checkpoint], None]
+
+
 def save_checkpoint(
     directory: RunDirectory, checkpoint: Checkpoint, new_rows: Iterable[RoundMetrics] = ()
 ) -> None:
@@ -48,42 +45,46 @@ def save_checkpoint(
     state, lines = checkpoint.state, _lines(new_rows)
     if lines:
         checkpoint.metrics += gzip.compress(lines, mtime=0)
-    tensors = {f"model/{name}": tensor for name, tensor in state.model.items()}
-    tensors |= {f"memory/{name}": tensor for name, tensor in state.memory.items()}
+    groups = {"model": state.model, "memory": state.memory, "auxiliary": state.auxiliary}
+    tensors = {f"{key}/{n}": t for key, group in groups.items() for n, t in group.items()}
     tensors["metrics"] = np.frombuffer(bytes(checkpoint.metrics), np.uint8)
     tensors["ledger"] = np.frombuffer(state.progress.model_dump_json().encode(), np.uint8)
     info = {"settings": checkpoint.settings, "names": list(state.model)}
     path = directory.checkpoints / f"round-{state.progress.round:06d}.safetensors"
-    save_tensors(path, tensors, info)
+    storage.save_tensors(path, tensors, info)
     for old in _newest_first(directory)[_KEPT:]:
         old.unlink(missing_ok=True)
     _append(directory, lines)
 
 
-def load_checkpoint(
-    directory: RunDirectory, verify: Callable[[Checkpoint], None] | None = None
-) -> Checkpoint | None:
-    """Return the newest sound checkpoint, or `None` if the run has not made one yet.
+def recover_checkpoint(directory: RunDirectory, verify: Verify | None = None) -> Checkpoint | None:
+    """Like `load_checkpoint`, for the holder of the run's lock: set newer ones aside."""
+    checkpoint = load_checkpoint(directory, verify)
+    for path in _newest_first(directory):
+        if checkpoint and _round_of(path) > checkpoint.state.progress.round:
+            path.replace(path.with_suffix(".damaged"))
+    return checkpoint
 
-    `verify` may raise `DamagedFileError` to reject one. Those that were passed over are set
-    aside as `.damaged`, unless none is sound: then nothing is changed.
+
+def load_checkpoint(directory: RunDirectory, verify: Verify | None = None) -> Checkpoint | None:
+    """Return the newest sound checkpoint, or `None` if there is none yet. It changes no file.
+
+    `verify` may raise `DamagedFileError` to reject one.
     """
-    damaged: dict[Path, DamagedFileError] = {}
+    damaged: list[str] = []
     for path in _newest_first(directory):
         try:
             checkpoint = _read(path)
             if verify:
                 verify(checkpoint)
         except DamagedFileError as error:
-            damaged[path] = error
+            damaged.append(str(error))
             continue
-        for unusable, cause in damaged.items():
+        for cause in damaged:
             log.warning("%s Going back to round %d.", cause, checkpoint.state.progress.round)
-            unusable.replace(unusable.with_suffix(".damaged"))
         return checkpoint
     if damaged:
-        causes = dict.fromkeys(map(str, damaged.values()))
-        raise DamagedFileError("\n".join(["No checkpoint can be used.", *causes]))
+        raise DamagedFileError("\n".join(["No checkpoint can be used.", *dict.fromkeys(damaged)]))
     if directory.metrics.exists() and directory.metrics.stat().st_size:
         raise DamagedFileError(f"{directory.checkpoints} is missing or empty.")
     return None
@@ -93,7 +94,7 @@ def rewind_to(directory: RunDirectory, checkpoint: Checkpoint) -> None:
     """Make the directory agree with `checkpoint`, whatever a kill left half done."""
     write_atomically(directory.metrics, gzip.decompress(checkpoint.metrics))
     for folder in (directory.path, directory.checkpoints):
-        for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):
+        for partial in folder.glob(f".*{storage.PARTIAL_SUFFIX}"):
             partial.unlink(missing_ok=True)
 
 
@@ -108,21 +109,25 @@ def save_model(directory: RunDirectory, model: Tensors) -> None:
 
 
 def _read(path: Path) -> Checkpoint:
-    tensors, info = load_tensors(path)
+    tensors, info = storage.load_tensors(path)
+
+    def group(prefix: str) -> Tensors:
+        return {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
+
     model = {name: tensors[f"model/{name}"] for name in info["names"]}
-    memory = {n.removeprefix("memory/"): t for n, t in tensors.items() if n.startswith("memory/")}
     progress = Progress.model_validate_json(tensors["ledger"].tobytes())
-    metrics = bytearray(tensors["metrics"].tobytes())
-    return Checkpoint(ServerState(model, memory, progress), info["settings"], metrics)
+    state = ServerState(model, group("memory/"), progress, group("auxiliary/"))
+    return Checkpoint(state, info["settings"], bytearray(tensors["metrics"].tobytes()))
 
 
 def _newest_first(directory: RunDirectory) -> list[Path]:
-    rounds = {
-        path: int(match[1])
-        for path in directory.checkpoints.glob("round-*")
-        if (match := re.fullmatch(r"round-(\d+)\.safetensors", path.name))
-    }
-    return sorted(rounds, key=rounds.__getitem__, reverse=True)
+    paths = directory.checkpoints.glob("round-*.safetensors")
+    whole = (path for path in paths if re.fullmatch(r"round-\d+", path.stem))
+    return sorted(whole, key=_round_of, reverse=True)
+
+
+def _round_of(path: Path) -> int:
+    return int(path.stem.removeprefix("round-"))
 
 
 def _lines(rows: Iterable[RoundMetrics]) -> bytes:
@@ -130,5 +135,5 @@ def _lines(rows: Iterable[RoundMetrics]) -> bytes:
 
 
 def _append(directory: RunDirectory, lines: bytes) -> None:
-    with writing(directory.metrics), directory.metrics.open("ab") as file:
+    with storage.writing(directory.metrics), directory.metrics.open("ab") as file:
         file.write(lines)

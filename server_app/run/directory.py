@@ -16,7 +16,7 @@ import filelock
 import tomli_w
 from pydantic import BaseModel, Field
 
-from strategies.protocol.messages import CLIENTS_FOLDER, SAMPLES_FOLDER
+from task.common.names import CLIENTS_FOLDER, SAMPLES_FOLDER
 from strategies.settings.paths import CODE_SETTINGS, resolve_paths
 from task.common.errors import DamagedFileError, NovalayerError, SettingsError
 from task.common.plugins import file_of, with_place
@@ -121,13 +121,14 @@ class RunDirectory:
 
     def code_files(self) -> list[Path]:
         config = self.config()
-        return [file for name in CODE_SETTINGS if (file := file_of(config.get(name, "")))]
+        return list(filter(None, (file_of(config.get(name, "")) for name in CODE_SETTINGS)))
 
     def _with_own_code(self, settings: dict[str, object]) -> dict[str, object]:
         """Copy the user's code files in, so that later edits to them cannot change this run."""
         for name in CODE_SETTINGS:
             reference = str(settings.get(name, ""))
-            if (file := file_of(reference)) and file.is_file():
+            file = file_of(reference)
+            if file and file.is_file():
                 write_atomically(self.path / "code" / f"{name}.py", file.read_bytes())
                 settings[name] = with_place(reference, f"code/{name}.py")
         return settings

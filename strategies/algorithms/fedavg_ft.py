@@ -1,7 +1,7 @@
-"""FedAvg with fine-tuning: a client's personal model is the global one after local training."""
+"""FedAvg with fine-tuning."""
 
-from strategies.algorithm import ClientRule, Update
-from strategies.algorithms.fedavg import MeanAggregator, train_from
+from strategies.algorithm import Algorithm
+from strategies.parts.client_rules import LocalTraining
 from strategies.settings.schema import setting
 from strategies.settings.training import MomentumSettings
 from strategies.strategy import FederatedStrategy
@@ -12,10 +12,7 @@ class FineTuningSettings(MomentumSettings):
     fedavg_ft_epochs: int = setting(1, "Epochs that turn the global model into a client's.", ge=1)
 
 
-class FineTuningRule(ClientRule[FineTuningSettings]):
-    def train(self) -> Update:
-        return train_from(self, self.model)
-
+class FineTuning(LocalTraining[FineTuningSettings]):
     def personal_model(self) -> Tensors:
         self.learner.load(self.model)
         self.learner.fit(self.plan.for_epochs(self.settings.fedavg_ft_epochs), self.rng("tune"))
@@ -23,9 +20,14 @@ class FineTuningRule(ClientRule[FineTuningSettings]):
 
 
 class FedAvgFT(FederatedStrategy):
-    """Trains as FedAvg does. Fine-tuning happens only to score and to export."""
+    """Trains as FedAvg does (McMahan et al., AISTATS 2017): x = Σ p_i y_i.
+
+    A personal model is x after local epochs, which are taken only to score and to export.
+    """
 
     name = "fedavg-ft"
     settings_type = FineTuningSettings
-    rule_type = FineTuningRule
-    aggregator_type = MeanAggregator
+
+    @classmethod
+    def parts(cls, settings: FineTuningSettings) -> Algorithm:
+        return Algorithm(client_rule=FineTuning)

@@ -1,6 +1,5 @@
-"""FedProx (Li et al., MLSys 2020): FedAvg with μ/2 · ‖y - x‖² added to each client's loss."""
+"""FedProx."""
 
-from strategies.algorithms.fedavg import FedAvgRule, MeanAggregator
 from strategies.settings.training import ProximalSettings, proximal_term
 from strategies.strategy import FederatedStrategy
 
@@ -10,9 +9,10 @@ class FedProxSettings(ProximalSettings):
 
 
 class FedProx(FederatedStrategy):
-    """Keeps each client near the global model. μ = 0 would be FedAvg, and is refused."""
+    """FedAvg with μ/2 · ‖y - x‖² added to each client's loss (Li et al., MLSys 2020).
+
+    Its parts are FedAvg's, since `Sgd` has the term. μ = 0 would be FedAvg, and is refused.
+    """
 
     name = "fedprox"
     settings_type = FedProxSettings
-    rule_type = FedAvgRule
-    aggregator_type = MeanAggregator

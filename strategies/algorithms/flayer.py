@@ -1,21 +1,21 @@
-"""FLAYER (Chen et al., IJCAI 2025), with the details of its authors' released code.
-
-The step numbers are those of docs/algorithms.md.
-"""
+"""FLAYER, with the details of its authors' released code. The steps are in docs/algorithms.md."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from strategies.algorithm import ClientRule, Details, Update
-from strategies.algorithms.fedavg import MeanAggregator
-from strategies.protocol.sparse import Masked, entries_sent, keep_most_changed
+from strategies.algorithm import Algorithm
+from strategies.parts.client_rules import ClientRule, Update
+from strategies.parts.encodings import Encoding, keep_most_changed
+from strategies.parts.part import Feature
+from strategies.protocol.messages import Details
+from strategies.protocol.sparse import dense, entries_sent
 from strategies.settings.schema import setting, split_list
 from strategies.settings.training import TrainingSettings
 from strategies.strategy import FederatedStrategy
@@ -66,30 +66,16 @@ def block_rates(norms: list[list[float]], lr: float, gain: float) -> list[float]
     last = len(norms) - 1
     if last == 0:
         return [lr]
-    middle = [
-        fmean(
-            gain * lr * (1 + i / last * math.log1p(1 / max(norm, _NORM_FLOOR))) for norm in norms[i]
-        )
-        if norms[i]
-        else 0.0
-        for i in range(1, last)
-    ]
+    middle = []
+    for i in range(1, last):
+        boosts = [1 + i / last * math.log1p(1 / max(norm, _NORM_FLOOR)) for norm in norms[i]]
+        middle.append(fmean(gain * lr * boost for boost in boosts) if boosts else 0.0)
     return [lr, *middle, lr / _HEAD_SLOWDOWN]
 
 
-def upload_share(position: int, tensors: int) -> Fraction:
-    return min(max(Fraction(position, tensors), Fraction(1, 10)), Fraction(9, 10))
-
-
-def kernel_group_size(tensor: Tensor) -> int:
-    """Return how many entries compete with each other. 1 means that the tensor goes whole."""
-    if tensor.ndim == 4:
-        kernel: int = tensor.shape[2] * tensor.shape[3]
-        return kernel if kernel > 1 else tensor.size
-    return tensor.size if tensor.ndim == 1 else 1
-
-
 class FlayerRule(ClientRule[FlayerSettings]):
+    """Steps 1 to 3."""
+
     def describe(self) -> str:
         if self.learner.task.score is None and self.settings.flayer_mixing != "none":
             raise RefusalError("FLAYER mixes heads by accuracy: give the Task a score")
@@ -102,25 +88,21 @@ class FlayerRule(ClientRule[FlayerSettings]):
         return self._personal
 
     def train(self) -> Update:
-        start, learner = self._personal, self.learner
-        learner.load(start)
-        by_test = self.settings.flayer_mixing == "test-accuracy"
-        test_score = learner.score(self.rng("score")) if by_test else None
+        mixing = self.settings.flayer_mixing
+        self.learner.load(self._personal)
+        tested = self.learner.score(self.rng("score")) if mixing == "test-accuracy" else None
         fit, rates = self._train_all_layers()
-        trained = learner.weights()
-        upload = {name: self._mask(name, trained[name], start[name]) for name in trained}
+        accuracy = 0.0 if mixing == "none" else (tested or fit).accuracy or 0.0
+        y = self.learner.weights()
+        state = {name: y[name] for name in (*self._head, *self.learner.layout.buffers)}
+        state[_MIXING_WEIGHT] = np.array(min(max(accuracy, 0.0), 1.0))
+        details: Details = {"mixing_weight": self._mixing_weight, "block_rates": rates}
+        return Update(fit, y, state=state, details=details)
 
-        accuracy = test_score.accuracy if test_score else fit.accuracy
-        next_weight = 0.0 if self.settings.flayer_mixing == "none" else accuracy or 0.0
-        state = {name: trained[name] for name in (*self._head, *learner.layout.buffers)}
-        state[_MIXING_WEIGHT] = np.array(min(max(next_weight, 0.0), 1.0))
-        sent = sum(map(entries_sent, upload.values())) / sum(t.size for t in trained.values())
-        details: Details = {
-            "mixing_weight": self._mixing_weight,
-            "block_rates": rates,
-            "upload_share": sent,
-        }
-        return Update(fit, upload, state=state, details=details)
+    @cached_property
+    def averaged(self) -> tuple[str, ...]:
+        """A head's distance from the global one is personal, and does not grow with the steps."""
+        return tuple(self._head)
 
     @cached_property
     def _personal(self) -> Tensors:
@@ -130,9 +112,10 @@ class FlayerRule(ClientRule[FlayerSettings]):
             weights |= {name: self.state[name] for name in self.learner.layout.buffers}
             weights |= {n: own * self.state[n] + (1 - own) * self.model[n] for n in self._head}
         self.learner.load(weights)
-        if epochs := self.settings.flayer_head_epochs:
-            plan = replace(self.plan.for_epochs(epochs), lr=self.plan.lr / _HEAD_SLOWDOWN)
-            self.learner.fit_head(self._head, plan, self.rng("head"))
+        if self.settings.flayer_head_epochs:
+            plan = self.plan.for_epochs(self.settings.flayer_head_epochs)
+            slower = replace(plan, lr=plan.lr / _HEAD_SLOWDOWN)
+            self.learner.fit_head(self._head, slower, self.rng("head"))
         return self.learner.weights()
 
     def _train_all_layers(self) -> tuple[Fit, list[float]]:
@@ -148,18 +131,6 @@ class FlayerRule(ClientRule[FlayerSettings]):
         policy = set_rates if self.settings.flayer_rates == "per-block" else None
         return self.learner.fit(plan, self.rng("train"), policy), rates
 
-    def _mask(self, name: str, tensor: Tensor, before: Tensor) -> Tensor | Masked:
-        """Step 4."""
-        positions, mode = self.learner.layout.positions, self.settings.flayer_mask
-        if mode == "none" or name not in positions:
-            return tensor
-        count = max(positions.values()) + 1
-        if mode == "all":
-            group_size = 1 if name in self._head else tensor.size
-        else:
-            group_size = 1 if positions[name] >= count - 2 else kernel_group_size(tensor)
-        return keep_most_changed(tensor, before, upload_share(positions[name], count), group_size)
-
     @property
     def _mixing_weight(self) -> float:
         return float(self.state.get(_MIXING_WEIGHT, 0.0))
@@ -173,16 +144,47 @@ class FlayerRule(ClientRule[FlayerSettings]):
         return self.learner.layout.blocks(split_list(self.settings.flayer_blocks))
 
 
-class MaskedMeanAggregator(MeanAggregator):
-    """Step 5."""
+@dataclass(frozen=True)
+class LayerMasks(Encoding):
+    """Step 4: tensor j of T keeps the share j / T, within [0.1, 0.9], that changed most."""
 
-    takes_masks = True
+    mode: str
+    provides = (Feature.MASKS,)
+    refuses = (Feature.CHANGES, Feature.MASKS)
+
+    def encode(self, update: Update, rule: ClientRule[Any]) -> Update:
+        positions, before = rule.learner.layout.positions, rule.personal_model() or rule.model
+        count = max(positions.values()) + 1
+        tensors = dict(update.tensors)
+        for name in tensors.keys() & positions.keys():
+            y = dense(tensors[name])
+            share = min(max(Fraction(positions[name], count), Fraction(1, 10)), Fraction(9, 10))
+            size = self._group_size(y, name in rule.averaged, positions[name] >= count - 2)
+            tensors[name] = keep_most_changed(y, before[name], share, size)
+        sent = sum(map(entries_sent, tensors.values())) / sum(t.size for t in before.values())
+        return replace(update, tensors=tensors, details=update.details | {"upload_share": sent})
+
+    def _group_size(self, tensor: Tensor, in_head: bool, in_last_two: bool) -> int:
+        """Return how many entries compete with each other. 1 means that the tensor goes whole."""
+        if self.mode == "all":
+            return 1 if in_head else tensor.size
+        if self.mode == "none" or in_last_two or tensor.ndim not in (1, 4):
+            return 1
+        kernel = math.prod(tensor.shape[2:])
+        return kernel if kernel > 1 else tensor.size
 
 
 class FLAYER(FederatedStrategy):
-    """For clients whose data differ. Each ends with a personal model."""
+    """For clients whose data differ (Chen et al., IJCAI 2025). Each ends with a personal model.
+
+    A client starts from the global base and the head A · own + (1 - A) · global, where A is its
+    accuracy. It trains each block at its own rate, and uploads the entries that changed most.
+    Each entry of x becomes Σ n_i y_i / Σ n_i over the clients that sent it.
+    """
 
     name = "flayer"
     settings_type = FlayerSettings
-    rule_type = FlayerRule
-    aggregator_type = MaskedMeanAggregator
+
+    @classmethod
+    def parts(cls, settings: FlayerSettings) -> Algorithm:
+        return Algorithm(client_rule=FlayerRule, encodings=[LayerMasks(settings.flayer_mask)])

@@ -1,23 +1,25 @@
-"""Local training: what each client reaches alone, from the same starting weights."""
+"""Local training."""
 
 from functools import cached_property
 
-from strategies.algorithms.fedavg import MeanAggregator
-from strategies.algorithms.fedper import PartlyPrivateRule
+from strategies.algorithm import Algorithm
+from strategies.parts.client_rules import PartlyPrivate
 from strategies.settings.training import MomentumSettings
 from strategies.strategy import FederatedStrategy
 
 
-class LocalRule(PartlyPrivateRule[MomentumSettings]):
+class AllPrivate(PartlyPrivate[MomentumSettings]):
     @cached_property
     def private(self) -> tuple[str, ...]:
         return (*self.learner.layout.positions, *self.learner.layout.buffers)
 
 
 class Local(FederatedStrategy):
-    """No weights leave a client."""
+    """What each client reaches alone, from the same starting weights. No weights leave it."""
 
     name = "local"
     settings_type = MomentumSettings
-    rule_type = LocalRule
-    aggregator_type = MeanAggregator
+
+    @classmethod
+    def parts(cls, settings: MomentumSettings) -> Algorithm:
+        return Algorithm(client_rule=AllPrivate)

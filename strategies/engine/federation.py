@@ -9,25 +9,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
-from flwr.serverapp import Grid
 
-from strategies.engine.broadcast import Broadcast
-from strategies.engine.exchange import Window, exchange
+from strategies.engine.delivery import Window, deliver
 from strategies.engine.failures import RunError, reason_for
+from strategies.engine.network import Network
 from strategies.engine.roster import Member, Roster
 from strategies.engine.state import ServerState
+from strategies.protocol import wire
 from strategies.protocol.messages import Instruction, Report, Stamp
-from strategies.protocol.wire import (
-    CONFIG,
-    HEADER,
-    MASKS,
-    MODEL,
-    ROWS,
-    VALUES,
-    BadMessageError,
-    pack_header,
-    unpack_header,
-)
+from strategies.protocol.reasons import BadMessageError, Cause, Reason
+from strategies.protocol.wire import Records, Reply
 from strategies.settings.training import SITE_ROUND_TIMEOUT, TrainingSettings
 
 # A timeout cancels nothing in Flower, so messages expire shortly after their deadline.
@@ -36,13 +27,14 @@ _FOREVER_SECONDS = 365 * 24 * 3600.0
 # Messages are in reference cycles, and the collector counts objects, however large they are.
 _MOST_GARBAGE_BYTES = 80 << 20
 
-Answer = tuple[Report, RecordDict]
-
 
 class Federation:
+    last_round: int | None = None
+    """Known unless Flower's own loop drives the strategy."""
+
     def __init__(
         self,
-        grid: Grid,
+        network: Network,
         algorithm: str,
         settings: TrainingSettings,
         state: ServerState,
@@ -53,24 +45,24 @@ class Federation:
         workers: int | None = None,
     ) -> None:
         """Join the clients. Unless it is known already, they say whether they are `simulated`."""
-        self.grid, self.settings, self.state = grid, settings, state
-        self._algorithm, self._attempt, self._nonce = algorithm, attempt, secrets.token_hex(4)
-        self._flat_settings = settings.flat()
-        self._uncollected = 0
+        for name, tensor in state.model.items():
+            if not np.isfinite(tensor).all():
+                raise RunError(
+                    f"The model's {name} is not finite before any training. If it is a constant, "
+                    "such as an attention mask, register it with persistent=False."
+                )
+        self.network, self.settings, self.state = network, settings, state
+        self._attempt, self._nonce = attempt, secrets.token_hex(4)
         self._workers = workers or os.cpu_count() or 1
-        if faulty := [name for name, t in state.model.items() if not np.isfinite(t).all()]:
-            raise RunError(
-                f"The model's {faulty[0]} is not finite before any training. If it is a constant, "
-                "such as an attention mask, register it with persistent=False."
-            )
-        joining = self._instruction(0).model_copy(update={"seconds": settings.join_timeout})
-        question = RecordDict({HEADER: pack_header(joining), CONFIG: config})
-        self.roster = Roster(grid, question, settings, state, simulated=simulated)
-        try:
-            self.roster.assemble()
-        except BaseException:
-            self.roster.close()
-            raise
+        self._uncollected = 0
+        self._instruction = Instruction(
+            stamp=self.stamp(0),
+            algorithm=algorithm,
+            settings=settings.flat(),
+            seconds=settings.join_timeout,
+        )
+        join = RecordDict({wire.HEADER: wire.pack_header(self._instruction), wire.CONFIG: config})
+        self.roster = Roster(network, join, settings, state, simulated=simulated)
 
     def stamp(self, round: int) -> Stamp:
         run = self.state.progress.run
@@ -83,12 +75,20 @@ class Federation:
             seconds = 0.0 if self.roster.simulated else SITE_ROUND_TIMEOUT
         return time.monotonic() + seconds * share if seconds else math.inf
 
-    def broadcast(self, model: ArrayRecord, *, final: bool = False) -> Broadcast:
-        """The `final` model is the one that sites export, so it goes whole and exact."""
-        if final:
-            return Broadcast(model, (), ())
-        halved = self.settings.halved(model.keys(), self.roster.buffers)
-        return Broadcast(model, self.roster.private, halved)
+    def broadcast(self, model: ArrayRecord, exact: bool = False) -> Records:
+        """Return the global model, in the precision that it travels in, and what goes with it."""
+        halved = () if exact else self.settings.halved(model.keys(), self.roster.first.buffers)
+        tensors = wire.unpack_model(model)
+        rounded = {name: wire.in_half_if_it_fits(tensors[name]) for name in halved}
+        records = {wire.MODEL: ArrayRecord({**model, **wire.pack_model(rounded)})}
+        if self.state.auxiliary:
+            records[wire.AUXILIARY] = wire.pack_model(self.state.auxiliary)
+        return records
+
+    def without_private(self, broadcast: Records) -> Records:
+        private = self.roster.first.private
+        shared = {n: array for n, array in broadcast[wire.MODEL].items() if n not in private}
+        return broadcast | {wire.MODEL: ArrayRecord(shared)} if private else broadcast
 
     def request(
         self,
@@ -97,34 +97,31 @@ class Federation:
         round: int,
         deadline: float,
         config: ConfigRecord,
-        model: Broadcast | None = None,
-        *,
-        of_weights: bool = False,
-        score: bool = False,
-        final: bool = False,
+        broadcast: Records,
+        **orders: object,
     ) -> Message:
-        record = self.state.progress.clients[member.profile.client]
+        """Return a message to one client. `orders` are fields of its `Instruction`."""
+        record = self.state.progress.clients[member.info.client]
         seconds = max(deadline - time.monotonic(), 0.01)
-        instruction = self._instruction(round).model_copy(
-            update={
-                "seconds": seconds if math.isfinite(seconds) else None,
-                "version": record.version,
-                "keep": tuple(v for v in (record.version, record.previous_version) if v),
-                "of_weights": of_weights,
-                "score": score,
-                "final": final,
-            }
-        )
-        content = RecordDict({HEADER: pack_header(instruction), CONFIG: config})
-        if model is not None:
-            content[MODEL] = model.to(record)
+        orders |= {
+            "stamp": self.stamp(round),
+            "seconds": seconds if math.isfinite(seconds) else None,
+            "version": record.version,
+            "keep": tuple(filter(None, (record.version, record.previous_version))),
+        }
+        # A client with a state has its own private tensors. The final model goes whole, for export.
+        if broadcast and record.version and not orders.get("final"):
+            broadcast = self.without_private(broadcast)
+        header = wire.pack_header(self._instruction.model_copy(update=orders))
+        content = RecordDict({wire.HEADER: header, wire.CONFIG: config, **broadcast})
         ttl = min(seconds + _CLOCK_SLACK_SECONDS, _FOREVER_SECONDS)
         return Message(content, member.node, message_type, ttl=ttl, group_id=str(round))
 
-    def exchange(self, requests: Sequence[Message], deadline: float) -> Iterator[Message]:
+    def deliver(self, requests: Sequence[Message], deadline: float = 0.0) -> Iterator[Message]:
+        """Send `requests`, and yield the replies in their order. The default is a round's time."""
         model_bytes = sum(tensor.nbytes for tensor in self.state.model.values())
         window = Window(self._workers, model_bytes) if self.roster.simulated else None
-        for reply in exchange(self.grid, requests, deadline, window):
+        for reply in deliver(self.network, requests, deadline or self.deadline(), window):
             self._uncollected += model_bytes
             if self._uncollected > _MOST_GARBAGE_BYTES:
                 gc.collect()
@@ -133,42 +130,37 @@ class Federation:
 
     def answers(
         self, requests: Mapping[str, Message], replies: Iterable[Message], round: int
-    ) -> Iterator[tuple[str, Answer | str]]:
-        """Yield each client with its answer or the reason that it has none, in request order.
+    ) -> Iterator[tuple[str, Reply | Reason]]:
+        """Yield each client with its reply or the reason that it has none, in request order.
 
         A list of replies may be in any order. An iterator must be in order, and is not buffered.
         """
-        if isinstance(replies, Iterator):
-            stream = replies
-        else:
+        if not isinstance(replies, Iterator):
             by_request = {reply.metadata.reply_to_message_id: reply for reply in replies}
             ids = (request.metadata.message_id for request in requests.values())
-            stream = (by_request[key] for key in ids if key in by_request)
+            replies = (by_request[key] for key in ids if key in by_request)
         reply = None
         for client, request in requests.items():
-            reply = reply or next(stream, None)
+            reply = reply or next(replies, None)
             if reply and reply.metadata.reply_to_message_id == request.metadata.message_id:
                 yield client, self._open(reply, client, round)
                 reply = None
             else:
-                yield client, "no reply before the deadline"
+                yield client, Reason(Cause.LATE)
 
-    def _open(self, reply: Message, client: str, round: int) -> Answer | str:
+    def _open(self, reply: Message, client: str, round: int) -> Reply | Reason:
         if reply.has_error():
             return reason_for(reply.error, client=client, simulated=self.roster.simulated)
         try:
-            report = unpack_header(reply.content, Report)
+            report = wire.unpack_header(reply.content, Report)
         except BadMessageError as error:
-            return str(error)
+            return Reason(Cause.DAMAGED, str(error))
         if report.stamp != self.stamp(round):
-            return f"the reply is not for this round: it is stamped {report.stamp.token}"
-        if report.client != client:
-            return f"the reply is from client {report.client}"
-        if not set(reply.content.array_records) <= {VALUES, MASKS, ROWS}:
-            return "the reply holds tensors that were not asked for"
-        return report, reply.content
-
-    def _instruction(self, round: int) -> Instruction:
-        return Instruction(
-            stamp=self.stamp(round), algorithm=self._algorithm, settings=self._flat_settings
-        )
+            fault = f"is not for this round: it is stamped {report.stamp.token}"
+        elif report.client != client:
+            fault = f"is from client {report.client}"
+        elif not set(reply.content.array_records) <= wire.UPLOADED:
+            fault = "holds tensors that were not asked for"
+        else:
+            return Reply(report, reply.content)
+        return Reason(Cause.DAMAGED, f"the reply {fault}")

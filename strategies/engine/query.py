@@ -3,39 +3,42 @@
 import math
 import time
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import Generic, TypeVar
 
-from flwr.app import Message, RecordDict
-from flwr.serverapp import Grid
+from flwr.app import Error, Message, RecordDict
+from pydantic import ValidationError
 
-from strategies.engine.failures import RunError, is_loss, reason_for
-from strategies.engine.inbox import Inbox
-from strategies.protocol.messages import Identity, plain_text
-from strategies.protocol.wire import BadMessageError, unpack_header
+from strategies.engine.failures import RunError, reason_for
+from strategies.engine.network import Inbox, Network
+from strategies.protocol.messages import Identity, QueryError, plain_text
+from strategies.protocol.reasons import BadMessageError, Cause
+from strategies.protocol.wire import unpack_header
 from task.common.log import log
 
 AnswerT = TypeVar("AnswerT", bound=Identity)
 
 _ASK_AGAIN_SECONDS = 20.0
 _REMIND_SECONDS = 15.0
+# More nodes than this are a simulation that has yet to say so, and need no thread each.
+_MOST_SITES_AT_ONCE = 200
 
 
 class NodeQuery(Generic[AnswerT]):
     def __init__(
         self,
-        grid: Grid,
+        network: Network,
         message_type: str,
         question: RecordDict,
         answer_type: type[AnswerT],
-        *,
         admit: Callable[[int, AnswerT], None],
         timeout: float,
         simulated: bool = False,
     ) -> None:
         """`admit` takes each node's answer, and raises `BadMessageError` to refuse it."""
-        self._grid, self._message_type, self._question = grid, message_type, question
+        self._network, self._message_type, self._question = network, message_type, question
         self._answer_type, self._admit, self._timeout = answer_type, admit, timeout
-        self._inbox = Inbox(grid, poll_seconds=0.1)
+        self._inbox = Inbox(network, poll_seconds=0.1)
         self._asked: dict[str, int] = {}
         self._next_question: dict[int, float] = {}
         self._registered: dict[int, str] = {}
@@ -50,15 +53,17 @@ class NodeQuery(Generic[AnswerT]):
 
     def poll(self, wait: float = 0.0, at_most: int | None = None) -> None:
         """Ask the nodes that are new, and take the answers that have come."""
-        self.connected, now = set(self._grid.get_node_ids()), time.monotonic()
+        self.connected = self._network.nodes()
+        now = time.monotonic()
         new = [node for node in self.connected if self._next_question.get(node, 0) <= now]
         if at_most is not None:
             new = new[: max(at_most - len(self._next_question), 0)]
         if new:
-            self._registered |= {node.node_id: node.name for node in self._grid.get_nodes()}
+            self._registered |= self._network.registered_names()
             ttl = self._timeout
             questions = [Message(self._question, n, self._message_type, ttl=ttl) for n in new]
-            self._inbox.send(questions, separately=False)
+            may_be_sites = not self.simulated and len(new) <= _MOST_SITES_AT_ONCE
+            self._inbox.send(questions, separately=may_be_sites)
             self._asked |= {q.metadata.message_id: q.metadata.dst_node_id for q in questions}
             self._next_question |= dict.fromkeys(new, math.inf)
         for reply in self._inbox.collect(wait):
@@ -100,25 +105,26 @@ class NodeQuery(Generic[AnswerT]):
     def _take(self, node: int, reply: Message) -> None:
         registered = plain_text(self._registered.get(node, ""))
         name = registered or f"on node {node}"
-        if reply.has_error() and is_loss(reply.error):
-            self._next_question[node] = time.monotonic() + 1
-            return
         try:
             if reply.has_error():
-                reason = reason_for(reply.error, client=name, simulated=self.simulated)
-                # A handler that fails on a query puts its node's name in front.
-                claimed, separator, rest = reason.partition(" says: ")
-                name = registered or (claimed if separator else name)
-                raise BadMessageError(rest if separator else reason)
+                error = reply.error
+                with suppress(ValidationError):  # Flower's own errors are plain text.
+                    told = QueryError.model_validate_json(error.reason or "")
+                    name, error = registered or told.name, Error(error.code, told.text)
+                reason = reason_for(error, client=name, simulated=self.simulated)
+                if reason.cause == Cause.LOST:
+                    self._next_question[node] = time.monotonic() + 1
+                    return
+                raise BadMessageError(str(reason))
             answer = unpack_header(reply.content, self._answer_type)
             name = registered or answer.name
             if answer.name != name:
                 raise BadMessageError(f"it has the key of {name}, but calls itself {answer.name}")
             self._admit(node, answer)
             self.refused.pop(name, None)
-        except BadMessageError as error:
-            reason = str(error).rstrip(".") + "."
-            if self.refused.get(name) != reason and not self.simulated:
-                log.warning("Refused %s: %s", name, reason)
-            self.refused[name] = reason
+        except BadMessageError as refusal:
+            text = str(refusal).rstrip(".") + "."
+            if self.refused.get(name) != text and not self.simulated:
+                log.warning("Refused %s: %s", name, text)
+            self.refused[name] = text
             self._next_question[node] = time.monotonic() + _ASK_AGAIN_SECONDS

@@ -1,10 +1,17 @@
 """Who trains in a round."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+
+from strategies.engine.faults import Faults
+from strategies.engine.state import ClientRecord, id_order
+from strategies.protocol.reasons import Cause, Reason
+from strategies.settings.training import TrainingSettings
+from task.common.errors import SettingsError
+from task.common.seeds import derive_rng
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,3 +66,47 @@ SELECTORS: dict[str, Selector] = {
     "least-selected": _lowest(lambda candidate: candidate.times_selected),
     "highest-loss": _lowest(_loss_rank),
 }
+
+
+class Selection:
+    """One round's choice of clients, and the simulated faults that await them."""
+
+    def __init__(
+        self,
+        settings: TrainingSettings,
+        round: int,
+        clients: Mapping[str, ClientRecord],
+        online: Collection[str],
+        select: Selector,
+    ) -> None:
+        self._clients = clients
+        self.dropped: dict[str, Reason] = {}
+        faults, candidates = Faults(settings, round), []
+        for client in sorted(clients, key=id_order):
+            record = clients[client]
+            record.bad_link = faults.link_is_bad(client, record.bad_link)
+            if client not in online:
+                self.dropped[client] = Reason(Cause.NOT_CONNECTED)
+            elif not record.samples:
+                self.dropped[client] = Reason(Cause.NO_SAMPLES)
+            elif faults.is_available(client):
+                known = record.model_dump(include={"samples", "times_selected", "last_loss"})
+                candidates.append(Candidate(id=client, **known))
+
+        wanted = settings.count(len(clients))
+        count = min(wanted, len(candidates))
+        # The places that stay empty only because of simulated unavailability.
+        self.unavailable = min(len(clients) - len(self.dropped), wanted) - count
+        rng = derive_rng(settings.seed, "selection", round)
+        chosen = set(map(str, select(round, candidates, count, rng) if count else ()))
+        for stranger in sorted(chosen - {candidate.id for candidate in candidates}):
+            raise SettingsError(f"select chose {stranger}, which is not a candidate.")
+        self.chosen = self.largest_first(chosen)
+        self.simulated_loss = {c: faults.first_loss(c, clients[c].bad_link) for c in self.chosen}
+        for client in self.chosen:
+            clients[client].times_selected += 1
+            if self.simulated_loss[client] == "broadcast":
+                self.dropped[client] = Reason(Cause.SIMULATED, "broadcast")
+
+    def largest_first(self, clients: Iterable[str]) -> list[str]:
+        return sorted(clients, key=lambda c: (-self._clients[c].samples, id_order(c)))

@@ -4,10 +4,13 @@ import secrets
 from dataclasses import dataclass, field
 from typing import Any
 
+from flwr.app import MetricRecord
 from pydantic import BaseModel, Field
 
-from strategies.algorithm import Details
+from strategies.protocol.messages import Details
 from task.common.storage import Tensors
+
+SCORES = ("global_accuracy", "personal_accuracy", "global_loss", "personal_loss")
 
 
 class RoundMetrics(BaseModel):
@@ -31,6 +34,14 @@ class RoundMetrics(BaseModel):
     seconds: float = 0.0
     server: Details = {}
     clients: dict[str, dict[str, Any]] = {}
+
+    def of_training(self) -> MetricRecord:
+        values = self.model_dump(include={"train_loss", "bytes_up", "bytes_down"}, exclude_none=True)
+        counts = {"aggregated": len(self.aggregated), "dropped": len(self.dropped)}
+        return MetricRecord(values | counts | self.server)
+
+    def of_evaluation(self) -> MetricRecord:
+        return MetricRecord(self.model_dump(include=set(SCORES), exclude_none=True))
 
     def summary(self, rounds: int) -> str:
         figures = {
@@ -76,6 +87,7 @@ class ServerState:
     model: Tensors
     memory: Tensors = field(default_factory=dict)
     progress: Progress = field(default_factory=Progress)
+    auxiliary: Tensors = field(default_factory=dict)
 
 
 def id_order(client: str) -> tuple[bool, int, str]:

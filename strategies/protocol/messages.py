@@ -1,18 +1,21 @@
 """What the server and a client say to each other, apart from tensors."""
 
+from collections.abc import Collection
 from enum import IntEnum
 from typing import Annotated
 
+import numpy as np
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from strategies.algorithm import Details
+from task.training.plan import Plan
+from strategies.protocol.reasons import BadMessageError, Cause
 from strategies.settings.schema import Scalar
 from task.data.agreement import Summary
 from task.data.client_data import Name
 from task.data.samples import ReadOptions
 from task.data.spec import DataSpec
 
-PROTOCOL = 1
+PROTOCOL = 2
 
 DESCRIBE = "query.describe"
 JOIN = "query.join"
@@ -20,10 +23,9 @@ TRAIN = "train"
 UPLOAD = "train.upload"
 EVALUATE = "evaluate"
 
-# Where simulated clients find their samples and keep their state, in the run directory.
-SAMPLES_FOLDER, CLIENTS_FOLDER = "scratch", "clients"
-
 _LONGEST_TEXT = 2000
+_MAX_DETAILS = 10_000
+_MAX_STEPS_PER_SECOND = 100_000
 
 
 class Failure(IntEnum):
@@ -42,6 +44,7 @@ def plain_text(text: str) -> str:
 
 
 Text = Annotated[str, AfterValidator(plain_text)]
+Details = dict[str, float | list[float]]
 Count = Annotated[int, Field(ge=0, lt=2**48)]
 
 
@@ -69,6 +72,7 @@ class Instruction(Header):
     stamp: Stamp
     algorithm: str
     settings: dict[str, Scalar]
+    exchange: str = ""
     seconds: float | None = None
     """How long the handler may take."""
     version: Name | None = None
@@ -98,6 +102,13 @@ class TaskConfig(Header):
     device: str = "auto"
 
 
+class QueryError(Header):
+    """The text of an error reply to a query, when the server cannot know the node's name yet."""
+
+    name: Text
+    text: Text
+
+
 class Identity(Header):
     name: Name
     """The site's name, or the client id where there is no site."""
@@ -123,17 +134,37 @@ class ClientInfo(Identity):
     """A digest of the model's names, shapes and dtypes."""
     buffers: tuple[str, ...]
     private: tuple[str, ...] = ()
+    averaged: tuple[str, ...] = ()
     note: Text = ""
     label_counts: tuple[Count, ...] | None = None
 
 
-class Training(Header):
+class TrainingReport(Header):
     samples: Count
     steps: Count
     loss: float
     scalars: dict[Name, float]
     details: Details
     has_state: bool
+
+    def check(self, samples: int, plan: Plan, scalars: Collection[str]) -> None:
+        """Refuse what a client with so many `samples` cannot have done under `plan`."""
+        if self.samples != samples:
+            raise BadMessageError(f"it has {self.samples} samples, but joined with {samples}")
+        if self.steps == 0:
+            raise BadMessageError(f"it took no step: its {samples} samples fill no batch")
+        planned = plan.total_steps(samples)
+        if planned is None and self.steps > 1 + (plan.seconds or 0) * _MAX_STEPS_PER_SECOND:
+            raise BadMessageError(f"{self.steps} steps cannot fit in {plan.seconds:g} s")
+        if planned is not None and self.steps != planned:
+            raise BadMessageError(f"it took {self.steps} steps instead of {planned}")
+        if set(self.scalars) != set(scalars):
+            raise BadMessageError(f"its scalars are not {list(scalars)}")
+        if not np.isfinite(self.loss):
+            raise BadMessageError("its training loss", Cause.NOT_FINITE)
+        details = np.hstack([0.0, *self.details.values()])
+        if details.size > _MAX_DETAILS or not np.isfinite(details).all():
+            raise BadMessageError("its details are too many, or not finite")
 
 
 class Result(Header):
@@ -151,5 +182,5 @@ class Report(Header):
     stamp: Stamp
     client: Name
     device: Text = ""
-    training: Training | None = None
+    training: TrainingReport | None = None
     scores: Scores | None = None

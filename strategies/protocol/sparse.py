@@ -1,7 +1,7 @@
 """Tensors of which only some entries are sent."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from fractions import Fraction
 
 import numpy as np
 
@@ -10,10 +10,14 @@ from task.common.storage import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Masked:
+    """A tensor's kept `values` in row-major order, and booleans in its shape that mark them."""
+
     kept: Tensor
-    """Booleans in the tensor's shape."""
     values: Tensor
-    """The kept entries, in row-major order."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.kept.shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,25 +40,15 @@ class SparseRows:
         return tensor
 
 
-def entries_sent(tensor: Tensor | Masked) -> int:
-    return tensor.values.size if isinstance(tensor, Masked) else tensor.size
+Upload = Mapping[str, Tensor | Masked | SparseRows]
+"""A client's tensors by name. Each is an array, some entries of one, or some rows of one."""
 
 
-def keep_most_changed(
-    tensor: Tensor, before: Tensor, share: Fraction, group_size: int
-) -> Tensor | Masked:
-    """Keep about `share` of each run of `group_size` entries: those that changed most.
+def dense(tensor: Tensor | Masked | SparseRows) -> Tensor:
+    if isinstance(tensor, Masked):
+        raise TypeError("a masked tensor lacks some of its entries")
+    return tensor.whole() if isinstance(tensor, SparseRows) else tensor
 
-    Every group loses one entry at least and keeps one at least. Among ties, the lower index is
-    left out. The share is a fraction so that halves are exact, and round to even.
-    """
-    if group_size < 2:
-        return tensor
-    left_out = min(max(round(group_size * (1 - share)), 1), group_size - 1)
-    change = np.abs(tensor - before).reshape(-1, group_size)
-    # Partitioning finds the threshold in linear time, where a stable sort would not.
-    threshold = np.partition(change, left_out - 1, axis=1)[:, left_out - 1 : left_out]
-    below, tied = change < threshold, change == threshold
-    ties_to_drop = left_out - below.sum(axis=1, keepdims=True)
-    kept = ~(below | (tied & (tied.cumsum(axis=1) <= ties_to_drop))).reshape(tensor.shape)
-    return Masked(kept, tensor[kept])
+
+def entries_sent(tensor: Tensor | Masked | SparseRows) -> int:
+    return tensor.values.size if isinstance(tensor, Masked | SparseRows) else tensor.size

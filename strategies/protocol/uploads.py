@@ -6,20 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 from flwr.app import Array, ArrayRecord, RecordDict
 
-from strategies.algorithm import Upload
+from strategies.protocol import wire
 from strategies.protocol.messages import plain_text
-from strategies.protocol.sparse import Masked, SparseRows
-from strategies.protocol.wire import (
-    MASKS,
-    ROWS,
-    VALUES,
-    BadMessageError,
-    NotFiniteError,
-    expect_array,
-    in_half_if_it_fits,
-    pack_model,
-)
-from task.common.storage import Tensor
+from strategies.protocol.reasons import BadMessageError
+from strategies.protocol.sparse import Masked, SparseRows, Upload
+from strategies.protocol.wire import AUXILIARY, MASKS, ROWS, VALUES, Records, expect_array
+from task.common.storage import Tensor, Tensors
 
 # Only an embedding has this many rows, most of which one client's words never touch.
 _FEWEST_ROWS = 4096
@@ -29,32 +21,33 @@ _FEWEST_ROWS = 4096
 class UploadCodec:
     model: Mapping[str, Tensor]
     """The tensors that an upload holds, as this side has them from the round's broadcast."""
-    of_weights: bool = False
-    """Whether an upload is near `model`, as weights are, and not near zero, as changes are."""
+    weights: Collection[str] = ()
+    """The tensors that are near `model`, as weights are, and not near zero, as changes are."""
     halved: Collection[str] = ()
     """What may go in 16 bits. The change goes, so rounding cannot swallow a small update."""
     takes_masks: bool = True
     takes_patches: bool = False
 
-    def pack(self, upload: Upload) -> dict[str, ArrayRecord]:
+    def pack(self, upload: Upload) -> Records:
         """Part of a tensor travels as its values, and one bit for each entry or row."""
         parts: dict[str, dict[str, Tensor]] = {VALUES: {}, MASKS: {}, ROWS: {}}
         for name, given in upload.items():
             tensor = given.whole() if isinstance(given, SparseRows) else given
+            changed = None if isinstance(tensor, Masked) else self._changed_rows(name, tensor)
             sent: Tensor | np.bool_
             if isinstance(tensor, Masked):
                 values, sent = tensor.values, tensor.kept
                 parts[MASKS][name] = np.packbits(sent)
-            elif (changed := self._changed_rows(name, tensor)) is not None:
+            elif changed is not None:
                 values, sent = tensor[changed], changed
                 parts[ROWS][name] = np.packbits(sent)
             else:
                 values, sent = tensor, np.True_
             if name in self.halved:
-                change = in_half_if_it_fits(values - self._origin(name, sent))
+                change = wire.in_half_if_it_fits(values - self._origin(name, sent))
                 values = change if change.dtype != values.dtype else values
             parts[VALUES][name] = values
-        return {key: pack_model(part) for key, part in parts.items() if part or key == VALUES}
+        return {key: wire.pack_model(part) for key, part in parts.items() if part or key == VALUES}
 
     def unpack(self, content: RecordDict) -> Upload:
         """Return the upload in `content`, after checking all of it against the model."""
@@ -62,14 +55,12 @@ class UploadCodec:
         if VALUES not in records:
             raise BadMessageError("the reply holds no tensors")
         values, masks, rows = (records.get(key, ArrayRecord()) for key in (VALUES, MASKS, ROWS))
-        if missing := [name for name in self.model if name not in values]:
-            raise BadMessageError(f"the tensor {missing[0]} is missing")
-        if unknown := [name for name in (*values, *masks, *rows) if name not in self.model]:
-            raise BadMessageError(f"the model has no tensor {plain_text(unknown[0])[:100]}")
+        _expect_names(self.model, values, [*masks, *rows])
         if masks and not self.takes_masks:
             raise BadMessageError("this algorithm takes no masks")
-        if odd := [name for name in rows if name in masks or self.model[name].ndim != 2]:
-            raise BadMessageError(f"{odd[0]} cannot be sent by rows")
+        for name in rows:
+            if name in masks or self.model[name].ndim != 2:
+                raise BadMessageError(f"{name} cannot be sent by rows")
 
         upload: dict[str, Tensor | Masked | SparseRows] = {}
         for name, like in self.model.items():
@@ -79,9 +70,9 @@ class UploadCodec:
                 upload[name] = Masked(kept, self._values(name, values[name], kept))
             elif name in rows:
                 changed = _unpack_bits(f"the rows of {name}", rows[name], len(like))
-                origin = like if self.of_weights else None
-                patched = SparseRows(origin, changed, self._values(name, values[name], changed))
-                upload[name] = patched if self.takes_patches else patched.whole()
+                origin = like if name in self.weights else None
+                sparse = SparseRows(origin, changed, self._values(name, values[name], changed))
+                upload[name] = sparse if self.takes_patches else sparse.whole()
             else:
                 upload[name] = self._values(name, values[name], np.True_)
         return upload
@@ -94,7 +85,7 @@ class UploadCodec:
 
     def _origin(self, name: str, sent: Tensor | np.bool_) -> Tensor:
         like = self.model[name]
-        if not self.of_weights:
+        if name not in self.weights:
             return np.zeros((), like.dtype)
         return like if sent is np.True_ else like[sent]
 
@@ -107,9 +98,26 @@ class UploadCodec:
         values = expect_array(name, array, np.dtype(np.float16) if is_half else like.dtype, shape)
         if is_half:
             values = np.asarray(values.astype(like.dtype) + self._origin(name, sent))
-        if not np.isfinite(values).all():
-            raise NotFiniteError(f"{name} is not finite")
-        return values
+        return wire.expect_finite(name, values)
+
+
+def unpack_auxiliary(content: RecordDict, expected: Tensors) -> Tensors:
+    """Return the auxiliary tensors in `content`, after checking them against `expected`."""
+    record = content.array_records.get(AUXILIARY, ArrayRecord())
+    _expect_names(expected, record, ())
+    return {
+        name: wire.expect_finite(name, expect_array(name, record[name], like.dtype, like.shape))
+        for name, like in expected.items()
+    }
+
+
+def _expect_names(known: Collection[str], whole: Collection[str], more: Collection[str]) -> None:
+    for name in known:
+        if name not in whole:
+            raise BadMessageError(f"the tensor {name} is missing")
+    for name in (*whole, *more):
+        if name not in known:
+            raise BadMessageError(f"the model has no tensor {plain_text(name)[:100]}")
 
 
 def _unpack_bits(what: str, array: Array, count: int) -> Tensor:

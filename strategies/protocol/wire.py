@@ -3,21 +3,24 @@
 import hashlib
 import io
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from numpy.lib import format as npy
 from pydantic import ValidationError
 
-from strategies.protocol.messages import PROTOCOL, Header, plain_text
+from strategies.protocol.messages import PROTOCOL, Header, Report, plain_text
+from strategies.protocol.reasons import BadMessageError, Cause
 from task.common.storage import Tensor, Tensors
 
 HEADER, MODEL, CONFIG = "novalayer", "arrays", "config"
-VALUES, MASKS, ROWS = "values", "masks", "rows"
+VALUES, MASKS, ROWS, AUXILIARY = "values", "masks", "rows", "auxiliary"
+UPLOADED = {VALUES, MASKS, ROWS, AUXILIARY}
 
+Records = dict[str, ArrayRecord]
 HeaderT = TypeVar("HeaderT", bound=Header)
 
 _MAX_HEADER_CHARACTERS = 1 << 23
@@ -25,12 +28,9 @@ _MAX_NPY_HEADER_BYTES = 1024
 _NPY_PREFIX_BYTES = 10  # The last two give the length of the rest of the header.
 
 
-class BadMessageError(ValueError):
-    """A message is not what the protocol allows. The text completes "it was dropped because"."""
-
-
-class NotFiniteError(BadMessageError):
-    pass
+class Reply(NamedTuple):
+    report: Report
+    content: RecordDict
 
 
 def pack_header(header: Header) -> ConfigRecord:
@@ -39,12 +39,13 @@ def pack_header(header: Header) -> ConfigRecord:
 
 def unpack_header(content: RecordDict, kind: type[HeaderT], record: str = HEADER) -> HeaderT:
     found = content.get(record)
-    if not isinstance(found, ConfigRecord) or not isinstance(text := found.get("json"), str):
+    text = found.get("json") if isinstance(found, ConfigRecord) else None
+    if found is None or not isinstance(text, str):
         raise BadMessageError("the message has no novalayer header")
-    if (protocol := found.get("protocol")) != PROTOCOL:
+    if found.get("protocol") != PROTOCOL:
         raise BadMessageError(
-            f"the sender speaks protocol {plain_text(str(protocol))[:20]} and the receiver "
-            f"protocol {PROTOCOL}: install the same novalayer release on both"
+            f"the sender speaks protocol {plain_text(str(found.get('protocol')))[:20]} and the "
+            f"receiver protocol {PROTOCOL}: install the same novalayer release on both"
         )
     if len(text) > _MAX_HEADER_CHARACTERS or len(found) != 2:
         raise BadMessageError("the header is too large")
@@ -52,10 +53,8 @@ def unpack_header(content: RecordDict, kind: type[HeaderT], record: str = HEADER
         return kind.model_validate_json(text)
     except ValidationError as error:
         first = error.errors()[0]
-        field = ".".join(map(str, first["loc"]))
-        raise BadMessageError(
-            plain_text(f"the header is invalid: {field} {first['msg']}")
-        ) from None
+        problem = plain_text(f"{'.'.join(map(str, first['loc']))} {first['msg']}")
+        raise BadMessageError(f"the header is invalid: {problem}") from None
 
 
 def pack_model(tensors: Mapping[str, Tensor]) -> ArrayRecord:
@@ -67,19 +66,38 @@ def unpack_model(record: ArrayRecord) -> Tensors:
     return {name: _view(name, array) for name, array in record.items()}
 
 
+def flatten(records: Records) -> Tensors:
+    """Name each tensor RECORD/NAME, so that one file can hold them all."""
+    return {f"{k}/{n}": t for k, record in records.items() for n, t in unpack_model(record).items()}
+
+
+def unflatten(tensors: Tensors) -> Records:
+    records = {VALUES: ArrayRecord()}
+    for path, tensor in tensors.items():
+        key, _, name = path.partition("/")
+        records.setdefault(key, ArrayRecord())[name] = Array(tensor)
+    return records
+
+
 def in_half_if_it_fits(tensor: Tensor) -> Tensor:
     fits = tensor.dtype.kind == "f" and np.abs(tensor).max(initial=0) <= np.finfo(np.float16).max
     return np.asarray(tensor, np.float16 if fits else None)
 
 
-def payload_bytes(content: RecordDict) -> int:
+def payload_bytes(records: Iterable[ArrayRecord]) -> int:
     """Count the bytes of the tensors and masks, as they are serialised."""
-    return sum(len(a.data) for record in content.array_records.values() for a in record.values())
+    return sum(len(array.data) for record in records for array in record.values())
 
 
 def signature(tensors: Mapping[str, Tensor]) -> str:
     shapes = sorted((name, tensor.dtype.name, tensor.shape) for name, tensor in tensors.items())
     return hashlib.sha256(repr(shapes).encode()).hexdigest()
+
+
+def expect_finite(name: str, tensor: Tensor) -> Tensor:
+    if not np.isfinite(tensor).all():
+        raise BadMessageError(name, Cause.NOT_FINITE)
+    return tensor
 
 
 def expect_array(name: str, array: Array, dtype: np.dtype, shape: tuple[int, ...]) -> Tensor:

@@ -26,10 +26,10 @@ def resolve_paths(values: Mapping[str, object], base: Path = Path()) -> dict[str
     result = dict(values)
     for name, value in values.items():
         text = str(value)
-        if name in CODE_SETTINGS and (file := file_of(text)):
+        file = file_of(text) if name in CODE_SETTINGS else None
+        is_file = name in ("data-dir", "init-weights") and text not in ("", "auto")
+        if file:
             result[name] = with_place(text, absolute(file))
-        elif (name in ("data-dir", "init-weights") and text not in ("", "auto")) or (
-            name == "dataset" and is_path(text, base)
-        ):
+        elif is_file or (name == "dataset" and is_path(text, base)):
             result[name] = absolute(text)
     return result

@@ -1,6 +1,7 @@
 """The values behind `auto`: each paper's setting, and what works on small data."""
 
 from strategies.settings.schema import Scalar
+from task.data.spec import DataSpec
 
 Presets = dict[str, Scalar]
 
@@ -36,11 +37,11 @@ _BY_BOTH: dict[tuple[str | None, str], Presets] = {
     },
 }
 
-_MODEL_BY_KIND = {"images": "cnn", "tokens": "fasttext"}
 
-
-def default_model(dataset: str | None, kind: str | None) -> str:
-    return _MODEL_BY_KIND.get(kind or ("tokens" if dataset == "ag-news" else "images"), "mlp")
+def default_model(dataset: str | None, spec: DataSpec | None) -> str:
+    if spec is None:
+        return "fasttext" if dataset == "ag-news" else "cnn"
+    return {"images": "cnn", "tokens": "fasttext"}.get(spec.kind, "mlp")
 
 
 def presets_for(dataset: str | None, model: str, *, with_momentum: bool) -> Presets:

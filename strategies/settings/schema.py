@@ -14,11 +14,12 @@ from task.common.errors import IgnoredSettingError, SettingsError, suggestion
 AUTO = "auto"
 Scalar = bool | int | float | str
 
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
 _BOUNDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
 
 
 def setting(default: object, help: str, *, auto: str = "", form: str = "", **bounds: Any) -> Any:
-    """Declare a setting.
+    """Declare a setting, within `bounds` such as `ge=0` or `lt=1`. It becomes a flag.
 
     `auto` says how the value is chosen when none is given, and `form` how text is written.
     """
@@ -39,34 +40,42 @@ class Declaration:
     help: str
     choices: tuple[str, ...]
     is_text: bool
+    is_switch: bool = False
 
     @classmethod
     def of(cls, name: str, field: FieldInfo) -> Self:
-        extra = typing.cast(dict[str, str], field.json_schema_extra)
+        extra = field.json_schema_extra if isinstance(field.json_schema_extra, dict) else {}
+        auto, form = str(extra.get("auto", "")), str(extra.get("form", ""))
         kinds = typing.get_args(field.annotation) or (field.annotation,)
-        choices = kinds if typing.get_origin(field.annotation) is Literal else ()
-        bounds = [
-            f"{words} {getattr(rule, key):g}"
-            for key, words in _BOUNDS.items()
-            for rule in field.metadata
-            if hasattr(rule, key)
-        ]
-        number = "a whole number" if int in kinds else "a number"
-        allowed = f"{number}, {' and '.join(bounds)}" if bounds else number
+        origins = {typing.get_origin(kind) or kind for kind in (field.annotation, *kinds)}
+        if origins & {list, tuple, set, dict}:
+            raise SettingsError(f"The setting {flat_name(name)} must be a bool, a number or text.")
+        choices = tuple(map(str, kinds)) if typing.get_origin(field.annotation) is Literal else ()
+        has_default = not (auto or field.is_required() or field.default is None)
         return cls(
             name=flat_name(name),
-            default=AUTO if extra["auto"] or field.default is None else field.default,
-            allowed=extra["form"] or (f"one of {', '.join(choices)}" if choices else allowed),
-            help=f"{field.description} Auto: {extra['auto']}"
-            if extra["auto"]
-            else field.description or "",
+            default=field.get_default(call_default_factory=True) if has_default else AUTO,
+            allowed=form or (f"one of {', '.join(choices)}" if choices else _range(kinds, field)),
+            help=f"{field.description} Auto: {auto}" if auto else field.description or "",
             choices=choices,
-            is_text=bool(extra["form"]),
+            is_text=bool(form),
+            is_switch=bool in kinds,
         )
 
     def refuse(self, value: object) -> str:
         hint = suggestion(str(value), self.choices)
         return f"{self.name} must be {self.allowed}; got {value!r}.{hint}"
+
+
+def _range(kinds: tuple[Any, ...], field: FieldInfo) -> str:
+    words = next((words for kind, words in _KINDS.items() if kind in kinds), "text")
+    bounds = [
+        f"{relation} {getattr(rule, key):g}"
+        for key, relation in _BOUNDS.items()
+        for rule in field.metadata
+        if hasattr(rule, key)
+    ]
+    return f"{words}, {' and '.join(bounds)}" if bounds else words
 
 
 class Section(BaseModel):
@@ -81,6 +90,7 @@ class Section(BaseModel):
     @classmethod
     @cache
     def declarations(cls) -> dict[str, Declaration]:
+        """Return each setting's range, default and help, by its hyphenated name."""
         declared = (Declaration.of(name, field) for name, field in cls.model_fields.items())
         return {declaration.name: declaration for declaration in declared}
 
@@ -88,13 +98,24 @@ class Section(BaseModel):
     def parse(
         cls, values: Mapping[str, object], defaults: Mapping[str, object] | None = None
     ) -> Self:
-        """Check `values`, with `defaults` for what they leave open. Reports every bad value."""
+        """Check `values`, with `defaults` for what they leave open. Refuses an idle value too."""
+        section, ignored = cls.read(values, defaults or {})
+        for name, reason in ignored.items():
+            raise IgnoredSettingError(name, reason)
+        return section
+
+    @classmethod
+    def read(
+        cls, values: Mapping[str, object], defaults: Mapping[str, object]
+    ) -> tuple[Self, dict[str, str]]:
+        """Like `parse`, but also return the given settings that are idle, each with the reason."""
         declared = cls.declarations()
         given = {flat_name(name): value for name, value in values.items()}
-        if unknown := [name for name in given if name not in declared]:
-            raise SettingsError(f"Unknown setting {unknown[0]}.{suggestion(unknown[0], declared)}")
+        for name in given:
+            if name not in declared:
+                raise SettingsError(f"Unknown setting {name}.{suggestion(name, declared)}")
         given = {name: value for name, value in given.items() if value not in (AUTO, None)}
-        merged = {name: value for name, value in (defaults or {}).items() if name in declared}
+        merged = {name: value for name, value in defaults.items() if name in declared}
         for group in cls.alternatives:
             chosen = [name for name in group if name in given]
             if len(chosen) > 1:
@@ -104,18 +125,28 @@ class Section(BaseModel):
         merged |= {n: _as_text(v) if declared[n].is_text else v for n, v in given.items()}
 
         # pydantic would read `true` as 1.
-        bad = [name for name, value in given.items() if isinstance(value, bool)]
+        bools = [n for n, v in given.items() if isinstance(v, bool) and not declared[n].is_switch]
+        problems = [declared[name].refuse(given[name]) for name in bools]
         try:
             section = cls.model_validate(merged)
         except ValidationError as error:
-            bad += [str(problem["loc"][0]) for problem in error.errors()]
-        if bad:
-            shown = merged | given
-            raise SettingsError("\n".join(declared[n].refuse(shown[n]) for n in dict.fromkeys(bad)))
-        for name, reason in section.unused().items():
-            if name in given:
-                raise IgnoredSettingError(name, reason)
-        return section
+            problems += [cls._explain(problem, merged | given) for problem in error.errors()]
+        if problems:
+            raise SettingsError("\n".join(dict.fromkeys(problems)))
+        return section, {name: why for name, why in section.unused().items() if name in given}
+
+    @classmethod
+    def _explain(cls, problem: Mapping[str, Any], values: Mapping[str, object]) -> str:
+        cause = problem.get("ctx", {}).get("error")  # What a validator raised.
+        if not problem["loc"]:
+            return str(cause or problem["msg"])
+        declared = cls.declarations()[flat_name(problem["loc"][0])]
+        if problem["type"] == "missing":
+            return f"{declared.name} must be given. It takes {declared.allowed}."
+        value = values.get(declared.name, declared.default)
+        if cause and not declared.is_text:
+            return f"{declared.name} cannot be {value!r}: {cause}"
+        return declared.refuse(value)
 
     def unused(self) -> dict[str, str]:
         """Return the settings that the other values make idle, each with the reason."""
@@ -124,7 +155,7 @@ class Section(BaseModel):
     def flat(self) -> dict[str, Scalar]:
         """Return the settings that are in use, in the form that `parse` takes."""
         unused = self.unused()
-        values = self.model_dump(by_alias=True, exclude_none=True)
+        values = self.model_dump(mode="json", by_alias=True, exclude_none=True)
         return {name: value for name, value in values.items() if name not in unused}
 
 

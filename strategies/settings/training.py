@@ -1,13 +1,13 @@
 """The settings that every strategy takes, and that travel to the clients."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator
 
-from strategies.settings.schema import Section, setting, split_list
+from strategies.settings.schema import Section, flat_name, setting, split_list
 from strategies.settings.work import WORK_FORM, Work, checked_work, parse_work
 from task.common.errors import SettingsError
 from task.common.names import NAME_PATTERN
@@ -37,6 +37,8 @@ LocalWork = Annotated[int | str | None, BeforeValidator(checked_work)]
 
 
 class TrainingSettings(Section):
+    """The settings of every algorithm. A subclass adds its own, with `setting`."""
+
     alternatives = (
         ("local-epochs", "local-steps", "local-seconds"),
         ("fraction", "clients-per-round"),
@@ -75,6 +77,9 @@ class TrainingSettings(Section):
     )
     transfer_precision: Literal["full", "float16"] = setting(
         "full", "float16 halves the bytes that are sent, and rounds what they carry."
+    )
+    fast_paths: Literal["on", "off"] = setting(
+        "on", "off trains and scores through plain PyTorch alone. The last bits may differ."
     )
     validation_fraction: float = setting(
         0.0,
@@ -134,6 +139,7 @@ class TrainingSettings(Section):
         return unused
 
     def rate(self, round: int) -> float:
+        """Return the learning rate η of `round`."""
         passed = sum(round >= int(milestone) for milestone in split_list(self.lr_milestones))
         return self.lr * self.lr_decay**passed
 
@@ -165,18 +171,30 @@ class TrainingSettings(Section):
         return self.clients_per_round or max(1, int((self.fraction or 1) * clients + 0.5))
 
     def check_work_covers(self, clients: Collection[str], *, and_no_others: bool = False) -> None:
+        """Refuse a list of local work that does not match the `clients`."""
         listed = self._work.per_client
         if listed is None:
             return
         name = "local-epochs" if self.local_steps is None else "local-steps"
-        if missing := [client for client in clients if client not in listed]:
+        missing = [client for client in clients if client not in listed]
+        if missing:
             raise SettingsError(f"{name} has no value for client {', '.join(missing[:10])}.")
-        if and_no_others and (others := [client for client in listed if client not in clients]):
-            raise SettingsError(
-                f"{name} lists {', '.join(others[:10])}, but no client has that id."
-            )
+        others = ", ".join([client for client in listed if client not in clients][:10])
+        if others and and_no_others:
+            raise SettingsError(f"{name} lists {others}, but no client has that id.")
+
+    def refuse_overrides(self, config: Mapping[str, object]) -> None:
+        """Refuse a Flower config that names a setting with another value: it would be ignored."""
+        values = self.model_dump(by_alias=True)
+        for key, value in config.items():
+            if key not in ("protocol", "json") and values.get(flat_name(key), value) != value:
+                raise SettingsError(
+                    f"{key} in train_config or evaluate_config would be ignored. "
+                    f"Give it to the strategy instead, as {key.replace('-', '_')}={value!r}."
+                )
 
     def check_count(self, clients: int) -> None:
+        """Refuse a selection that so many `clients` cannot fill."""
         count = self.count(clients)
         if count > clients:
             raise SettingsError(f"clients-per-round is {count}, but there are {clients} clients.")
@@ -189,6 +207,8 @@ class TrainingSettings(Section):
 
 
 class MomentumSettings(TrainingSettings):
+    """Adds the local momentum β of `Sgd`."""
+
     momentum: float = setting(0.0, "Local momentum β, which restarts every round.", ge=0, lt=1)
 
     def plan(self, round: int, client: str) -> Plan:
@@ -197,11 +217,25 @@ class MomentumSettings(TrainingSettings):
 
 def proximal_term(default: float, **bounds: float) -> Any:
     help = "The proximal term μ, a pull towards the global model."
-    return setting(default, help, auto="0.01 for fedprox, and 0 for fednova.", form="", **bounds)
+    return setting(default, help, auto="0.01 for fedprox, and 0 for fednova.", **bounds)
 
 
 class ProximalSettings(MomentumSettings):
+    """Adds the proximal term μ of `Sgd`."""
+
     prox_mu: float = proximal_term(0.0, ge=0)
 
     def plan(self, round: int, client: str) -> Plan:
         return replace(super().plan(round, client), prox_mu=self.prox_mu)
+
+
+class FedNovaSettings(ProximalSettings):
+    """Adds the settings of the parts `Momentum` and `SecondUpload`."""
+
+    server_momentum: float = setting(0.0, "The server's momentum γ.", ge=0, lt=1)
+    drop_second_upload: float = _probability(
+        "Simulated: the chance that the cumulative update is lost."
+    )
+
+    def drop_rates(self) -> dict[str, float]:
+        return super().drop_rates() | {"second upload": self.drop_second_upload}

@@ -17,7 +17,6 @@ class IgnoredSettingError(SettingsError):
 
     def __init__(self, name: str, reason: str) -> None:
         super().__init__(f"{name} would be ignored: {reason}.")
-        self.name = name
 
 
 class DataError(NovalayerError):

@@ -7,6 +7,8 @@ from collections.abc import Collection
 from itertools import islice
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
+# Where simulated clients find their samples and keep their state, in the run directory.
+SAMPLES_FOLDER, CLIENTS_FOLDER = "scratch", "clients"
 
 _WHOLE_NUMBER = re.compile(r"(-?\d+)(?:[.,]0{1,2})?", re.ASCII)
 _NUMBER = re.compile(r"[+-]?\d{1,18}(\.\d{1,18})?", re.ASCII)

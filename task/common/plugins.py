@@ -1,7 +1,8 @@
 """Loads the code that a user names as `module:name` or `file.py:name`."""
 
 import hashlib
-import importlib
+import importlib.abc
+import importlib.util
 import sys
 import traceback
 from pathlib import Path
@@ -65,13 +66,28 @@ def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {error} ({Path(place.filename).name}, line {place.lineno})"
 
 
+class _Loader(importlib.abc.SourceLoader):
+    """Loads a file without a bytecode cache, which would miss a quick edit of the same size."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def get_filename(self, fullname: str) -> str:
+        return str(self._path)
+
+    def get_data(self, path: str) -> bytes:
+        return Path(path).read_bytes()
+
+
 def _load_file(path: Path) -> ModuleType:
     name = bundled_module(path)
     if name not in sys.modules:
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__ = str(path)
+        loader = _Loader(path)
+        spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+        assert spec is not None  # It has a loader.
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
-            exec(compile(path.read_bytes(), path, "exec"), vars(module))
+            loader.exec_module(module)
         except BaseException:
             del sys.modules[name]
             raise

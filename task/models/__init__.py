@@ -1,108 +1,17 @@
-"""The built-in models. Each is a `factory(input_shape, num_classes)`."""
+"""The models. Each is a `factory(input_shape, num_classes)`."""
 
-import copy
-import math
-from collections import OrderedDict
 from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import partial
 from typing import cast
 
-import torch
 from torch import nn
-from torch.nn import functional
 
 from task.common.errors import SettingsError, suggestion
 from task.common.plugins import is_reference, load_reference
 from task.data.spec import DataSpec
-from task.data.tokens import VOCABULARY
+from task.models.builtin import cnn, fasttext, mlp, resnet18, vgg11
 
 ModelFactory = Callable[[tuple[int, ...], int], nn.Module]
-
-
-class Cnn(nn.Module):
-    """The four-layer CNN of FedAvg's and FLAYER's papers."""
-
-    def __init__(self, input_shape: tuple[int, ...], num_classes: int) -> None:
-        super().__init__()
-        channels, height, width = _image_shape("cnn", input_shape, smallest=4)
-        kernel, padding = (3, 1) if min(height, width) < 16 else (5, 0)
-        for _ in range(2):
-            height, width = ((side + 2 * padding - kernel + 1) // 2 for side in (height, width))
-        self.conv1 = nn.Conv2d(channels, 32, kernel, padding=padding)
-        self.conv2 = nn.Conv2d(32, 64, kernel, padding=padding)
-        self.fc1 = nn.Linear(64 * height * width, 512)
-        self.fc = nn.Linear(512, num_classes)
-
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        # Pooling before ReLU gives the same values for a quarter of ReLU's work.
-        hidden = functional.max_pool2d(self.conv1(images), 2).relu()
-        hidden = functional.max_pool2d(self.conv2(hidden), 2).relu()
-        logits: torch.Tensor = self.fc(self.fc1(hidden.flatten(1)).relu())
-        return logits
-
-
-def cnn(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
-    return _channels_last(Cnn(input_shape, num_classes))
-
-
-def resnet18(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
-    """torchvision's ResNet-18 from scratch, with as many input channels as the images have."""
-    import torchvision  # Slow to import, and only this model needs it.
-
-    channels, _, _ = _image_shape("resnet18", input_shape, smallest=1)
-    model: nn.Module = torchvision.models.resnet18(num_classes=num_classes)
-    if channels != 3:
-        stem = nn.Conv2d(channels, 64, kernel_size=7, stride=2, padding=3, bias=False)
-        nn.init.kaiming_normal_(stem.weight, mode="fan_out", nonlinearity="relu")
-        model.conv1 = stem
-    return model
-
-
-def vgg11(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
-    """VGG-11 without BatchNorm, with a classifier of 512 units as is usual for CIFAR."""
-    channels, height, width = _image_shape("vgg11", input_shape, smallest=32)
-    model = nn.Sequential()
-    for number, size in enumerate((64, 128, 256, 256, 512, 512, 512, 512), start=1):
-        convolution = nn.Conv2d(channels, size, kernel_size=3, padding=1)
-        nn.init.kaiming_normal_(convolution.weight, mode="fan_out", nonlinearity="relu")
-        nn.init.zeros_(cast(torch.Tensor, convolution.bias))
-        model.add_module(f"conv{number}", convolution)
-        if number in (1, 2, 4, 6, 8):
-            model.add_module(f"pool{number}", nn.MaxPool2d(2))
-        model.add_module(f"relu{number}", nn.ReLU())
-        channels = size
-    model.add_module("flatten", nn.Flatten())
-    for number, inputs in enumerate((512 * (height // 32) * (width // 32), 512), start=1):
-        model.add_module(f"dropout{number}", nn.Dropout())
-        model.add_module(f"fc{number}", nn.Linear(inputs, 512))
-        model.add_module(f"fc{number}_relu", nn.ReLU())
-    model.add_module("fc", nn.Linear(512, num_classes))
-    return _channels_last(model)
-
-
-def mlp(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
-    return nn.Sequential(
-        OrderedDict(
-            flatten=nn.Flatten(),
-            fc1=nn.Linear(math.prod(input_shape), 128),
-            relu1=nn.ReLU(),
-            fc2=nn.Linear(128, 64),
-            relu2=nn.ReLU(),
-            fc=nn.Linear(64, num_classes),
-        )
-    )
-
-
-def fasttext(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
-    """The mean of the real tokens' embeddings, and two linear layers."""
-    # Sparse gradients let a step touch only the rows of its own words.
-    embedding = nn.EmbeddingBag(VOCABULARY, 32, mode="mean", padding_idx=0, sparse=True)
-    with torch.no_grad():
-        embedding.weight.mul_(0.3)  # At torch's own scale, it learns half as fast.
-    return nn.Sequential(
-        OrderedDict(embedding=embedding, fc1=nn.Linear(32, 32), fc=nn.Linear(32, num_classes))
-    )
-
 
 MODELS: dict[str, ModelFactory] = {
     factory.__name__: factory for factory in (cnn, resnet18, vgg11, mlp, fasttext)
@@ -127,29 +36,3 @@ def model_for(name: str, spec: DataSpec) -> Callable[[], nn.Module]:
     if name in MODELS and (name == "fasttext") != (spec.kind == "tokens"):
         raise SettingsError(f"model {name} cannot take {spec.kind}. Leave model at auto.")
     return partial(factory, spec.input_shape, len(spec.classes))
-
-
-@lru_cache(maxsize=1)
-def copying_model_for(name: str, spec: DataSpec, seed: int) -> Callable[[], nn.Module]:
-    """Like `model_for`, for a worker that serves many messages of the run with this `seed`.
-
-    Copying a model is much faster than drawing its weights. A user's model may not bear it.
-    """
-    build = model_for(name, spec)
-    first = cache(build)
-    return (lambda: copy.deepcopy(first())) if name in MODELS else build
-
-
-def _image_shape(model: str, shape: tuple[int, ...], smallest: int) -> tuple[int, ...]:
-    if len(shape) != 3 or min(shape[1:]) < smallest:
-        raise SettingsError(
-            f"model {model} takes images of at least {smallest}x{smallest} pixels, "
-            f"but each sample has the shape {shape}."
-        )
-    return shape
-
-
-def _channels_last(model: nn.Module) -> nn.Module:
-    """Store the kernels in the order that the CPU's convolutions are fastest with."""
-    model.to(memory_format=torch.channels_last)
-    return model

@@ -60,6 +60,7 @@ class Layout:
             else:
                 block = name.partition(".")[0] if "." in name else ""
             blocks.setdefault(block, []).append(name)
-        if empty := [block for block, names in blocks.items() if not names]:
-            raise RefusalError(f"the model has no module {empty[0]} with parameters of its own")
+        for block, names in blocks.items():
+            if not names:
+                raise RefusalError(f"the model has no module {block} with parameters of its own")
         return blocks

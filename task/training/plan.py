@@ -1,4 +1,4 @@
-"""What one spell of local training should do, and what came of it. Free of torch."""
+"""What one call of local training should do, and what came of it. Free of torch."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +14,7 @@ RatePolicy = Callable[[Mapping[str, float]], Mapping[str, float]]
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """Minibatch SGD that ends at whichever of `epochs`, `steps` and `seconds` is given."""
+    """Local training, which ends at whichever of `epochs`, `steps` and `seconds` is given."""
 
     lr: float
     batch_size: int
@@ -28,6 +28,7 @@ class Plan:
     drop_last: bool = False
 
     def for_epochs(self, epochs: int) -> "Plan":
+        """Return this plan with its amount of work replaced by `epochs`."""
         return replace(self, epochs=epochs, steps=None, seconds=None)
 
     def batch_bounds(self, samples: int) -> list[tuple[int, int]]:
@@ -55,14 +56,16 @@ class Plan:
 
 @dataclass(frozen=True)
 class Fit:
+    """The steps taken, their mean loss, and the accuracy over the last epoch's worth of them."""
+
     steps: int
     loss: float
-    """The mean over every sample of every step."""
     accuracy: float | None
-    """The running accuracy over the last epoch."""
 
 
 @dataclass(frozen=True)
 class Score:
+    """The means over the held-out samples."""
+
     loss: float
     accuracy: float | None

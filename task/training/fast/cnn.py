@@ -5,12 +5,12 @@ import torch
 from torch.nn import functional
 
 from task.common.storage import Tensor
-from task.models import Cnn
+from task.models.builtin import Cnn
 from task.training.fast import cnn_kernels
 from task.training.gradients import Derivatives, Gradient, Outer
 
 
-class CnnByHand:
+class CnnKernels:
     def __init__(self, model: Cnn) -> None:
         self._names = [name for name, _ in model.named_parameters()]
         self._weights = [parameter.detach() for parameter in model.parameters()]
@@ -25,23 +25,23 @@ class CnnByHand:
         pictures = images.contiguous().numpy()
         first, first_winners, second_winners, flat, hidden = self._forward(pictures)
         logits = functional.linear(hidden, fc, fc_bias)
-        loss, of_logits = _cross_entropy_and_gradient(logits.numpy(), labels.numpy())
+        loss, d_logits = _cross_entropy_and_gradient(logits.numpy(), labels.numpy())
 
-        of_output = torch.from_numpy(of_logits)
-        of_hidden = (of_output @ fc).mul_(hidden > 0)
+        d_output = torch.from_numpy(d_logits)
+        d_hidden = (d_output @ fc).mul_(hidden > 0)
         count, tops, lefts, filters = second_winners.shape
-        of_second = _channels_last((of_hidden @ fc1).view(count, filters, tops, lefts))
-        of_first, of_conv2, of_conv2_bias = cnn_kernels.second_backward(
-            first, _channels_last(conv2), second_winners, of_second
+        d_second = _channels_last((d_hidden @ fc1).view(count, filters, tops, lefts))
+        d_first, d_conv2, d_conv2_bias = cnn_kernels.second_backward(
+            first, _channels_last(conv2), second_winners, d_second
         )
-        of_conv1, of_conv1_bias = cnn_kernels.first_backward(pictures, first_winners, of_first)
+        d_conv1, d_conv1_bias = cnn_kernels.first_backward(pictures, first_winners, d_first)
         gradients: list[Gradient] = [
-            torch.from_numpy(of_conv1.transpose(3, 0, 1, 2)),
-            torch.from_numpy(of_conv1_bias),
-            torch.from_numpy(of_conv2.transpose(0, 3, 1, 2)),
-            torch.from_numpy(of_conv2_bias),
-            *(Outer(of_hidden.t(), flat), of_hidden.sum(0)),
-            *(Outer(of_output.t(), hidden), of_output.sum(0)),
+            torch.from_numpy(d_conv1.transpose(3, 0, 1, 2)),
+            torch.from_numpy(d_conv1_bias),
+            torch.from_numpy(d_conv2.transpose(0, 3, 1, 2)),
+            torch.from_numpy(d_conv2_bias),
+            *(Outer(d_hidden.t(), flat), d_hidden.sum(0)),
+            *(Outer(d_output.t(), hidden), d_output.sum(0)),
         ]
         return logits, loss, dict(zip(self._names, gradients, strict=True))
 

@@ -4,6 +4,7 @@ Pooling passes a gradient to one output in four, and ReLU stops much of what is 
 backward pass multiplies the zeros all the same. The sizes are constants so that the compiler can
 unroll and vectorise. Maps of features are (image, y, x, channel), and pictures are torch's
 (image, channel, y, x). A winner is the corner of a 2x2 square that pooling chose, from 0 to 3.
+`d_x` is the loss's gradient with respect to x.
 """
 
 import numpy as np
@@ -23,7 +24,8 @@ def _pool(corners: Tensor, bias: Tensor, outputs: Tensor, winners: Tensor) -> No
     for f in range(len(bias)):
         best, winner = corners[0, f], 0
         for corner in range(1, 4):
-            better = corners[corner, f] > best
+            # As in torch, a NaN wins and is never beaten by a number.
+            better = (corners[corner, f] > best) | np.isnan(corners[corner, f])
             best, winner = (corners[corner, f], corner) if better else (best, winner)
         best += bias[f]
         outputs[f], winners[f] = (0, _NO_WINNER) if best <= 0 else (best, winner)
@@ -70,17 +72,15 @@ def first_forward(pictures: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tenso
 def first_backward(pictures: Tensor, winners: Tensor, incoming: Tensor) -> tuple[Tensor, Tensor]:
     """Return the gradients of the weight, as `first_forward` takes it, and of the bias."""
     channels = pictures.shape[1]
-    of_taps, of_bias = (
-        np.zeros((channels, SIDE**2 * FIRST), np.float32),
-        np.zeros(FIRST, np.float32),
-    )
+    d_taps = np.zeros((channels, SIDE**2 * FIRST), np.float32)
+    d_bias = np.zeros(FIRST, np.float32)
     corners, square = np.empty((4, FIRST), np.float32), np.empty((SIDE + 1) ** 2, np.float32)
     for image, top, left in np.ndindex(winners.shape[:3]):
         for f in range(FIRST):
             value, winner = incoming[image, top, left, f], winners[image, top, left, f]
             for corner in range(4):
                 corners[corner, f] = value if winner == corner else np.float32(0)
-            of_bias[f] += np.float32(0) if winner == _NO_WINNER else value
+            d_bias[f] += np.float32(0) if winner == _NO_WINNER else value
         for channel in range(channels):
             _copy_square(pictures, image, channel, top, left, square)
             for y in range(SIDE):
@@ -88,10 +88,10 @@ def first_backward(pictures: Tensor, winners: Tensor, incoming: Tensor) -> tuple
                     a, b, c, d = corners[0, f], corners[1, f], corners[2, f], corners[3, f]
                     for x in range(SIDE):
                         tap, at = (y * SIDE + x) * FIRST + f, y * (SIDE + 1) + x
-                        above = of_taps[channel, tap] + a * square[at] + b * square[at + 1]
+                        above = d_taps[channel, tap] + a * square[at] + b * square[at + 1]
                         below = c * square[at + SIDE + 1] + d * square[at + SIDE + 2]
-                        of_taps[channel, tap] = above + below
-    return of_taps.reshape(channels, SIDE, SIDE, FIRST), of_bias
+                        d_taps[channel, tap] = above + below
+    return d_taps.reshape(channels, SIDE, SIDE, FIRST), d_bias
 
 
 @compiled
@@ -149,13 +149,10 @@ def second_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradients of the maps, the weight and the bias. `weight` is (filter, y, x, in)."""
     count, tops, lefts, _ = winners.shape
-    of_maps, of_weight, of_bias = (
-        np.zeros_like(maps),
-        np.zeros_like(weight),
-        np.zeros(SECOND, np.float32),
-    )
-    pixels, of_pixels = maps.reshape(-1), of_maps.reshape(-1)
-    kernels, of_kernels = weight.reshape(-1), of_weight.reshape(-1)
+    d_maps, d_weight = np.zeros_like(maps), np.zeros_like(weight)
+    d_bias = np.zeros(SECOND, np.float32)
+    pixels, d_pixels = maps.reshape(-1), d_maps.reshape(-1)
+    kernels, d_kernels = weight.reshape(-1), d_weight.reshape(-1)
     height, pitch, room = maps.shape[1], maps.shape[2] * FIRST, max(tops * lefts, SECOND) + 4
     starts, weights = np.empty(room, np.int64), np.empty(room, np.float32)
     for image in range(count):
@@ -167,9 +164,9 @@ def second_backward(
                 y, x = image * height + 2 * top + (corner >> 1), 2 * left + (corner & 1)
                 starts[used], weights[used] = y * pitch + x * FIRST, incoming[image, top, left, f]
                 used += corner != _NO_WINNER
-            of_bias[f] += weights[:used].sum()
+            d_bias[f] += weights[:used].sum()
             rows, values = _padded(starts, weights, used)
-            _add_windows(of_kernels, f * SIDE * _STRIP, _STRIP, pixels, pitch, rows, values)
+            _add_windows(d_kernels, f * SIDE * _STRIP, _STRIP, pixels, pitch, rows, values)
         for top, left, corner in np.ndindex(tops, lefts, 4):
             used = 0
             for f in range(SECOND):
@@ -177,5 +174,5 @@ def second_backward(
                 used += winners[image, top, left, f] == corner
             y, x = image * height + 2 * top + (corner >> 1), 2 * left + (corner & 1)
             rows, values = _padded(starts, weights, used)
-            _add_windows(of_pixels, y * pitch + x * FIRST, pitch, kernels, _STRIP, rows, values)
-    return of_maps, of_weight, of_bias
+            _add_windows(d_pixels, y * pitch + x * FIRST, pitch, kernels, _STRIP, rows, values)
+    return d_maps, d_weight, d_bias

@@ -9,7 +9,7 @@ from task.training.fast.compiling import compiled
 from task.training.gradients import Derivatives, Gradient, Rows
 
 
-class FastTextByHand:
+class FastTextKernels:
     def __init__(self, model: nn.Module) -> None:
         self._names = [name for name, _ in model.named_parameters()]
         self._weights = [parameter.detach().numpy() for parameter in model.parameters()]
@@ -17,8 +17,8 @@ class FastTextByHand:
     def __call__(self, labels: torch.Tensor, tokens: torch.Tensor) -> Derivatives:
         """Return the mean cross-entropy and its gradients."""
         logits, loss, *found = _derive(labels.numpy(), tokens.numpy(), *self._weights)
-        rows, of_rows, *dense = map(torch.from_numpy, found)
-        gradients: list[Gradient] = [_Rows(rows, of_rows, self._weights[0].shape), *dense]
+        rows, d_rows, *dense = map(torch.from_numpy, found)
+        gradients: list[Gradient] = [_Rows(rows, d_rows, self._weights[0].shape), *dense]
         named = dict(zip(self._names, gradients, strict=True))
         return torch.from_numpy(logits), torch.from_numpy(loss), named
 
@@ -47,15 +47,15 @@ def _linear(inputs: Tensor, weight: Tensor, bias: Tensor, outputs: Tensor) -> No
 
 @compiled
 def _linear_backward(
-    inputs: Tensor, weight: Tensor, incoming: Tensor, of_weight: Tensor, of_bias: Tensor
+    inputs: Tensor, weight: Tensor, incoming: Tensor, d_weight: Tensor, d_bias: Tensor
 ) -> Tensor:
-    of_inputs = np.zeros_like(inputs)
+    d_inputs = np.zeros_like(inputs)
     for j in range(len(incoming)):
-        of_bias[j] += incoming[j]
+        d_bias[j] += incoming[j]
         for i in range(len(inputs)):
-            of_weight[j, i] += incoming[j] * inputs[i]
-            of_inputs[i] += incoming[j] * weight[j, i]
-    return of_inputs
+            d_weight[j, i] += incoming[j] * inputs[i]
+            d_inputs[i] += incoming[j] * weight[j, i]
+    return d_inputs
 
 
 @compiled
@@ -67,13 +67,9 @@ def _derive(
     if tokens.min() < 0 or tokens.max() >= len(table) or labels.max() >= len(b2):
         raise IndexError("a token or a label is out of range")
     rows = np.empty(np.count_nonzero(tokens), np.int64)
-    of_rows, logits = np.empty((len(rows), width), b1.dtype), np.empty((count, len(b2)), b1.dtype)
-    of_w1, of_b1, of_w2, of_b2 = (
-        np.zeros_like(w1),
-        np.zeros_like(b1),
-        np.zeros_like(w2),
-        np.zeros_like(b2),
-    )
+    d_rows, logits = np.empty((len(rows), width), b1.dtype), np.empty((count, len(b2)), b1.dtype)
+    d_w1, d_b1 = np.zeros_like(w1), np.zeros_like(b1)
+    d_w2, d_b2 = np.zeros_like(w2), np.zeros_like(b2)
     hidden, loss, used = np.empty_like(b1), np.zeros((), b1.dtype), 0
     for n in range(count):
         mean, first = np.zeros(width, b1.dtype), used
@@ -88,15 +84,15 @@ def _derive(
         _linear(hidden, w2, b2, logits[n])
 
         top = logits[n].max()
-        of_logits = np.exp(logits[n] - top)
-        total = of_logits.sum()
+        d_logits = np.exp(logits[n] - top)
+        total = d_logits.sum()
         loss[()] += (np.log(total) + top - logits[n, labels[n]]) / count
-        of_logits /= total * count
-        of_logits[labels[n]] -= 1 / count
-        of_hidden = _linear_backward(hidden, w2, of_logits, of_w2, of_b2)
-        of_mean = _linear_backward(mean, w1, of_hidden, of_w1, of_b1)
-        of_mean /= max(used - first, 1)
+        d_logits /= total * count
+        d_logits[labels[n]] -= 1 / count
+        d_hidden = _linear_backward(hidden, w2, d_logits, d_w2, d_b2)
+        d_mean = _linear_backward(mean, w1, d_hidden, d_w1, d_b1)
+        d_mean /= max(used - first, 1)
         for row in range(first, used):
             for i in range(width):
-                of_rows[row, i] = of_mean[i]
-    return logits, loss, rows, of_rows, of_w1, of_b1, of_w2, of_b2
+                d_rows[row, i] = d_mean[i]
+    return logits, loss, rows, d_rows, d_w1, d_b1, d_w2, d_b2

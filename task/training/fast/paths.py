@@ -1,85 +1,99 @@
-"""Decides which faster way of computing gives a model on a CPU the same result as torch's own."""
+"""Decides which tuned path can run a model. Numba is imported only once one needs it."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
+from collections.abc import Collection
 from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import nn
 
-from task.models import Cnn
-from task.task import Task, cross_entropy
+from task.models.builtin import Cnn
+from task.objectives.classes import cross_entropy
 from task.training.augment import crop_and_flip
-from task.training.gradients import Derivatives
+from task.training.autograd import Autograd
+from task.training.fast.factored import FactoredAutograd
+from task.training.fast.features import CachedFeatures
+from task.training.fast.interface import Augment, FastPath, Split
+from task.training.gradients import Differentiate
 
 if TYPE_CHECKING:
-    from task.training.fast.cnn import CnnByHand
+    from task.training.fast.cnn import CnnKernels
+
+
+def choose_paths(*, enabled: bool, mixed: bool) -> FastPath:
+    if not enabled:
+        return FastPath()
+    return CachedFeatures() if mixed else CpuPaths()
+
+
+class CpuPaths(CachedFeatures):
+    """Compiled loops for the built-in CNN and fastText, and factored gradients for the rest."""
+
+    def differentiate(
+        self, model: nn.Module, plain: Autograd, augment: Augment, x: torch.Tensor, y: torch.Tensor
+    ) -> Differentiate | None:
+        if plain.loss is not cross_entropy or not is_transparent(model):
+            return None
+        are_labels = y.dtype == torch.int64 and y.dim() == 1 and bool((y >= 0).all())
+        if are_labels and all(parameter.requires_grad for parameter in model.parameters()):
+            if augment is None and _is_fasttext(model, x):
+                from task.training.fast.fasttext import FastTextKernels
+
+                return FastTextKernels(model)
+            cnn = _cnn_kernels(model, x) if augment in (None, crop_and_flip) else None
+            if cnn is not None:
+                return (lambda labels, images: cnn(labels, augment(images))) if augment else cnn
+        return FactoredAutograd(model, plain)
+
+    def split(self, model: nn.Module, head: Collection[str], inputs: torch.Tensor) -> Split | None:
+        if all(name.startswith("fc.") for name in head) and is_transparent(model):
+            cnn = _cnn_kernels(model, inputs)
+            if cnn is not None:
+                return Split(lambda batch: (cnn.features(batch),), model.get_submodule("fc"))
+        return super().split(model, head, inputs)
 
 
 def is_transparent(model: nn.Module) -> bool:
-    """Tell whether a model runs only known code, and so cannot notice a shortcut.
-
-    Torch has no public way to ask for hooks.
-    """
+    """Tell whether a model is on the CPU and runs only known code, so that nothing is skipped."""
     for module in model.modules():
         known = type(module) is Cnn or type(module).__module__.startswith("torch.nn.modules.")
+        # Torch has no public way to ask for hooks.
         hooks = (found for name, found in vars(module).items() if name.endswith("_hooks"))
         if not known or "forward" in vars(module) or any(hooks):
             return False
     return all(p.is_cpu and not p._backward_hooks for p in model.parameters())
 
 
-def cnn_by_hand(model: nn.Module, images: torch.Tensor) -> CnnByHand | None:
-    """Its loops check no bounds, so the model must be exactly the CNN for these images."""
-    if type(model) is not Cnn or images.dim() != 4 or not is_transparent(model):
+def _cnn_kernels(model: nn.Module, images: torch.Tensor) -> "CnnKernels | None":
+    """The loops check no bounds, so the model must be exactly the CNN for these images."""
+    if type(model) is not Cnn or images.dim() != 4:
         return None
-    convolutions = model.conv1, model.conv2
     if [type(layer) for layer in model.children()] != [nn.Conv2d] * 2 + [nn.Linear] * 2:
         return None
     _, channels, height, width = images.shape
     flat = 64 * ((height - 12) // 4) * ((width - 12) // 4)
     shapes = [(32, channels, 5, 5), (32,), (64, 32, 5, 5), (64,), (512, flat), (512,)]
     parameters = list(model.parameters())
+    geometries = {(c.stride, c.padding, c.dilation) for c in (model.conv1, model.conv2)}
     if (
         [parameter.shape for parameter in parameters[:-2]] != shapes
         or {tensor.dtype for tensor in (images, *parameters)} != {torch.float32}
-        or any((c.stride, c.padding, c.dilation) != ((1, 1), (0, 0), (1, 1)) for c in convolutions)
+        or geometries != {((1, 1), (0, 0), (1, 1))}
     ):
         return None
-    from task.training.fast.cnn import CnnByHand  # Numba is slow to import.
+    from task.training.fast.cnn import CnnKernels
 
-    return CnnByHand(model)
+    return CnnKernels(model)
 
 
 def _is_fasttext(model: nn.Module, tokens: torch.Tensor) -> bool:
-    kinds, weights = [type(layer) for layer in model.children()], list(model.parameters())
+    kinds = [type(layer) for layer in model.children()]
     if type(model) is not nn.Sequential or kinds != [nn.EmbeddingBag, nn.Linear, nn.Linear]:
         return False
-    bag = cast(nn.EmbeddingBag, model[0])
+    bag, weights = cast(nn.EmbeddingBag, model[0]), list(model.parameters())
+    options = (bag.mode, bag.padding_idx, bag.max_norm, bag.scale_grad_by_freq)
     return (
-        (bag.mode, bag.padding_idx, bag.max_norm, bag.scale_grad_by_freq)
-        == ("mean", 0, None, False)
+        options == ("mean", 0, None, False)
         and (len(model), len(weights), tokens.dim(), tokens.dtype) == (3, 5, 2, torch.int64)
         and {weight.dtype for weight in weights} in ({torch.float32}, {torch.float64})
         and (weights[1].shape[1], weights[3].shape[1]) == (bag.embedding_dim, len(weights[1]))
     )
-
-
-def derivatives_by_hand(
-    model: nn.Module, task: Task, inputs: torch.Tensor, targets: torch.Tensor
-) -> Callable[..., Derivatives] | None:
-    """Return a stand-in for autograd, if the model and the task are the usual ones."""
-    if task.loss is not cross_entropy or not is_transparent(model):
-        return None
-    are_labels = targets.dtype == torch.int64 and targets.dim() == 1 and bool((targets >= 0).all())
-    if not are_labels or not all(parameter.requires_grad for parameter in model.parameters()):
-        return None
-    if task.augment is None and _is_fasttext(model, inputs):
-        from task.training.fast.fasttext import FastTextByHand
-
-        return FastTextByHand(model)
-    if task.augment is None:
-        return cnn_by_hand(model, inputs)
-    cnn = cnn_by_hand(model, inputs) if task.augment is crop_and_flip else None
-    return (lambda labels, images: cnn(labels, crop_and_flip(images))) if cnn else None

@@ -1,4 +1,4 @@
-"""One exchange of messages: replies come back in the order of the requests, by a deadline."""
+"""Delivers an exchange's messages. Replies come back in the requests' order, by a deadline."""
 
 import time
 from collections import deque
@@ -7,9 +7,8 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from flwr.app import Message
-from flwr.serverapp import Grid
 
-from strategies.engine.inbox import Inbox
+from strategies.engine.network import Inbox, Network
 from strategies.protocol.messages import EVALUATE, UPLOAD
 
 _UNFOLDED_BYTES = 64 << 20
@@ -38,8 +37,8 @@ class Window:
         return 2 * self.workers + recent_replies
 
 
-def exchange(
-    grid: Grid, requests: Sequence[Message], deadline: float, window: Window | None
+def deliver(
+    network: Network, requests: Sequence[Message], deadline: float, window: Window | None
 ) -> Iterator[Message]:
     """Yield the replies that arrive before `deadline`, a time on the monotonic clock."""
     arrived: dict[str, Message] = {}
@@ -48,6 +47,7 @@ def exchange(
     poll_seconds = 0.02 if window else min(0.1 + 0.01 * len(requests), 1.0)
 
     def sendable(folded: int) -> int:
+        """Return how many of the requests may have been sent by now."""
         if window is None:
             return len(requests)
         while recent and recent[0] < time.monotonic() - _RECENT_SECONDS:
@@ -59,11 +59,12 @@ def exchange(
         beyond = range(max(sent, folded + window.unfolded), end)
         return next((i for i in beyond if requests[i].metadata.message_type != EVALUATE), end)
 
-    with closing(Inbox(grid, poll_seconds)) as inbox:
+    with closing(Inbox(network, poll_seconds)) as inbox:
         for folded, request in enumerate(requests):
             while True:
                 left = deadline - time.monotonic()
-                if left > 0 and (end := sendable(folded)) > sent:
+                end = sendable(folded)
+                if left > 0 and end > sent:
                     inbox.send(requests[sent:end], separately=window is None)
                     sent = end
                 ready = request.metadata.message_id in arrived

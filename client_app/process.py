@@ -1,0 +1,48 @@
+"""What a process keeps from one message to the next.
+
+Flower pickles the ClientApp anew for every message to a Ray worker, so this cannot live on it.
+"""
+
+import copy
+import gc
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from task.data.spec import DataSpec
+
+
+def in_ray_worker() -> bool:
+    """Tell a simulated node from a SuperNode, without asking the server."""
+    ray = sys.modules.get("ray")
+    return ray is not None and bool(ray.is_initialized())
+
+
+@dataclass
+class Process:
+    _modules_frozen: int = 0
+    _model: tuple[object, Callable[[], Any]] | None = None
+
+    def model_factory(self, name: str, spec: DataSpec, seed: int) -> Callable[[], Any]:
+        """Copy a built-in model, which is much faster than drawing its weights again."""
+        from task.models import MODELS, model_for
+
+        if name not in MODELS:  # A user's model may not bear copying.
+            return model_for(name, spec)
+        if self._model is None or self._model[0] != (name, spec, seed):
+            self._model = (name, spec, seed), cache(model_for(name, spec))
+        template = self._model[1]
+        return lambda: copy.deepcopy(template())
+
+    def collect_garbage(self) -> None:
+        """Free the last message's models, which reference cycles would keep."""
+        gc.collect()
+        if self._modules_frozen != len(sys.modules):
+            # Exempt what the new imports made, or every collection would walk through it.
+            self._modules_frozen = len(sys.modules)
+            gc.freeze()
+
+
+PROCESS = Process()

@@ -1,0 +1,18 @@
+"""The public names for a Flower app of your own, but for its ClientApp."""
+
+from novalayer.installation import check_installation
+
+check_installation("task", "strategies")
+
+from strategies.algorithms.ditto import Ditto as Ditto
+from strategies.algorithms.fedavg import FedAvg as FedAvg
+from strategies.algorithms.fedavg_ft import FedAvgFT as FedAvgFT
+from strategies.algorithms.fednova import FedNova as FedNova
+from strategies.algorithms.fedper import FedPer as FedPer
+from strategies.algorithms.fedprox import FedProx as FedProx
+from strategies.algorithms.flayer import FLAYER as FLAYER
+from strategies.algorithms.local import Local as Local
+from strategies.engine.selection import Candidate as Candidate
+from task.common.errors import NovalayerError as NovalayerError
+from task.common.errors import SettingsError as SettingsError
+from task.task import Task as Task

@@ -1,0 +1,27 @@
+"""What a new algorithm is made of. docs/new-algorithms.md explains each part."""
+
+from novalayer.installation import check_installation
+
+check_installation("task", "strategies")
+
+from strategies.algorithm import Algorithm
+from strategies.parts.client_rules import ClientRule, LocalTraining, PartlyPrivate, Update
+from strategies.parts.combiners import Combiner, Mean
+from strategies.parts.encodings import Changes, Encoding
+from strategies.parts.exchanges import SecondUpload, Train, TrainAndHold
+from strategies.parts.part import Feature
+from strategies.parts.server_steps import Auxiliary, Combined, Momentum, Plain, ServerStep
+from strategies.parts.weighings import BySamples, Equal, Normalised, Weighing
+from strategies.protocol.sparse import Masked
+from strategies.settings.schema import setting
+from strategies.settings.training import TrainingSettings
+from strategies.strategy import FederatedStrategy
+from task.objectives.objective import Objective
+from task.training.optimizers import LocalOptimizer, Sgd
+
+__all__ = ["Algorithm", "Feature", "FederatedStrategy", "TrainingSettings", "setting"]
+__all__ += ["ClientRule", "LocalTraining", "PartlyPrivate", "Update"]
+__all__ += ["Changes", "Encoding", "LocalOptimizer", "Masked", "Objective", "Sgd"]
+__all__ += ["SecondUpload", "Train", "TrainAndHold"]
+__all__ += ["BySamples", "Combiner", "Equal", "Mean", "Normalised", "Weighing"]
+__all__ += ["Auxiliary", "Combined", "Momentum", "Plain", "ServerStep"]

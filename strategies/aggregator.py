@@ -1,0 +1,141 @@
+"""The server's half of a round: weigh, combine, and take the server step."""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic
+
+import numpy as np
+
+from strategies.algorithm import Algorithm
+from strategies.parts.client_rules import SettingsT
+from strategies.parts.part import Feature
+from strategies.parts.server_steps import Combined
+from strategies.protocol.messages import Details
+from strategies.protocol.sparse import Upload
+from task.common.storage import Tensor, Tensors
+from task.training.plan import Plan
+
+
+@dataclass(frozen=True)
+class Aggregate:
+    """The next global model, what the server keeps for the next round, and numbers to log."""
+
+    model: Tensors
+    memory: Tensors = field(default_factory=dict)
+    details: Details = field(default_factory=dict)
+
+
+class Aggregator(ABC, Generic[SettingsT]):
+    """Folds one round's updates, one at a time, and never changes its arguments.
+
+    Attributes:
+        scalars: The names of the numbers that each update must carry.
+        takes_masks: Whether `add` takes masked tensors.
+        takes_patches: Whether `add` takes an embedding as its changed rows.
+        takes_weights: Whether an upload holds weights, and not changes.
+    """
+
+    scalars: tuple[str, ...] = ()
+    takes_masks = takes_patches = takes_weights = False
+
+    def __init__(
+        self, settings: SettingsT, model: Tensors, buffers: Collection[str], memory: Tensors
+    ) -> None:
+        self.settings, self.model, self.memory = settings, model, memory
+        self.buffers = frozenset(buffers)
+
+    def check(self, scalars: Mapping[str, float], plan: Plan, steps: int) -> None:
+        """Raise `ValueError` if a client that took `steps` cannot have sent `scalars`."""
+
+    @abstractmethod
+    def add(self, samples: int, tensors: Upload, scalars: Mapping[str, float]) -> None:
+        """Fold in one client's update."""
+
+    @abstractmethod
+    def finish(self) -> Aggregate:
+        """Return the result. Called only if something was added."""
+
+
+class PartsAggregator(Aggregator[Any]):
+    """Carries out an algorithm's weighing, combiner and server step.
+
+    The tensors in `averaged` are neither normalised nor stepped. `clients` counts all there are.
+    """
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        model: Tensors,
+        averaged: Collection[str],
+        memory: Tensors,
+        clients: int,
+    ) -> None:
+        self.model, self.memory = model, memory
+        self.scalars = algorithm.weighing.scalars
+        self.takes_masks = algorithm.encodes(Feature.MASKS)
+        self.takes_patches = algorithm.combiner.takes_rows
+        self.takes_weights = not algorithm.encodes(Feature.CHANGES)
+        self._parts, self._combiner = algorithm, copy.deepcopy(algorithm.combiner)
+        self._averaged, self._clients = frozenset(averaged), clients
+        self._received: set[str] = set()
+        self._count = self._sum_w = self._sum_wa = 0.0
+
+    def check(self, scalars: Mapping[str, float], plan: Plan, steps: int) -> None:
+        self._parts.weighing.normaliser(scalars)
+        for name, expected in self._parts.weighing.measure(plan, steps).items():
+            if not math.isclose(scalars[name], expected, rel_tol=1e-9):
+                given = f"{name}_i is {scalars[name]:g}"
+                raise ValueError(f"{given}, but {steps} steps give {expected:g}")
+
+    def add(self, samples: int, tensors: Upload, scalars: Mapping[str, float]) -> None:
+        w = self._parts.weighing.weight(samples, scalars)
+        a = self._parts.weighing.normaliser(scalars)
+        for name, tensor in tensors.items():
+            self._combiner.add(name, tensor, w, 1.0 if name in self._averaged else a)
+        self._received.update(tensors)
+        self._count += 1
+        self._sum_w += w
+        self._sum_wa += w * a
+
+    def finish(self) -> Aggregate:
+        tau = self._sum_wa / self._sum_w if self._sum_w else 1.0
+        are_changes = not self.takes_weights
+        means, values = {}, {}
+        for name, x in self.model.items():
+            if name in self._received and name in self._averaged:
+                means[name] = self._combiner.result(name, 1.0, x)
+            elif name in self._received:
+                values[name] = self._combiner.result(name, tau, np.zeros(()) if are_changes else x)
+        parameters = {name: self.model[name] for name in values}
+        combined = Combined(parameters, self._count / self._clients, values, are_changes)
+        stepped, memory = self._parts.server_step.apply(combined, self.memory)
+        model = self.model | in_dtypes_of(self.model, means | stepped)
+        return Aggregate(model, memory, {"tau_eff": tau} if "a" in self.scalars else {})
+
+
+class AuxiliaryAggregator:
+    """Weighs and combines the clients' auxiliary tensors with the algorithm's own parts."""
+
+    def __init__(self, algorithm: Algorithm) -> None:
+        self._parts, self._combiner = algorithm, copy.deepcopy(algorithm.combiner)
+        self.expected = algorithm.auxiliary.expected
+
+    def add(self, samples: int, tensors: Tensors, scalars: Mapping[str, float]) -> None:
+        for name, tensor in tensors.items():
+            self._combiner.add(name, tensor, self._parts.weighing.weight(samples, scalars), 1.0)
+
+    def finish(self, current: Tensors, participation: float) -> Tensors:
+        combined = {n: self._combiner.result(n, 1.0, t) for n, t in self.expected(current).items()}
+        return in_dtypes_of(current, self._parts.auxiliary.update(current, combined, participation))
+
+
+def in_dtypes_of(like: Tensors, tensors: Tensors) -> Tensors:
+    """Convert each tensor to its namesake's dtype, rounding if that holds whole numbers."""
+
+    def convert(values: Tensor, dtype: np.dtype) -> Tensor:
+        return np.asarray(values if dtype.kind == "f" else np.rint(values), dtype)
+
+    return {n: convert(t, like[n].dtype) if n in like else t for n, t in tensors.items()}

@@ -1,0 +1,116 @@
+"""Client rules: what a client does in a round, and what it keeps."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+import numpy as np
+
+from strategies.protocol.messages import Details
+from strategies.protocol.sparse import Upload
+from strategies.settings.training import TrainingSettings
+from task.common.seeds import derive_rng
+from task.common.storage import Tensors
+from task.training.plan import Fit, Plan
+
+if TYPE_CHECKING:
+    from task.training.learner import Learner
+
+SettingsT = TypeVar("SettingsT", bound=TrainingSettings)
+
+
+@dataclass(frozen=True)
+class Update:
+    """What a client's round of training yields.
+
+    Attributes:
+        fit: What `Learner.fit` returned for the round's plan.
+        tensors: The trained weights y, before the algorithm's encodings.
+        scalars: Numbers for the weighing.
+        state: What the client keeps for its next round, once the server accepts this one.
+        details: Numbers for `metrics.jsonl` only.
+        auxiliary: Tensors for the algorithm's `Auxiliary`.
+    """
+
+    fit: Fit
+    tensors: Upload
+    scalars: dict[str, float] = field(default_factory=dict)
+    state: Tensors | None = None
+    details: Details = field(default_factory=dict)
+    auxiliary: Tensors = field(default_factory=dict)
+
+
+@dataclass
+class ClientRule(ABC, Generic[SettingsT]):
+    """One client in one round.
+
+    It is given the global `model` x, its own `state` (empty at first), and the server's
+    `auxiliary` tensors. It trains and scores with `learner`.
+    """
+
+    settings: SettingsT
+    learner: Learner
+    client: str
+    round: int
+    model: Tensors
+    state: Tensors
+    auxiliary: Tensors = field(default_factory=dict, init=False)
+
+    @abstractmethod
+    def train(self) -> Update:
+        """Do the round's local work."""
+
+    def personal_model(self) -> Tensors | None:
+        """Return the model that this client would use, or `None` for the global one."""
+        return None
+
+    def describe(self) -> str:
+        """Say how the rule sees the model, or raise `RefusalError`. Called on joining."""
+        return ""
+
+    @cached_property
+    def private(self) -> tuple[str, ...]:
+        """The tensors that never travel. With any, the clients share no whole global model."""
+        return ()
+
+    @cached_property
+    def averaged(self) -> tuple[str, ...]:
+        """The parameters that, like the buffers, bypass normalisation and the server step."""
+        return ()
+
+    @property
+    def plan(self) -> Plan:
+        """This round's learning rate, batches and amount of work."""
+        return self.settings.plan(self.round, self.client)
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """Return a generator that depends only on the seed, `purpose`, round and client."""
+        return derive_rng(self.settings.seed, purpose, self.round, self.client)
+
+
+class LocalTraining(ClientRule[SettingsT]):
+    """FedAvg's client (McMahan et al., AISTATS 2017): start from y = x, and follow the plan."""
+
+    def train(self) -> Update:
+        self.learner.load(self.model)
+        fit = self.learner.fit(self.plan, self.rng("train"))
+        return Update(fit, self.learner.weights())
+
+
+class PartlyPrivate(ClientRule[SettingsT]):
+    """Trains the whole model, keeps the `private` tensors, and uploads the others.
+
+    This is FedPer's client (Arivazhagan et al., 2019). A subclass says what is private.
+    """
+
+    def personal_model(self) -> Tensors:
+        return self.model | self.state
+
+    def train(self) -> Update:
+        self.learner.load(self.personal_model())
+        fit = self.learner.fit(self.plan, self.rng("train"))
+        shared = self.learner.weights(name for name in self.model if name not in self.private)
+        return Update(fit, shared, state=self.learner.weights(self.private))

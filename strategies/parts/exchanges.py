@@ -1,0 +1,96 @@
+"""Exchanges: a round is a list of them, each one request to some clients and their replies."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import ClassVar, Protocol
+
+from strategies.parts.part import Feature, Part
+from strategies.protocol.messages import TRAIN, UPLOAD, TrainingReport
+from strategies.protocol.wire import Records, Reply
+
+
+class ClientSide(Protocol):
+    """What an exchange can ask of a client."""
+
+    def train(self) -> tuple[TrainingReport, Records]: ...
+    def hold(self, update: Records) -> None: ...
+    def release(self) -> Records: ...
+
+
+class ServerSide(Protocol):
+    """What an exchange can ask of the round. `take_*` raise if the reply is to be dropped."""
+
+    def remaining(self) -> list[str]: ...
+    def take_report(self, client: str, reply: Reply) -> None: ...
+    def take_update(self, client: str, reply: Reply) -> None: ...
+
+
+class Exchange(Part, ABC):
+    name: ClassVar[str]
+    """The reply's name, in the reasons for a drop and in `TrainingSettings.drop_rates`."""
+    message_type: ClassVar[str] = TRAIN
+    sends_model: ClassVar[bool] = True
+    duration: ClassVar[float] = 1
+    """Its part of the round's time, relative to the other exchanges'."""
+
+    def occurs(self, round: int) -> bool:
+        return True
+
+    def recipients(self, server: ServerSide) -> Iterable[str]:
+        """Return who is asked, in the order in which the replies are taken."""
+        return server.remaining()
+
+    @abstractmethod
+    def answer(self, client: ClientSide) -> tuple[TrainingReport | None, Records]: ...
+
+    @abstractmethod
+    def receive(self, server: ServerSide, client: str, reply: Reply) -> None: ...
+
+    def finish(self, server: ServerSide) -> None:
+        """Called after the last reply."""
+
+
+class Train(Exchange):
+    """Sends the global model. The client trains, and replies with its report and its update."""
+
+    name = "upload"
+    provides = (Feature.UPLOAD,)
+
+    def answer(self, client: ClientSide) -> tuple[TrainingReport, Records]:
+        return client.train()
+
+    def receive(self, server: ServerSide, client: str, reply: Reply) -> None:
+        server.take_report(client, reply)
+        server.take_update(client, reply)
+
+
+class TrainAndHold(Exchange):
+    """As `Train`, but the client sends only its report, with FedNova's a_i, and holds the rest."""
+
+    name = "upload"
+    duration = 2
+    provides = (Feature.HELD_UPDATE,)
+
+    def answer(self, client: ClientSide) -> tuple[TrainingReport, Records]:
+        report, update = client.train()
+        client.hold(update)
+        return report, {}
+
+    def receive(self, server: ServerSide, client: str, reply: Reply) -> None:
+        server.take_report(client, reply)
+
+
+class SecondUpload(Exchange):
+    """Fetches the held update from each client whose report was accepted."""
+
+    name = "second upload"
+    message_type = UPLOAD
+    sends_model = False
+    needs = (Feature.HELD_UPDATE,)
+    provides = (Feature.UPLOAD,)
+
+    def answer(self, client: ClientSide) -> tuple[None, Records]:
+        return None, client.release()
+
+    def receive(self, server: ServerSide, client: str, reply: Reply) -> None:
+        server.take_update(client, reply)

@@ -1,0 +1,81 @@
+"""Server steps: from the combined update to the next model, and the next auxiliary tensors."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from strategies.parts.part import Part
+from task.common.storage import Tensor, Tensors
+
+
+@dataclass(frozen=True)
+class Combined:
+    """A round's combined update, in float64, for the parameters that take the server step.
+
+    Attributes:
+        parameters: The global model's x.
+        participation: The share of all the clients whose updates are in it.
+    """
+
+    parameters: Tensors
+    participation: float
+    _values: Tensors
+    _are_changes: bool
+
+    def target(self, name: str) -> Tensor:
+        """Return y, where the clients have taken this parameter."""
+        value = self._values[name]
+        return self.parameters[name] - value if self._are_changes else value
+
+    def gradient(self, name: str) -> Tensor:
+        """Return the pseudo-gradient g = x - y (Reddi et al., ICLR 2021)."""
+        value = self._values[name]
+        return value if self._are_changes else self.parameters[name] - value
+
+
+class ServerStep(Part, ABC):
+    """The server's optimiser."""
+
+    @abstractmethod
+    def apply(self, combined: Combined, memory: Tensors) -> tuple[Tensors, Tensors]:
+        """Return the next parameters and the next `memory`, which is empty at first."""
+
+
+class Plain(ServerStep):
+    """x = y (McMahan et al., AISTATS 2017)."""
+
+    def apply(self, combined: Combined, memory: Tensors) -> tuple[Tensors, Tensors]:
+        return {name: combined.target(name) for name in combined.parameters}, {}
+
+
+@dataclass(frozen=True)
+class Momentum(ServerStep):
+    """m = γ m + g;  x = x - m (Hsu et al., 2019). With γ = 0 it keeps no m."""
+
+    gamma: float
+
+    def apply(self, combined: Combined, memory: Tensors) -> tuple[Tensors, Tensors]:
+        if not self.gamma:
+            return Plain().apply(combined, memory)
+        x = combined.parameters
+        m = {name: self.gamma * memory.get(name, 0.0) + combined.gradient(name) for name in x}
+        return {name: x[name] - m[name] for name in x}, m
+
+
+class Auxiliary(Part):
+    """Named tensors that travel beside the model, both ways. This base class has none.
+
+    Clients find the server's in `ClientRule.auxiliary`, and answer in `Update.auxiliary`. The
+    answers are checked, counted, weighed and combined as the model's buffers are.
+    """
+
+    def initial(self, parameters: Tensors) -> Tensors:
+        """Return what the server sends in the first round."""
+        return {}
+
+    def expected(self, current: Tensors) -> Tensors:
+        """Return tensors with the names, shapes and dtypes that each client must send."""
+        return current
+
+    def update(self, current: Tensors, combined: Tensors, participation: float) -> Tensors:
+        """Return what the server sends next. `participation` is the share of clients that sent."""
+        return current | combined

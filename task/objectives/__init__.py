@@ -1,0 +1,1 @@
+"""What a model is trained for: a loss, a score, and what a prediction is."""

@@ -1,0 +1,101 @@
+"""A torch model on a device, with NumPy in and out, so that an algorithm needs no torch."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import nn
+
+from task.common.errors import RefusalError
+from task.common.storage import Tensor, Tensors
+from task.training.layout import Layout
+
+CPU = torch.device("cpu")
+
+
+@contextmanager
+def seeded_torch(rng: np.random.Generator, device: torch.device = CPU) -> Iterator[None]:
+    """Drive torch's global generators from `rng`, and leave them as they were."""
+    accelerators = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"):
+        seed = int(rng.integers(2**63))
+        if accelerators:
+            torch.manual_seed(seed)
+        else:
+            torch.default_generator.manual_seed(seed)
+        yield
+
+
+def weights_of(model: nn.Module, names: Iterable[str] | None = None) -> Tensors:
+    state = model.state_dict()
+    weights = {}
+    for name in state if names is None else names:
+        tensor = state[name]
+        if not isinstance(tensor, torch.Tensor) or tensor.dtype == torch.bfloat16:
+            raise RefusalError(f"the model's {name} is not a tensor that NumPy can hold")
+        weights[name] = np.array(tensor.cpu().numpy(), order="C")
+    return weights
+
+
+class DeviceModel:
+    def __init__(
+        self, build: Callable[[], object], device: torch.device, rng: np.random.Generator
+    ) -> None:
+        with seeded_torch(rng):
+            model = build()
+        if not isinstance(model, nn.Module):
+            kind = type(model).__name__
+            raise RefusalError(f"the model factory returned {kind}, not an nn.Module")
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            raise RefusalError(
+                "the model has lazy layers: give them their sizes, or call it once in the factory"
+            )
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise RefusalError("the model has no parameter that can be trained")
+        self.model, self.device = model.to(device), device
+        self.layout = Layout.of(self.model)
+        # A CPU is fastest while a batch's activations stay in its cache, and a GPU when it is full.
+        self.forward_batch = 64 if device.type == "cpu" else 256
+        for layer in self.model.modules():
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and device.type != "cpu":
+                layer.sparse = False  # The size of a sparse gradient makes each step wait for it.
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        """Overwrite the named tensors, and keep the others."""
+        state = self.model.state_dict()
+        for name, array in weights.items():
+            target = state[name]
+            if target.is_cpu and target.dtype != torch.bfloat16:
+                np.copyto(target.numpy(), array, casting="unsafe")
+            else:
+                target.copy_(torch.tensor(array))
+
+    def weights(self, names: Iterable[str] | None = None) -> Tensors:
+        """Copy the model's state, or the named part of it."""
+        return weights_of(self.model, names)
+
+    def completed(self, received: Tensors) -> Tensors:
+        """Return `received` in the model's dtypes, and the model's own for any it lacks."""
+        state = self.model.state_dict()
+        own = self.weights(name for name in state if name not in received)
+        return own | {
+            name: array.astype(state[name].new_empty(0, device=CPU).numpy().dtype, copy=False)
+            for name, array in received.items()
+        }
+
+    def on_device(self, values: Tensor | torch.Tensor) -> torch.Tensor:
+        """Move `values` to the device, and give real numbers the model's dtype."""
+        tensor = values.detach() if isinstance(values, torch.Tensor) else torch.tensor(values)
+        dtype = next(self.model.parameters()).dtype if tensor.is_floating_point() else None
+        return tensor.to(self.device, dtype)
+
+    @torch.no_grad()
+    def outputs(self, inputs: Tensor) -> Tensor:
+        """Run the model in eval mode."""
+        self.model.eval()
+        starts = range(0, len(inputs), self.forward_batch)
+        batches = [self.model(self.on_device(inputs[i : i + self.forward_batch])) for i in starts]
+        if not isinstance(batches[0], torch.Tensor):
+            raise RefusalError(f"the model returns {type(batches[0]).__name__}, not one tensor")
+        return torch.cat(batches).cpu().numpy()
