@@ -7,7 +7,7 @@ import pytest
 
 from task.common.errors import DataError
 from task.data.named.idx import FILES, MNIST
-from tests.support.web import serving
+from tests.support.web import serving, skip_retry_pauses
 
 IMAGES = (np.arange(5 * 28 * 28) % 256).astype(np.uint8).reshape(5, 28, 28)
 LABELS = np.array([3, 1, 4, 1, 5], np.uint8)
@@ -25,7 +25,8 @@ def write_files(folder, zipped=True):
 
 
 @pytest.fixture
-def source(tmp_path):
+def source(tmp_path, monkeypatch):
+    skip_retry_pauses(monkeypatch)
     md5s = tuple(hashlib.md5(p.read_bytes()).hexdigest() for p in write_files(tmp_path / "web"))
     with serving(tmp_path / "web") as url:
         yield replace(MNIST, url=url, md5s=md5s)

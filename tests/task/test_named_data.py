@@ -17,7 +17,7 @@ from task.data.named.ag_news import AG_NEWS
 from task.data.named.catalog import load_named
 from task.data.named.cifar import CIFAR10, CIFAR100
 from task.data.named.tiny_imagenet import TINY_IMAGENET
-from tests.support.web import serving
+from tests.support.web import serving, skip_retry_pauses
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 3072), dtype=np.uint8)
 
@@ -72,7 +72,8 @@ def cifar_python(folder, classes):
 
 
 @pytest.mark.parametrize(("source", "tests"), [(CIFAR10, 1), (CIFAR100, 3)], ids=["10", "100"])
-def test_cifar_is_downloaded_or_found(source, tests, tmp_path):
+def test_cifar_is_downloaded_or_found(source, tests, tmp_path, monkeypatch):
+    skip_retry_pauses(monkeypatch)
     folder = f"cifar-{source.classes}-python"
     cifar_python(tmp_path / "unpacked" / folder, source.classes)
     archive = shutil.make_archive(tmp_path / "web" / folder, "gztar", tmp_path / "unpacked")

@@ -31,7 +31,7 @@ class AgNewsSource:
     md5s: tuple[str, str] = ("b1a00f826fdfbd249f79597b59e1dc12", "d52ea96a97a2d943681189a97654912d")
 
     def load(self, data_dir: Path) -> Prepared:
-        files = list(zip((f"{self.url}train.csv", f"{self.url}test.csv"), self.md5s, strict=True))
+        files = {f"{self.url}train.csv": self.md5s[0], f"{self.url}test.csv": self.md5s[1]}
         train, test = map(_read, _find(data_dir) or fetch("ag-news", files, data_dir))
         tokens = np.zeros((len(train) + len(test), MAX_TOKENS), np.uint16)
         for row, (_, text) in zip(tokens, train + test, strict=True):

@@ -29,7 +29,7 @@ class CifarSource:
     md5: str
 
     def load(self, data_dir: Path) -> Prepared:
-        places = self._find(data_dir) or fetch(self.name, [(self.url, self.md5)], data_dir)
+        places = self._find(data_dir) or fetch(self.name, {self.url: self.md5}, data_dir)
         names, batches, pictures = (
             list[str](),
             dict[str, tuple[Tensor, Tensor]](),

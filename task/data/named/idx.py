@@ -32,7 +32,7 @@ class IdxSource:
 
     def load(self, data_dir: Path) -> Prepared:
         """Read the training and the test files as one data set, downloading what is missing."""
-        files = [(f"{self.url}{name}.gz", md5) for name, md5 in zip(FILES, self.md5s, strict=True)]
+        files = {f"{self.url}{name}.gz": md5 for name, md5 in zip(FILES, self.md5s, strict=True)}
         paths = self._find(data_dir) or fetch(self.name, files, data_dir)
         images, labels = [], []
         for image_path, label_path in (paths[:2], paths[2:]):

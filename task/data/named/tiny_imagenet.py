@@ -21,7 +21,7 @@ class TinyImageNetSource:
     md5: str = "90528d7ca1a48142e341f4ef8d21d0de"
 
     def load(self, data_dir: Path) -> Prepared:
-        place = _find(data_dir) or fetch(_NAME, [(self.url, self.md5)], data_dir)[0]
+        place = _find(data_dir) or fetch(_NAME, {self.url: self.md5}, data_dir)[0]
         pictures, annotations = {}, {}
         for path, read in members(place):
             if path.name == "val_annotations.txt":
