@@ -2,9 +2,11 @@
 
 import hashlib
 import io
+import os
 import pickle
 import shutil
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import PathDistribution
 
 import numpy as np
@@ -50,10 +52,16 @@ class Python2Pickler(pickle._Pickler):
 def pickled(value):
     file = io.BytesIO()
     Python2Pickler(file, protocol=2).dump(value)
-    return file.getvalue()
+    return file.getvalue().replace(b"numpy._core", b"numpy.core")
 
 
-def cifar_python(folder, classes):
+def resaved(protocol, encoding, value):
+    """Load the official form in Python 3, and save it again."""
+    loaded = pickle.loads(pickled(value).replace(b"numpy.core", b"numpy._core"), encoding=encoding)
+    return pickle.dumps(loaded, protocol)
+
+
+def cifar_python(folder, classes, pickled=pickled):
     prefix, names = (
         ("", [f"data_batch_{i}" for i in range(1, 6)] + ["test_batch"])
         if classes == 10
@@ -89,6 +97,53 @@ def test_cifar_is_downloaded_or_found(source, tests, tmp_path, monkeypatch):
         assert (samples.labels.names[3], samples.is_test.sum()) == ("c3", tests)
     with pytest.raises(DataError, match=rf"put {folder}\.tar\.gz in .*empty/{source.name}"):
         source.load(tmp_path / "empty")
+
+
+@pytest.mark.parametrize("encoding", ["latin1", "bytes"])
+@pytest.mark.parametrize("protocol", range(6))
+def test_cifar_saved_again_by_python_3_reads_the_same(protocol, encoding, tmp_path):
+    cifar_python(tmp_path / "official/cifar-10", 10)
+    cifar_python(tmp_path / "resaved/cifar-10", 10, partial(resaved, protocol, encoding))
+    official, copy = (CIFAR10.load(tmp_path / form) for form in ("official", "resaved"))
+    assert copy.spec == official.spec
+    np.testing.assert_array_equal(copy.inputs, official.inputs)
+    np.testing.assert_array_equal(copy.labels.codes, official.labels.codes)
+
+
+class Call:
+    def __init__(self, function, *arguments):
+        self.reduced = function, arguments
+
+    def __reduce__(self):
+        return self.reduced
+
+
+@pytest.mark.parametrize("file", ["data_batch_2", "batches.meta"])
+@pytest.mark.parametrize("function", [os.mkdir, np.load])
+def test_a_cifar_pickle_that_names_code_is_refused(function, file, tmp_path):
+    cifar_python(tmp_path / "cifar-10", 10)
+    write(tmp_path / "cifar-10" / file, pickle.dumps(Call(function, str(tmp_path / "ran"))))
+    with pytest.raises(DataError, match=rf"{file}.*refused.*\.{function.__name__} could run code"):
+        CIFAR10.load(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_cifar_pickle_cannot_forge_an_array_of_objects(tmp_path):
+    cifar_python(tmp_path / "cifar-10", 10)
+    forged = Call(np.ndarray, (1,), np.dtype(object), b"\1" * 8)
+    write(tmp_path / "cifar-10/test_batch", pickle.dumps({"labels": forged, "data": forged}))
+    with pytest.raises(DataError, match="test_batch is not a whole batch"):
+        CIFAR10.load(tmp_path)
+
+
+def test_a_cut_cifar_batch_or_archive_is_named(tmp_path):
+    cifar_python(tmp_path / "unpacked/cifar-10", 10)
+    shutil.make_archive(tmp_path / "packed/cifar-10", "gztar", tmp_path / "unpacked")
+    for name in ("unpacked/cifar-10/test_batch", "packed/cifar-10.tar.gz"):
+        path = tmp_path / name
+        os.truncate(path, path.stat().st_size // 2)
+        with pytest.raises(DataError, match=f"{path.name}.* whole"):
+            CIFAR10.load(path.parent)
 
 
 def test_cifars_binary_version(tmp_path):

@@ -6,52 +6,48 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path, PurePosixPath
 
 from task.common.errors import DataError
+from task.data.readers.images import SUFFIXES
 from task.data.readers.own import files_under
 
-Member = tuple[PurePosixPath, Callable[[], bytes]]
-
 _ARCHIVES = (".tar.gz", ".tgz", ".tar.xz", ".zip")
-
-
-def members(place: Path) -> Iterator[Member]:
-    """Yield each file's path and a function that reads it, which is good until the next file."""
-    try:
-        if place.is_dir():
-            for file in files_under(place):
-                yield PurePosixPath(file.relative_to(place.parent).as_posix()), file.read_bytes
-        elif place.suffix == ".zip":
-            with zipfile.ZipFile(place) as zipped:
-                for name in zipped.namelist():
-                    if not name.endswith("/"):
-                        yield (
-                            PurePosixPath(name),
-                            partial(_guarded, place, partial(zipped.read, name)),
-                        )
-        else:
-            with tarfile.open(place) as archive:
-                for member in archive:
-                    if member.isfile() and (content := archive.extractfile(member)):
-                        yield PurePosixPath(member.name), partial(_guarded, place, content.read)
-    except _DAMAGE as error:
-        raise _unreadable(place, error) from error
-
-
 _DAMAGE = (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
-def _guarded(place: Path, read: Callable[[], bytes]) -> bytes:
+def members(place: Path) -> Iterator[tuple[PurePosixPath, Callable[[], bytes]]]:
+    """Yield each file's path and a function that reads it, which is good until the next file."""
+    if place.is_dir():
+        for file in files_under(place):
+            yield PurePosixPath(file.relative_to(place.parent).as_posix()), file.read_bytes
+    elif place.suffix == ".zip":
+        with zipfile.ZipFile(place) as zipped:
+            for name in zipped.namelist():
+                if not name.endswith("/"):
+                    yield PurePosixPath(name), partial(zipped.read, name)
+    else:
+        with tarfile.open(place) as archive:
+            for member in archive:
+                content = archive.extractfile(member) if member.isfile() else None
+                if content:
+                    yield PurePosixPath(member.name), content.read
+
+
+@contextmanager
+def reading(place: Path) -> Iterator[None]:
+    """Turn the damage that is found while reading `members` into an error that names `place`."""
     try:
-        return read()
+        yield
     except _DAMAGE as error:
-        raise _unreadable(place, error) from error
+        advice = "Delete it, or replace it with a whole copy."
+        raise DataError(f"Cannot read {place}: {error}. {advice}") from error
 
 
-def _unreadable(place: Path, error: Exception) -> DataError:
-    return DataError(f"Cannot read {place}: {error}. Delete it, or replace it with a whole copy.")
+def is_visible_image(path: PurePosixPath) -> bool:
+    return path.suffix.lower() in SUFFIXES and not path.name.startswith(".")
 
 
 def candidate_folders(data_dir: Path, name: str) -> list[Path]:

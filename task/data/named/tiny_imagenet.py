@@ -6,13 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from task.common.errors import DataError
-from task.data.named.archives import archives_in, candidate_folders, members
+from task.data.named import archives
 from task.data.named.download import fetch
-from task.data.readers.images import SUFFIXES, decode
+from task.data.readers.images import decode
 from task.data.samples import Labels, Prepared
 from task.data.spec import DataSpec
 
-_NAME, _SHAPE = "tiny-imagenet", (3, 64, 64)
+_NAME = "tiny-imagenet"
+_SHAPE = (3, 64, 64)
 
 
 @dataclass(frozen=True)
@@ -22,25 +23,23 @@ class TinyImageNetSource:
 
     def load(self, data_dir: Path) -> Prepared:
         place = _find(data_dir) or fetch(_NAME, {self.url: self.md5}, data_dir)[0]
-        pictures, annotations = {}, {}
-        for path, read in members(place):
-            if path.name == "val_annotations.txt":
-                rows = (line.split() for line in read().decode().splitlines())
-                annotations = {row[0]: row[1] for row in rows if len(row) > 1}
-            elif path.suffix.lower() in SUFFIXES and path.name[0] != ".":
-                split, folder = (*path.parts[1:3], "", "")[:2]
-                if split in ("train", "val"):
-                    pictures[split == "val", folder, path.name] = decode(
-                        (f"{path} in {place}", read()), _SHAPE
-                    )
+        pictures = {}
+        annotations = {}
+        with archives.reading(place):
+            for path, read in archives.members(place):
+                if path.name == "val_annotations.txt":
+                    rows = (line.split() for line in read().decode().splitlines())
+                    annotations = {row[0]: row[1] for row in rows if len(row) > 1}
+                elif archives.is_visible_image(path) and path.parts[1:2] in (("train",), ("val",)):
+                    split, folder = path.parts[1:3]
+                    picture = (f"{path} in {place}", read())
+                    pictures[split == "val", folder, path.name] = decode(picture, _SHAPE)
         keys = sorted(pictures)
-        names = [
-            annotations.get(name, "") if folder == "images" else folder for _, folder, name in keys
-        ]
-        if "" in names:
-            raise DataError(
-                f"{place}: val_annotations.txt has no line for {keys[names.index('')][2]}."
-            )
+        names = []
+        for _, folder, file in keys:
+            if folder == "images" and file not in annotations:
+                raise DataError(f"{place}: val_annotations.txt has no line for {file}.")
+            names.append(annotations[file] if folder == "images" else folder)
         labels = Labels.of(names)
         if len(labels.names) < 2:
             raise DataError(f"{place} has no train folder with the classes of {_NAME}.")
@@ -50,12 +49,13 @@ class TinyImageNetSource:
 
 
 def _find(data_dir: Path) -> Path | None:
-    for folder in candidate_folders(data_dir, _NAME):
-        for inner in candidate_folders(folder, _NAME):
+    for folder in archives.candidate_folders(data_dir, _NAME):
+        for inner in archives.candidate_folders(folder, _NAME):
             if (inner / "train").is_dir() and (inner / "val").is_dir():
                 return inner
-        if archives := archives_in(folder, _NAME):
-            return archives[0]
+        found = archives.archives_in(folder, _NAME)
+        if found:
+            return found[0]
     return None
 
 
