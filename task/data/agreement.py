@@ -52,7 +52,7 @@ def agree(
         [(spec, _)] = Counter(specs.values()).most_common(1)
         _refuse({name: spec.difference(other) for name, other in specs.items()})
         return spec
-    kind = _commonest({name: f"is of the kind {s.kind}" for name, s in summaries.items()})
+    _require_same({name: f"is of the kind {s.kind}" for name, s in summaries.items()})
     classes, every = _classes(list(summaries.values())), list(summaries.values())
     holders = Counter(value_key(name) for summary in every for name in summary.classes)
     apart = [n for n, s in summaries.items() if all(holders[value_key(c)] == 1 for c in s.classes)]
@@ -60,10 +60,10 @@ def agree(
         log.warning(
             "No other client has any class of %s. Do they name them alike?", list_few(apart)
         )
-    if kind.endswith("table"):
+    if every[0].kind == "table":
         return _table_spec(summaries, classes, model)
-    if kind.endswith("arrays"):
-        _commonest({name: f"has the shape {s.shape}" for name, s in summaries.items()})
+    if every[0].kind == "arrays":
+        _require_same({name: f"has the shape {s.shape}" for name, s in summaries.items()})
         return DataSpec(kind="arrays", input_shape=every[0].shape, classes=classes)
 
     sizes = Counter(summary.shape[1:] for summary in every)
@@ -146,7 +146,7 @@ def _merge(by_site: Mapping[str, ColumnSummary]) -> Column | None:
             else None
         )
 
-    _commonest(
+    _require_same(
         {
             s: f"has {'numbers' if p.kind == 'numeric' else 'words'} in the column {name}"
             for s, p in parts.items()
@@ -173,7 +173,7 @@ def _column_misfit(own: frozenset[str], usual: frozenset[str]) -> str | None:
     return ", and ".join(problems) + " (ignore-columns leaves a column out)" if problems else None
 
 
-def _commonest(facts: Mapping[str, str], advice: str = "") -> str:
+def _require_same(facts: Mapping[str, str], advice: str = "") -> None:
     [(usual, _)] = Counter(facts.values()).most_common(1)
     example = next(name for name, fact in facts.items() if fact == usual)
     odd = {
@@ -182,7 +182,6 @@ def _commonest(facts: Mapping[str, str], advice: str = "") -> str:
         if fact != usual
     }
     _refuse(odd, advice)
-    return usual
 
 
 def _refuse(misfits: Mapping[str, str | None], advice: str = "") -> None:

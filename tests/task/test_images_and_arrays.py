@@ -1,3 +1,5 @@
+import zipfile
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -181,6 +183,19 @@ def test_a_bad_npz_is_refused(arrays, message, tmp_path):
     np.savez(tmp_path / "data.npz", **arrays)
     with pytest.raises(NovalayerError, match=message):
         load(tmp_path / "data.npz", clients=2)
+
+
+def test_pickled_objects_are_told_from_other_faults_by_the_header(tmp_path):
+    with zipfile.ZipFile(tmp_path / "objects.npz", "w") as archive:
+        archive.writestr("notes.txt", "no array")
+        with archive.open("x.npy", "w") as file:
+            np.lib.format.write_array(file, np.array([(Trap(),)], [("a", object)]), version=(2, 0))
+    with pytest.raises(NovalayerError, match="holds pickled objects"):
+        load(tmp_path / "objects.npz")
+    # NumPy's refusal of a long header mentions pickles too.
+    np.savez(tmp_path / "wide.npz", x=np.zeros(1, [(f"field{i}", float) for i in range(999)]))
+    with pytest.raises(NovalayerError, match=r"not an \.npz file that can be read"):
+        load(tmp_path / "wide.npz")
 
 
 @pytest.mark.parametrize("kind", ["images", "features"])

@@ -5,6 +5,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import numpy.lib.format as npy
 import pyarrow as pa
 from PIL import Image
 
@@ -159,15 +160,25 @@ def _as_table(path: Path, inputs: Tensor, labels: list[str]) -> TableFile:
 def _load(path: Path) -> Tensors:
     try:
         with zipfile.ZipFile(path) as archive:
-            check_fits_in_memory(
-                path, sum(f.file_size for f in archive.infolist()), "Use a part of it."
-            )
+            size = sum(member.file_size for member in archive.infolist())
+            check_fits_in_memory(path, size, "Use a part of it.")
+            if any(_holds_objects(archive, name) for name in archive.namelist()):
+                raise pickled(path)
         with np.load(path, allow_pickle=False) as file:
             return {name: np.asarray(file[name]) for name in file.files}
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
-        if "pickle" not in str(error).lower():
-            raise DataError(f"{path} is not an .npz file that can be read: {error}.") from error
-        raise pickled(path) from None
+        raise DataError(f"{path} is not an .npz file that can be read: {error}.") from error
+
+
+def _holds_objects(archive: zipfile.ZipFile, name: str) -> bool:
+    with archive.open(name) as file:
+        magic = file.read(npy.MAGIC_LEN)
+        if not magic.startswith(npy.MAGIC_PREFIX):
+            return False
+        is_version_1 = magic == npy.magic(1, 0)
+        read_header = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
+        _, _, dtype = read_header(file)
+        return dtype.hasobject
 
 
 def pickled(path: Path) -> DataError:
