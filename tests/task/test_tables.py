@@ -1,5 +1,6 @@
 """Tables as people save them give what the clean one gives, or a message with the place."""
 
+import csv
 import io
 import re
 
@@ -157,6 +158,13 @@ def test_text_becomes_the_same_tokens_everywhere(tmp_path):
     # Fixed numbers, because exported models depend on them.
     assert (tokens[[0, 2, 3, 4]].tolist(), tokens[5:].any()) == ([43564, 16488, 63677, 7157], False)
     assert load(tmp_path, f"review,label\n{rows}", model="mlp").spec.input_shape == (512,)
+
+
+def test_a_long_cell_is_read_and_the_csv_modules_limit_is_left_alone(tmp_path):
+    limit = csv.field_size_limit()
+    assert limit < 200_000
+    load(tmp_path, text(with_cell(3, 1, "x" * 200_000)))
+    assert csv.field_size_limit() == limit
 
 
 def test_a_column_names_the_clients(tmp_path):

@@ -11,7 +11,7 @@ from task.common.errors import DataError
 from task.common.log import log
 from task.data.named.archives import candidate_folders
 from task.data.named.download import fetch
-from task.data.readers.delimited import read_text
+from task.data.readers.delimited import long_cells_allowed, read_text
 from task.data.samples import Prepared
 from task.data.spec import Column, DataSpec
 from task.data.tokens import MAX_TOKENS, token_ids, words
@@ -49,6 +49,7 @@ def _find(data_dir: Path) -> list[Path]:
     return []
 
 
+@long_cells_allowed()
 def _read(path: Path) -> list[tuple[int, str]]:
     reader, rows = csv.reader(io.StringIO(read_text(path), newline="")), []
     for row in filter(None, reader):

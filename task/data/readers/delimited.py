@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,8 +18,6 @@ from task.common.names import column_key
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_ROWS = 50
 _CHUNK_ROWS = 5000
-
-csv.field_size_limit(2**27)
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,17 @@ def read_text(path: Path) -> str:
     return text
 
 
+@contextmanager
+def long_cells_allowed() -> Iterator[None]:
+    """Raise the csv module's limit on a cell's length, which the whole process shares."""
+    previous = csv.field_size_limit(2**27)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(previous)
+
+
+@long_cells_allowed()
 def read_delimited(path: Path, wanted: Collection[str]) -> Cells:
     """Read the table whose header names the most of the columns in `wanted`."""
     text = read_text(path)

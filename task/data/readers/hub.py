@@ -21,7 +21,8 @@ _NO_TELEMETRY = {
 
 
 def read_hub(name: str, options: ReadOptions) -> Samples:
-    os.environ.update(_NO_TELEMETRY)  # The libraries read these when they are imported.
+    # This cannot be scoped: the libraries read these once, on import, and keep them for good.
+    os.environ.update(_NO_TELEMETRY)
     try:
         import datasets
         from flwr_datasets import FederatedDataset
