@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from statistics import mode, multimode
 from typing import Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
@@ -44,80 +45,81 @@ class Summary(FrozenModel):
 def agree(
     summaries: Mapping[str, Summary], *, model: str | None, image_size: int | None
 ) -> DataSpec:
-    """Return what fits every summary, or name those that differ from the most.
+    """Return what fits every summary, or name those that differ from the majority.
 
     The result does not depend on the holders' names or order.
     """
-    if specs := {name: s.spec for name, s in summaries.items() if s.spec}:
-        [(spec, _)] = Counter(specs.values()).most_common(1)
-        _refuse({name: spec.difference(other) for name, other in specs.items()})
-        return spec
-    _require_same({name: f"is of the kind {s.kind}" for name, s in summaries.items()})
-    classes, every = _classes(list(summaries.values())), list(summaries.values())
-    holders = Counter(value_key(name) for summary in every for name in summary.classes)
-    apart = [n for n, s in summaries.items() if all(holders[value_key(c)] == 1 for c in s.classes)]
-    if apart and len(summaries) > 1:
-        log.warning(
-            "No other client has any class of %s. Do they name them alike?", list_few(apart)
-        )
-    if every[0].kind == "table":
-        return _table_spec(summaries, classes, model)
-    if every[0].kind == "arrays":
-        _require_same({name: f"has the shape {s.shape}" for name, s in summaries.items()})
-        return DataSpec(kind="arrays", input_shape=every[0].shape, classes=classes)
+    specs = {site: summary.spec for site, summary in summaries.items() if summary.spec}
+    if specs:
+        usual = mode(specs.values())
+        _refuse({site: usual.difference(spec) for site, spec in specs.items()})
+        return usual
+    _require_same({site: f"is of the kind {s.kind}" for site, s in summaries.items()})
+    first = next(iter(summaries.values()))
+    if first.kind == "table":
+        return _table_spec(summaries, model)
+    classes = _classes(summaries)
+    if first.kind == "arrays":
+        _require_same({site: f"has the shape {s.shape}" for site, s in summaries.items()})
+        return DataSpec(kind="arrays", input_shape=first.shape, classes=classes)
 
-    sizes = Counter(summary.shape[1:] for summary in every)
-    size = min(sizes, key=lambda size: (-sizes[size], size))
+    channels = max(summary.shape[0] for summary in summaries.values())
+    size = min(multimode(summary.shape[1:] for summary in summaries.values()))
     shrink = min(1.0, LARGEST_AUTO_SIDE / max(size))
-    size = (image_size,) * 2 if image_size else tuple(max(round(s * shrink), 1) for s in size)
-    shape = (max(summary.shape[0] for summary in every), *size)
-    return DataSpec(input_shape=shape, classes=classes, pixel_max=255)
+    sides = [image_size] * 2 if image_size else [max(round(side * shrink), 1) for side in size]
+    return DataSpec(input_shape=(channels, *sides), classes=classes, pixel_max=255)
 
 
-def _classes(summaries: Sequence[Summary]) -> tuple[str, ...]:
-    spellings = sorted({name for summary in summaries for name in summary.classes})
+def _classes(summaries: Mapping[str, Summary]) -> tuple[str, ...]:
+    spellings = sorted(name for summary in summaries.values() for name in summary.classes)
     classes = sorted({value_key(name): name for name in spellings}.values(), key=value_order)
     if not 2 <= len(classes) <= MAX_CLASSES:
-        raise DataError(
-            f"A run needs from 2 to {MAX_CLASSES} classes, but the data has {len(classes)}: "
-            f"{list_few(classes)}."
-        )
+        found = f"{len(classes)}: {list_few(classes)}"
+        raise DataError(f"A run needs from 2 to {MAX_CLASSES} classes, but the data has {found}.")
+    holders = Counter(map(value_key, spellings))
+    apart = [n for n, s in summaries.items() if all(holders[value_key(c)] == 1 for c in s.classes)]
+    if apart and len(summaries) > 1:
+        message = "No other client has any class of %s. Do they name them alike?"
+        log.warning(message, list_few(apart))
     return tuple(classes)
 
 
-def _table_spec(
-    summaries: Mapping[str, Summary], classes: tuple[str, ...], model: str | None
-) -> DataSpec:
-    held = {name: {c.name: c for c in summary.columns} for name, summary in summaries.items()}
-    # A column that identifies rows is left out anyway, so a site need not have it.
-    ids = {c.name for columns in held.values() for c in columns.values() if c.kind == "id"}
-    counters = {c.name for columns in held.values() for c in columns.values() if c.counts_rows}
-    ids |= {n for n in counters if all(own[n].counts_rows for own in held.values() if n in own)}
-    dates = {c.name for columns in held.values() for c in columns.values() if c.kind == "date"}
-    names = {site: frozenset(columns.keys() - ids - dates) for site, columns in held.items()}
-    [(usual, _)] = Counter(names.values()).most_common(1)
-    _refuse({site: _column_misfit(own, usual) for site, own in names.items()})
+def _columns(summaries: Mapping[str, Summary]) -> tuple[Column, ...]:
+    by_name: dict[str, dict[str, ColumnSummary]] = {}
+    for site, summary in summaries.items():
+        for column in summary.columns:
+            by_name.setdefault(column.name, {})[site] = column
+    ids = []
+    dates = []
+    for name, by_site in sorted(by_name.items()):
+        kinds = {column.kind for column in by_site.values()}
+        if "id" in kinds or all(column.counts_rows for column in by_site.values()):
+            ids.append(name)
+        if "date" in kinds:
+            dates.append(name)
+    # Identifiers and dates are left out anyway, so a site need not have them.
+    used = by_name.keys() - {*ids, *dates}
+    names = {site: frozenset(n for n in used if site in by_name[n]) for site in summaries}
+    usual = mode(names.values())
+    _refuse({site: _column_difference(own, usual) for site, own in names.items()})
 
-    merged = {
-        n: _merge({site: columns[n] for site, columns in held.items()}) for n in sorted(usual)
-    }
-    columns = tuple(column for column in merged.values() if column)
-    if ids:
-        log.warning(
-            "Left out as identifiers: %s. numeric-columns or categorical-columns keeps one.",
-            list_few(sorted(ids)),
-        )
-    if dates:
-        log.warning(
-            "Left out as dates: %s. To use one, turn it into a number.", list_few(sorted(dates))
-        )
-    if idle := [name for name, column in merged.items() if column is None]:
-        log.warning(
-            "Left out, because they are empty or their values do not recur: %s.", list_few(idle)
-        )
+    merged = {name: _merge(name, by_name[name]) for name in sorted(usual)}
+    empty = [name for name, column in merged.items() if column is None]
+    for left_out, message in (
+        (ids, "Left out as identifiers: %s. numeric-columns or categorical-columns keeps one."),
+        (dates, "Left out as dates: %s. To use one, turn it into a number."),
+        (empty, "Left out, because they are empty or their values do not recur: %s."),
+    ):
+        if left_out:
+            log.warning(message, list_few(left_out))
+    return tuple(column for column in merged.values() if column)
+
+
+def _table_spec(summaries: Mapping[str, Summary], model: str | None) -> DataSpec:
+    classes = _classes(summaries)
+    columns = _columns(summaries)
     if not columns:
         raise DataError("The table has no column to learn from.")
-
     kinds = {column.kind for column in columns}
     if model == "fasttext" or (model != "mlp" and "text" in kinds and "numeric" not in kinds):
         return DataSpec(kind="tokens", input_shape=(MAX_TOKENS,), classes=classes, columns=columns)
@@ -131,62 +133,51 @@ def feature_count(column: Column) -> int:
     return WORD_FEATURES if column.kind == "text" else len(column.categories)
 
 
-def _merge(by_site: Mapping[str, ColumnSummary]) -> Column | None:
-    parts = {site: part for site, part in by_site.items() if part.kind != "empty"}
-    if not parts:
-        return None
-    name, kinds = next(iter(parts.values())).name, {part.kind for part in parts.values()}
+def _merge(name: str, by_site: Mapping[str, ColumnSummary]) -> Column | None:
+    """Combine the sites' summaries of one column. Return `None` if it has nothing to learn from."""
+    parts = [part for part in by_site.values() if part.kind != "empty"]
+    kinds = {part.kind for part in parts}
     if "numeric" not in kinds:
         if "text" in kinds:
             return Column(name=name, kind="text")
-        categories = sorted({c for part in parts.values() for c in part.categories})
-        return (
-            Column(name=name, kind="categorical", categories=tuple(categories))
-            if any(categories)
-            else None
-        )
+        values = tuple(sorted({value for part in parts for value in part.categories}))
+        return Column(name=name, kind="categorical", categories=values) if any(values) else None
 
-    _require_same(
-        {
-            s: f"has {'numbers' if p.kind == 'numeric' else 'words'} in the column {name}"
-            for s, p in parts.items()
-        },
-        advice=" If it holds categories, list it in categorical-columns.",
-    )
-    count = max(sum(part.count for part in parts.values()), 1)
-    mean = math.fsum(part.count * part.mean for part in parts.values()) / count
-    spread = math.fsum(p.count * (p.variance + (p.mean - mean) ** 2) for p in parts.values())
-    scale = math.sqrt(spread / count)
-    return Column(
-        name=name,
-        kind="numeric",
-        mean=mean,
-        scale=scale if scale > 1e-12 * abs(mean) else 1.0,  # A constant has only rounding errors.
-        flags_missing=len(parts) < len(by_site) or any(p.has_missing for p in parts.values()),
-    )
+    facts = {
+        site: f"has {'numbers' if part.kind == 'numeric' else 'words'} in the column {name}"
+        for site, part in by_site.items()
+        if part.kind != "empty"
+    }
+    _require_same(facts, advice=" If it holds categories, list it in categorical-columns.")
+    count = max(sum(part.count for part in parts), 1)
+    mean = math.fsum(part.count * part.mean for part in parts) / count
+    squares = math.fsum(part.count * (part.variance + (part.mean - mean) ** 2) for part in parts)
+    deviation = math.sqrt(squares / count)
+    # A constant column deviates by rounding errors only, which must not be scaled up.
+    scale = deviation if deviation > 1e-12 * abs(mean) else 1.0
+    has_missing = any(part.kind == "empty" or part.has_missing for part in by_site.values())
+    return Column(name=name, kind="numeric", mean=mean, scale=scale, flags_missing=has_missing)
 
 
-def _column_misfit(own: frozenset[str], usual: frozenset[str]) -> str | None:
-    lacking, extra = sorted(usual - own), sorted(own - usual)
-    problems = [f"it lacks the columns {list_few(lacking)}"] if lacking else []
-    problems += [f"it alone has the columns {list_few(extra)}"] if extra else []
+def _column_difference(own: frozenset[str], usual: frozenset[str]) -> str | None:
+    problems = []
+    if usual - own:
+        problems.append(f"it lacks the columns {list_few(sorted(usual - own))}")
+    if own - usual:
+        problems.append(f"it alone has the columns {list_few(sorted(own - usual))}")
     return ", and ".join(problems) + " (ignore-columns leaves a column out)" if problems else None
 
 
 def _require_same(facts: Mapping[str, str], advice: str = "") -> None:
-    [(usual, _)] = Counter(facts.values()).most_common(1)
-    example = next(name for name, fact in facts.items() if fact == usual)
-    odd = {
-        name: f"it {fact}, but that of {example} {usual}"
-        for name, fact in facts.items()
-        if fact != usual
-    }
-    _refuse(odd, advice)
+    """Refuse the sites whose fact, such as "has the shape (2, 3)", is not the commonest."""
+    usual = mode(facts.values())
+    example = next(site for site in facts if facts[site] == usual)
+    odd = [site for site in facts if facts[site] != usual]
+    _refuse({site: f"it {facts[site]}, but that of {example} {usual}" for site in odd}, advice)
 
 
-def _refuse(misfits: Mapping[str, str | None], advice: str = "") -> None:
-    lines = [
-        f"The data of {name} does not fit: {why}.{advice}" for name, why in misfits.items() if why
-    ]
-    if lines:
+def _refuse(reasons: Mapping[str, str | None], advice: str = "") -> None:
+    unfit = [site for site in reasons if reasons[site]]
+    if unfit:
+        lines = [f"The data of {site} does not fit: {reasons[site]}.{advice}" for site in unfit]
         raise DataError("\n".join(lines[:10]))

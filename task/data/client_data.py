@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import numpy as np
 import safetensors.numpy
-from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
+from pydantic import StringConstraints, ValidationError
 
 from task.common.errors import DataError
 from task.common.names import NAME_PATTERN
-from task.common.storage import Tensor, checksum, write_atomically
-from task.data.spec import DataSpec
+from task.common.storage import Tensor, Tensors, checksum, write_atomically
+from task.data.spec import DataSpec, FrozenModel
 
 Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
 """A client id, site name or token. These become file names, so they cannot hold a path."""
@@ -20,9 +20,7 @@ MANIFEST = "client.json"
 SAMPLES = "samples.safetensors"
 
 
-class Manifest(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
+class Manifest(FrozenModel):
     format: Literal[1] = 1
     client: Name | None = None
     """The client id. Without it, a site goes by its own name."""
@@ -38,7 +36,7 @@ class ClientData:
     @classmethod
     def of_rows(
         cls, manifest: Manifest, inputs: Tensor, labels: Tensor, train: Tensor, test: Tensor
-    ) -> "ClientData":
+    ) -> Self:
         return cls(manifest, (inputs[train], labels[train]), (inputs[test], labels[test]))
 
     def label_counts(self) -> list[int]:
@@ -55,24 +53,20 @@ class ClientData:
         write_atomically(folder / MANIFEST, manifest.encode(), durable=durable)
 
     @classmethod
-    def load(cls, folder: Path) -> "ClientData":
-        manifest, path = read_manifest(folder), folder / SAMPLES
+    def load(cls, folder: Path) -> Self:
+        manifest = read_manifest(folder)
+        path = folder / SAMPLES
         try:
             tensors = safetensors.numpy.load_file(path)
+            train = _checked_part(tensors, "train", manifest.spec, path)
+            test = _checked_part(tensors, "test", manifest.spec, path)
         except (OSError, safetensors.SafetensorError) as error:
             raise DataError(f"Cannot read {path}: {error}.") from error
-        parts = []
-        for part in ("train", "test"):
-            try:
-                inputs, labels = tensors[f"{part}_inputs"], tensors[f"{part}_labels"]
-            except KeyError as missing:
-                raise DataError(f"{path} has no tensor {missing}.") from None
-            if problem := _misfit(manifest.spec, inputs, labels):
-                raise DataError(f"The {part} samples in {path} {problem}.")
-            parts.append((inputs, labels.astype(np.int64)))
-        return cls(manifest, *parts)
+        except KeyError as missing:
+            raise DataError(f"{path} has no tensor {missing}.") from None
+        return cls(manifest, train, test)
 
-    def _tensors(self) -> dict[str, Tensor]:
+    def _tensors(self) -> Tensors:
         names = ("train_inputs", "train_labels", "test_inputs", "test_labels")
         return dict(zip(names, map(np.ascontiguousarray, (*self.train, *self.test)), strict=True))
 
@@ -82,22 +76,23 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         return Manifest.model_validate_json(path.read_bytes())
     except OSError as error:
-        raise DataError(
-            f"Cannot read {path}: {error.strerror}. `novalayer partition` writes such folders."
-        ) from error
+        advice = "`novalayer partition` writes such folders."
+        raise DataError(f"Cannot read {path}: {error.strerror}. {advice}") from error
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))
         raise DataError(f"{path} is not valid: {field} {first['msg']}.") from error
 
 
-def _misfit(spec: DataSpec, inputs: Tensor, labels: Tensor) -> str | None:
+def _checked_part(tensors: Tensors, part: str, spec: DataSpec, path: Path) -> tuple[Tensor, Tensor]:
+    inputs, labels = tensors[f"{part}_inputs"], tensors[f"{part}_labels"]
+    samples = f"The {part} samples in {path}"
     if inputs.shape[1:] != spec.input_shape:
-        return f"have the shape {inputs.shape[1:]}, not {spec.input_shape}"
+        raise DataError(f"{samples} have the shape {inputs.shape[1:]}, not {spec.input_shape}.")
     if labels.shape != inputs.shape[:1] or labels.dtype.kind not in "iu":
-        return "need one whole number each as a label"
+        raise DataError(f"{samples} need one whole number each as a label.")
     if len(labels) and not 0 <= labels.min() <= labels.max() < len(spec.classes):
-        return f"have labels outside 0 to {len(spec.classes) - 1}"
+        raise DataError(f"{samples} have labels outside 0 to {len(spec.classes) - 1}.")
     if inputs.dtype.kind == "f" and not np.isfinite(inputs).all():
-        return "hold values that are not finite"
-    return None
+        raise DataError(f"{samples} hold values that are not finite.")
+    return inputs, labels.astype(np.int64)

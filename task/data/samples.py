@@ -42,31 +42,29 @@ class Labels:
     @classmethod
     def of(cls, texts: Sequence[str], *, quiet: bool = False) -> "Labels":
         """Merge the spellings of each label under its commonest one."""
-        counts, names = Counter(texts), dict[str, str]()
+        counts = Counter(texts)
+        names: dict[str, str] = {}
         for text in sorted(counts, key=lambda text: (-counts[text], text)):
-            key = value_key(text)
-            names.setdefault(key, tidy(text) if value_order(text)[0] else key)
-        merged = {
-            f"{t!r} is {names[value_key(t)]!r}"
-            for t in map(tidy, counts)
-            if t != names[value_key(t)]
-        }
+            is_word = value_order(text)[0]
+            names.setdefault(value_key(text), tidy(text) if is_word else value_key(text))
+        renamed = {text: names[value_key(text)] for text in map(tidy, counts)}
+        merged = [f"{text!r} is {name!r}" for text, name in renamed.items() if text != name]
         if merged and not quiet:
             log.warning("These spellings count as one: %s.", list_few(sorted(merged)))
-        ordered = sorted(names, key=value_order)
-        place = {key: i for i, key in enumerate(ordered)}
-        code = {text: place[value_key(text)] for text in counts}
-        codes = np.fromiter(map(code.__getitem__, texts), np.int64, len(texts))
-        return cls(tuple(names[key] for key in ordered), codes)
+        index = {key: i for i, key in enumerate(sorted(names, key=value_order))}
+        code = {text: index[value_key(text)] for text in counts}
+        codes = np.array([code[text] for text in texts], np.int64)
+        return cls(tuple(names[key] for key in index), codes)
 
     def among(self, classes: Sequence[str]) -> Tensor:
         """Return each sample's index in `classes`."""
         if tuple(classes) == self.names:
             return self.codes
-        place = {value_key(name): i for i, name in enumerate(classes)}
-        if unknown := [name for name in self.names if value_key(name) not in place]:
+        index = {value_key(name): i for i, name in enumerate(classes)}
+        unknown = [name for name in self.names if value_key(name) not in index]
+        if unknown:
             raise RefusalError(f"it has classes that the model lacks: {list_few(unknown)}")
-        return np.array([place[value_key(name)] for name in self.names], np.int64)[self.codes]
+        return np.array([index[value_key(name)] for name in self.names], np.int64)[self.codes]
 
 
 class Samples(ABC):
@@ -91,13 +89,13 @@ class Samples(ABC):
 
 
 class Prepared(Samples):
-    """Samples that are encoded already."""
+    """Samples that are encoded already. Those after the first `train_count` are for testing."""
 
     def __init__(
         self, spec: DataSpec, inputs: Tensor, labels: Tensor, train_count: int | None
     ) -> None:
-        """The first `train_count` samples are for training, and the rest for testing."""
-        self.spec, self.inputs = spec, inputs
+        self.spec = spec
+        self.inputs = inputs
         self.labels = Labels(spec.classes, labels.astype(np.int64))
         self.is_test = None if train_count is None else np.arange(len(labels)) >= train_count
 
@@ -105,7 +103,8 @@ class Prepared(Samples):
         return Summary(kind="prepared", spec=self.spec)
 
     def encode(self, spec: DataSpec) -> Tensor:
-        if difference := spec.difference(self.spec):
+        difference = spec.difference(self.spec)
+        if difference:
             raise RefusalError(f"its data does not fit: {difference}")
         return self.inputs
 

@@ -26,7 +26,7 @@ class Column(FrozenModel):
 
 
 class DataSpec(FrozenModel):
-    """It holds no sample."""
+    """The classes and the encoding of a run's data. It holds no sample."""
 
     name: str | None = None
     """The named data set that the samples come from, which brings its own defaults."""
@@ -50,11 +50,10 @@ class DataSpec(FrozenModel):
 
     def sentence(self) -> str:
         """Say how the data was understood, so that a wrong guess is seen."""
-        kinds = dict.fromkeys(column.kind for column in self.columns)
-        names = {kind: [c.name for c in self.columns if c.kind == kind] for kind in kinds}
-        parts = [
-            f"{kind.capitalize()} columns: {list_few(found)}." for kind, found in names.items()
-        ]
+        parts = []
+        for kind in dict.fromkeys(column.kind for column in self.columns):
+            names = [column.name for column in self.columns if column.kind == kind]
+            parts.append(f"{kind.capitalize()} columns: {list_few(names)}.")
         inputs = " ".join(parts) or f"{self.kind.capitalize()} of the shape {self.input_shape}."
         return f"{len(self.classes)} classes: {list_few(self.classes)}. {inputs}"
 

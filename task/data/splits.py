@@ -3,9 +3,11 @@
 Each scheme first decides on a table of counts, clients by classes, which is cheap to redraw.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.random import Generator
 
 from task.common.errors import SettingsError
 from task.common.seeds import derive_rng
@@ -40,37 +42,38 @@ def split_samples(
             f"{len(labels)} samples are too few for {clients} clients, who need {fewest} each: "
             f"clients can be at most {len(labels) // fewest}."
         )
-    rng, moved = derive_rng(seed, "partition"), 0
-    classes, sizes = np.unique(labels, return_counts=True)
+    rng = derive_rng(seed, "partition")
+    moved = 0
+    _, sizes = np.unique(labels, return_counts=True)
     if partition == "iid":
         shares = np.array_split(rng.permutation(len(labels)), clients)
+    elif partition == "dirichlet":
+        floor = max(fewest, min(_DIRICHLET_FLOOR, len(labels) // (2 * clients)))
+        counts = _dirichlet_counts(sizes, clients, alpha, floor, rng)
+        moved = _top_up(counts, floor)
+        shares = _deal(labels, counts, rng)
     else:
-        if partition == "dirichlet":
-            floor = max(fewest, min(_DIRICHLET_FLOOR, len(labels) // (2 * clients)))
-            counts = _dirichlet_counts(sizes, clients, alpha, floor, rng)
-            moved = _top_up(counts, floor)
-        else:
-            counts = _few_classes_counts(sizes, clients, classes_per_client, fewest, rng)
-        shares = _deal(labels, classes, counts, rng)
+        counts = _few_classes_counts(sizes, clients, classes_per_client, fewest, rng)
+        shares = _deal(labels, counts, rng)
     parts = [hold_out(rng.permutation(share), test_fraction) for share in shares]
     return Split([train for train, _ in parts], [test for _, test in parts], moved)
 
 
 def _dirichlet_counts(
-    sizes: Tensor, clients: int, alpha: float, floor: int, rng: np.random.Generator
+    sizes: Tensor, clients: int, alpha: float, floor: int, rng: Generator
 ) -> Tensor:
     """PFLlib's draw, repeated until every client has `floor` samples or the tries run out."""
     fair_share = sizes.sum() / clients
-    counts = np.zeros((clients, len(sizes)), np.int64)
     for _ in range(_DIRICHLET_DRAWS):
-        counts[:], held = 0, np.zeros(clients, np.int64)
+        counts = np.zeros((clients, len(sizes)), np.int64)
+        held = np.zeros(clients, np.int64)
         for label, size in enumerate(sizes):
-            # Drawing over the open clients alone has the same law as zeroing the full ones and
-            # rescaling, and cannot leave all shares at zero when alpha is tiny.
-            hungry = np.flatnonzero(held < fair_share)
-            shares = rng.dirichlet(np.full(len(hungry), alpha))
+            # PFLlib draws for all clients, zeroes the full ones and rescales. Drawing only for the
+            # others has the same distribution, and cannot give all zeros when alpha is tiny.
+            not_full = np.flatnonzero(held < fair_share)
+            shares = rng.dirichlet(np.full(len(not_full), alpha))
             edges = np.minimum(np.cumsum(shares)[:-1] * size, size).astype(np.int64)
-            counts[hungry, label] = np.diff(edges, prepend=0, append=size)
+            counts[not_full, label] = np.diff(edges, prepend=0, append=size)
             held += counts[:, label]
         if held.min() >= floor:
             break
@@ -79,24 +82,26 @@ def _dirichlet_counts(
 
 def _top_up(counts: Tensor, floor: int) -> int:
     """Raise small clients to `floor` from the largest, and return how many samples moved."""
-    held, moved = counts.sum(axis=1), 0
+    held = counts.sum(axis=1)
+    moved = 0
     for client in np.flatnonzero(held < floor):
         while held[client] < floor:
             donor = held.argmax()
             label = counts[donor].argmax()
             amount = min(floor - held[client], held[donor] - floor, counts[donor, label])
-            for who, change in ((donor, -amount), (client, amount)):
-                counts[who, label] += change
-                held[who] += change
+            counts[donor, label] -= amount
+            counts[client, label] += amount
+            held[donor] -= amount
+            held[client] += amount
             moved += int(amount)
     return moved
 
 
 def _few_classes_counts(
-    sizes: Tensor, clients: int, per_client: int, fewest: int, rng: np.random.Generator
+    sizes: Tensor, clients: int, per_client: int, fewest: int, rng: Generator
 ) -> Tensor:
     """Give each client `per_client` classes, and each class in equal parts to its holders."""
-    least = -(-len(sizes) // clients)
+    least = math.ceil(len(sizes) / clients)
     if not least <= per_client <= len(sizes):
         raise SettingsError(
             f"classes-per-client must be from {least} to {len(sizes)}, so that {clients} clients "
@@ -105,6 +110,7 @@ def _few_classes_counts(
     counts = np.zeros((clients, len(sizes)), np.int64)
     holders = np.zeros(len(sizes), np.int64)
     for client in range(clients):
+        # The classes with the fewest holders so far, with ties broken at random.
         chosen = np.lexsort((rng.random(len(sizes)), holders))[:per_client]
         counts[client, chosen] = 1
         holders[chosen] += 1
@@ -119,11 +125,9 @@ def _few_classes_counts(
     return counts
 
 
-def _deal(
-    labels: Tensor, classes: Tensor, counts: Tensor, rng: np.random.Generator
-) -> list[Tensor]:
+def _deal(labels: Tensor, counts: Tensor, rng: Generator) -> list[Tensor]:
     owners = np.empty(len(labels), np.int64)
-    for label, column in zip(classes, counts.T, strict=True):
+    for label, column in zip(np.unique(labels), counts.T, strict=True):
         owners[labels == label] = rng.permutation(np.repeat(np.arange(len(counts)), column))
     return np.split(np.argsort(owners, kind="stable"), counts.sum(axis=1).cumsum()[:-1])
 
@@ -136,7 +140,7 @@ def hold_out(rows: Tensor, fraction: float) -> tuple[Tensor, Tensor]:
 def own_split(
     is_test: Tensor | None, rows: Tensor, client: str, seed: int, fraction: float
 ) -> tuple[Tensor, Tensor]:
-    """Divide the `rows` of a client that brings its own data, as they come or else by lot."""
+    """Divide the `rows` of a client that brings its own data, as they come or else at random."""
     if is_test is not None:
         return rows[~is_test[rows]], rows[is_test[rows]]
     return hold_out(derive_rng(seed, "hold-out", 0, client).permutation(rows), fraction)
@@ -153,4 +157,4 @@ def deal_test_set(train_labels: list[Tensor], test_labels: Tensor, seed: int) ->
     held[:, held.sum(axis=0) == 0] = 1
     edges = held.cumsum(axis=0) * sizes // held.sum(axis=0)
     counts = np.diff(edges, axis=0, prepend=0)
-    return _deal(test_labels, classes, counts, derive_rng(seed, "test set"))
+    return _deal(test_labels, counts, derive_rng(seed, "test set"))
