@@ -42,7 +42,8 @@ class AgNewsSource:
 
 def _find(data_dir: Path) -> list[Path]:
     for folder in candidate_folders(data_dir, "ag-news"):
-        if (trains := sorted(folder.glob("train*.csv"))) and (folder / "test.csv").is_file():
+        trains = sorted(folder.glob("train*.csv"))
+        if trains and (folder / "test.csv").is_file():
             if trains[0].name != "train.csv":
                 log.warning("There is no train.csv in %s, so %s is used.", folder, trains[0].name)
             return [trains[0], folder / "test.csv"]
@@ -51,14 +52,14 @@ def _find(data_dir: Path) -> list[Path]:
 
 @long_cells_allowed()
 def _read(path: Path) -> list[tuple[int, str]]:
-    reader, rows = csv.reader(io.StringIO(read_text(path), newline="")), []
+    reader = csv.reader(io.StringIO(read_text(path), newline=""))
+    rows = []
     for row in filter(None, reader):
         if len(row) == 3 and row[0] in ("1", "2", "3", "4"):
             rows.append((int(row[0]) - 1, f"{row[1]} {row[2]}"))
         elif reader.line_num > 1:  # Some copies add a header.
-            raise DataError(
-                f"{path}, line {reader.line_num}: not a label (1 to 4), title and description."
-            )
+            place = f"{path}, line {reader.line_num}"
+            raise DataError(f"{place}: not a label (1 to 4), title and description.")
     return rows
 
 

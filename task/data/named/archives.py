@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from task.common.errors import DataError
-from task.data.readers.images import SUFFIXES
 from task.data.readers.own import files_under
 
 _ARCHIVES = (".tar.gz", ".tgz", ".tar.xz", ".zip")
@@ -44,10 +43,6 @@ def reading(place: Path) -> Iterator[None]:
     except _DAMAGE as error:
         advice = "Delete it, or replace it with a whole copy."
         raise DataError(f"Cannot read {place}: {error}. {advice}") from error
-
-
-def is_visible_image(path: PurePosixPath) -> bool:
-    return path.suffix.lower() in SUFFIXES and not path.name.startswith(".")
 
 
 def candidate_folders(data_dir: Path, name: str) -> list[Path]:

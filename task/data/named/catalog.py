@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from task.common.storage import Tensor
 from task.data.samples import Prepared
 from task.data.spec import DataSpec
 
@@ -30,17 +29,15 @@ def load_named(name: str, data_dir: Path) -> Prepared:
 
 
 def _digits() -> Prepared:
-    table = _digits_table()
-    spec = DataSpec(name="digits", input_shape=(1, 8, 8), classes=tuple("0123456789"), pixel_max=16)
-    return Prepared(spec, table[:, :-1].reshape(-1, 1, 8, 8).astype(np.uint8), table[:, -1], None)
-
-
-def _digits_table() -> Tensor:
-    """Each row is 64 pixels and a label. Importing scikit-learn takes seconds, so try its file."""
+    # Importing scikit-learn takes seconds, so try its file first.
     package = metadata.distribution("scikit-learn")
     path = Path(str(package.locate_file("sklearn/datasets/data/digits.csv.gz")))
     if path.exists():
-        return np.loadtxt(path, np.int64, delimiter=",")
-    from sklearn.datasets import load_digits
+        table = np.loadtxt(path, np.int64, delimiter=",")
+        pixels, labels = table[:, :-1], table[:, -1]
+    else:
+        from sklearn.datasets import load_digits
 
-    return np.column_stack(load_digits(return_X_y=True)).astype(np.int64)
+        pixels, labels = load_digits(return_X_y=True)
+    spec = DataSpec(name="digits", input_shape=(1, 8, 8), classes=tuple("0123456789"), pixel_max=16)
+    return Prepared(spec, pixels.reshape(-1, 1, 8, 8).astype(np.uint8), labels, None)

@@ -14,7 +14,7 @@ from task.common.errors import DataError
 from task.common.storage import Tensor
 from task.data.named import archives
 from task.data.named.download import fetch
-from task.data.readers.images import decode
+from task.data.readers.images import decode, is_image
 from task.data.samples import Labels, Prepared
 from task.data.spec import DataSpec
 
@@ -41,7 +41,7 @@ class CifarSource:
         for place in places:
             with archives.reading(place):
                 for path, read in archives.members(place):
-                    if archives.is_visible_image(path) and len(path.parts) > 2:
+                    if is_image(path) and len(path.parts) > 2:
                         split, label, file = path.parts[-3:]
                         picture = (f"{path} in {place.parent}", read())
                         pictures[split == "test", label, file] = decode(picture, _SHAPE)

@@ -34,7 +34,8 @@ class IdxSource:
         """Read the training and the test files as one data set, downloading what is missing."""
         files = {f"{self.url}{name}.gz": md5 for name, md5 in zip(FILES, self.md5s, strict=True)}
         paths = self._find(data_dir) or fetch(self.name, files, data_dir)
-        images, labels = [], []
+        images = []
+        labels = []
         for image_path, label_path in (paths[:2], paths[2:]):
             images.append(_read_idx(image_path, dimensions=3))
             labels.append(_read_idx(label_path, dimensions=1))
@@ -43,21 +44,17 @@ class IdxSource:
             if labels[-1].max(initial=0) >= len(self.classes):
                 raise DataError(f"{label_path} has labels that {self.name} does not have.")
         inputs = np.concatenate(images)[:, np.newaxis]
-        spec = DataSpec(
-            name=self.name, input_shape=inputs.shape[1:], classes=self.classes, pixel_max=255
-        )
+        shape = inputs.shape[1:]
+        spec = DataSpec(name=self.name, input_shape=shape, classes=self.classes, pixel_max=255)
         return Prepared(spec, inputs, np.concatenate(labels), len(labels[0]))
 
     def _find(self, data_dir: Path) -> list[Path] | None:
         for folder in (data_dir / self.name, data_dir / self.torchvision_folder / "raw", data_dir):
-            paths = [path for name in FILES if (path := _existing(folder, name))]
-            if len(paths) == len(FILES):
+            zipped = [folder / f"{name}.gz" for name in FILES]
+            paths = [path if path.is_file() else path.with_suffix("") for path in zipped]
+            if all(path.is_file() for path in paths):
                 return paths
         return None
-
-
-def _existing(folder: Path, name: str) -> Path | None:
-    return next((p for p in (folder / f"{name}.gz", folder / name) if p.is_file()), None)
 
 
 def _read_idx(path: Path, dimensions: int) -> Tensor:

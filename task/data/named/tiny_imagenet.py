@@ -8,7 +8,7 @@ import numpy as np
 from task.common.errors import DataError
 from task.data.named import archives
 from task.data.named.download import fetch
-from task.data.readers.images import decode
+from task.data.readers.images import decode, is_image
 from task.data.samples import Labels, Prepared
 from task.data.spec import DataSpec
 
@@ -30,10 +30,11 @@ class TinyImageNetSource:
                 if path.name == "val_annotations.txt":
                     rows = (line.split() for line in read().decode().splitlines())
                     annotations = {row[0]: row[1] for row in rows if len(row) > 1}
-                elif archives.is_visible_image(path) and path.parts[1:2] in (("train",), ("val",)):
-                    split, folder = path.parts[1:3]
-                    picture = (f"{path} in {place}", read())
-                    pictures[split == "val", folder, path.name] = decode(picture, _SHAPE)
+                elif is_image(path) and len(path.parts) > 2:
+                    _, split, folder, *_ = path.parts
+                    if split in ("train", "val"):
+                        picture = (f"{path} in {place}", read())
+                        pictures[split == "val", folder, path.name] = decode(picture, _SHAPE)
         keys = sorted(pictures)
         names = []
         for _, folder, file in keys:

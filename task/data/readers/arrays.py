@@ -3,6 +3,7 @@
 import zipfile
 import zlib
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import numpy as np
 import numpy.lib.format as npy
@@ -32,16 +33,15 @@ class Arrays(Samples):
             inputs = inputs[:, np.newaxis]
         elif inputs.ndim == 4 and inputs.shape[3] in (1, 3) and inputs.shape[1] not in (1, 3):
             inputs = inputs.transpose(0, 3, 1, 2)
-        self._inputs, self.labels, self.is_test = inputs, labels, is_test
-        self._are_images = (
-            inputs.dtype == np.uint8 and inputs.ndim == 4 and inputs.shape[1] in (1, 3)
-        )
+        self._inputs = inputs
+        self.labels = labels
+        self.is_test = is_test
+        has_channels = inputs.ndim == 4 and inputs.shape[1] in (1, 3)
+        self._are_images = inputs.dtype == np.uint8 and has_channels
 
     def summarise(self, train_rows: Tensor) -> Summary:
-        shape = self._inputs.shape[1:]
-        return Summary(
-            kind="images" if self._are_images else "arrays", classes=self.labels.names, shape=shape
-        )
+        kind: Literal["images", "arrays"] = "images" if self._are_images else "arrays"
+        return Summary(kind=kind, classes=self.labels.names, shape=self._inputs.shape[1:])
 
     def encode(self, spec: DataSpec) -> Tensor:
         shape = self._inputs.shape[1:]
@@ -54,107 +54,96 @@ class Arrays(Samples):
         if shape == spec.input_shape:
             return with_range(self._inputs, spec)
         log.info("The images are converted from the shape %s to %s.", shape, spec.input_shape)
-        images = (
-            Image.fromarray(p[0] if len(p) == 1 else p.transpose(1, 2, 0)) for p in self._inputs
-        )
-        return with_range(np.stack([to_pixels(image, spec.input_shape) for image in images]), spec)
+        channels_last = self._inputs[:, 0] if shape[0] == 1 else self._inputs.transpose(0, 2, 3, 1)
+        pixels = [to_pixels(Image.fromarray(image), spec.input_shape) for image in channels_last]
+        return with_range(np.stack(pixels), spec)
+
+
+class _Split(NamedTuple):
+    inputs: Tensor
+    labels: list[str]
+    clients: list[str]
 
 
 def read_npz(path: Path, options: ReadOptions) -> Samples:
     arrays = _load(path)
     train = "train" if _find(arrays, _INPUTS, "train") else ""
     if not _find(arrays, _INPUTS, train):
-        raise DataError(
-            f"{path} has the arrays {list_few(arrays)}. It needs x and y, or x_train, y_train, "
-            "x_test and y_test."
-        )
-    tests = [split for split in ("test", "val", "valid") if _find(arrays, _INPUTS, split)]
-    present = [_take_split(path, arrays, split, options) for split in (train, *tests[:1])]
+        needed = "x and y, or x_train, y_train, x_test and y_test"
+        raise DataError(f"{path} has the arrays {list_few(arrays)}. It needs {needed}.")
+    tests = [name for name in ("test", "val", "valid") if _find(arrays, _INPUTS, name)]
+    splits = [_take_split(path, arrays, name, options) for name in (train, *tests[:1])]
     if arrays and not options.unlabelled:
         log.warning("%s: these arrays are not used: %s.", path, list_few(arrays))
-    if len({inputs.shape[1:] for inputs, _, _ in present}) > 1:
+    if len({split.inputs.shape[1:] for split in splits}) > 1:
         raise DataError(f"{path}: the training and the test samples differ in shape.")
 
     samples: Samples
-    if present[0][0].ndim <= 2:
-        files = [_as_table(path, inputs, labels) for inputs, labels, _ in present]
+    if splits[0].inputs.ndim <= 2:
+        files = [_as_table(path, split) for split in splits]
         kinds = dict.fromkeys(files[0].columns.keys() - {"label"}, "numeric") | options.kinds
-        own = {"label_column": "label", "client_column": None, "kinds": kinds}
-        samples = Table(files, options.model_copy(update=own), positional=True)
+        changes = {"label_column": "label", "client_column": None, "kinds": kinds}
+        samples = Table(files, options.model_copy(update=changes), positional=True)
     else:
-        inputs = np.concatenate([inputs for inputs, _, _ in present])
-        is_test = np.arange(len(inputs)) >= len(present[0][0]) if len(present) > 1 else None
-        samples = Arrays(
-            inputs, Labels.of([text for _, texts, _ in present for text in texts]), is_test
-        )
+        inputs = np.concatenate([split.inputs for split in splits])
+        labels = Labels.of([label for split in splits for label in split.labels])
+        is_test = np.arange(len(inputs)) >= len(splits[0].inputs) if tests else None
+        samples = Arrays(inputs, labels, is_test)
     if options.client_column:
-        samples.owners = Labels.of([text for _, _, texts in present for text in texts])
+        samples.owners = Labels.of([client for split in splits for client in split.clients])
     return samples
 
 
-def _take_split(
-    path: Path, arrays: Tensors, split: str, options: ReadOptions
-) -> tuple[Tensor, list[str], list[str]]:
+def _take_split(path: Path, arrays: Tensors, split: str, options: ReadOptions) -> _Split:
     """Remove one split's inputs, labels and clients from `arrays`, and return them."""
-    name = _find(arrays, _INPUTS, split) or ""
+    name = _find(arrays, _INPUTS, split)
     inputs = arrays.pop(name)
     if inputs.dtype.kind not in "biuf" or inputs.ndim == 0 or not inputs.size:
         raise DataError(f"{path}: {name} must hold numbers, with one row per sample.")
-    if inputs.ndim > 2 and len(
-        faults := np.flatnonzero(~(np.abs(inputs) < 1e38).reshape(len(inputs), -1).all(axis=1))
-    ):
-        raise DataError(f"{path}: {name}[{faults[0]}] holds a number that is not finite.")
+    rows = len(inputs)
+    if inputs.ndim > 2:  # A table's numbers are checked by column, and may be missing.
+        is_finite = (np.abs(inputs) < 1e38).reshape(rows, -1).all(axis=1)
+        if not is_finite.all():
+            row = is_finite.argmin()
+            raise DataError(f"{path}: {name}[{row}] holds a number that is not finite.")
 
-    def texts(names: tuple[str, ...]) -> list[str]:
+    def take_texts(column: str | None) -> list[str]:
+        names = (column.replace(" ", "_"),) if column else _LABELS
         key = _find(arrays, names, split)
-        if key is None:
-            raise DataError(
-                f"{path} has {name}, but no {names[0]} to go with it, among {list_few(arrays)}."
-            )
+        if not key:
+            lacking = f"no {names[0]} to go with it, among {list_few(arrays)}"
+            raise DataError(f"{path} has {name}, but {lacking}.")
         values = arrays.pop(key)
-        if (
-            values.ndim == 2
-            and values.shape[1] > 1
-            and np.isin(values, (0, 1)).all()
-            and (values.sum(axis=1) == 1).all()
-        ):
+        is_binary = values.ndim == 2 and values.shape[1] > 1 and np.isin(values, (0, 1)).all()
+        if is_binary and (values.sum(axis=1) == 1).all():  # One-hot.
             values = values.argmax(axis=1)
-        if values.shape not in ((len(inputs),), (len(inputs), 1)):
-            raise DataError(
-                f"{path}: {key} has the shape {values.shape}, but {name} has {len(inputs)} rows."
-            )
-        if values.dtype.kind == "f" and len(odd := np.flatnonzero(~(values.ravel() % 1 == 0))):
-            raise DataError(
-                f"{path}: {key}[{odd[0]}] is {values.ravel()[odd[0]]}, which is no class."
-            )
-        return [str(value) for value in values.ravel().astype(str)]
+        shape = values.shape
+        if shape not in ((rows,), (rows, 1)):
+            raise DataError(f"{path}: {key} has the shape {shape}, but {name} has {rows} rows.")
+        values = values.ravel()
+        if values.dtype.kind == "f" and (values % 1 != 0).any():
+            row = (values % 1 != 0).argmax()
+            raise DataError(f"{path}: {key}[{row}] is {values[row]}, which is no class.")
+        return [str(value) for value in values.astype(str)]
 
-    named = (options.label_column.replace(" ", "_"),) if options.label_column else _LABELS
-    labels = [""] * len(inputs) if options.unlabelled else texts(named)
-    return (
-        inputs,
-        labels,
-        texts((options.client_column.replace(" ", "_"),)) if options.client_column else [],
-    )
+    labels = [""] * rows if options.unlabelled else take_texts(options.label_column)
+    clients = take_texts(options.client_column) if options.client_column else []
+    return _Split(inputs, labels, clients)
 
 
-def _find(arrays: Tensors, names: tuple[str, ...], split: str) -> str | None:
-    forms = [
-        form
-        for name in names
-        for form in ([f"{name}_{split}", f"{split}_{name}"] if split else [name])
-    ]
-    return next((key for form in forms for key in arrays if key.lower() == form), None)
+def _find(arrays: Tensors, names: tuple[str, ...], split: str) -> str:
+    """Return the key of the array that has the first of `names`, in any case, or else ""."""
+    if split:
+        names = tuple(form for name in names for form in (f"{name}_{split}", f"{split}_{name}"))
+    return next((key for name in names for key in arrays if key.lower() == name), "")
 
 
-def _as_table(path: Path, inputs: Tensor, labels: list[str]) -> TableFile:
-    columns = inputs.reshape(len(inputs), -1).T
+def _as_table(path: Path, split: _Split) -> TableFile:
+    columns = split.inputs.reshape(len(split.inputs), -1).T
     if len(columns) >= MAX_COLUMNS:
         raise DataError(f"{path} has {len(columns)} columns, and the limit is {MAX_COLUMNS - 1}.")
-    named = {f"x{i:04d}": pa.array(column.astype(np.float64)) for i, column in enumerate(columns)}
-    return TableFile.of_arrow(
-        str(path), pa.table({**named, "label": pa.array(labels)}), ReadOptions()
-    )
+    named = {f"x{i:04d}": column.astype(np.float64) for i, column in enumerate(columns)}
+    return TableFile.of_arrow(str(path), pa.table({**named, "label": split.labels}), ReadOptions())
 
 
 def _load(path: Path) -> Tensors:

@@ -23,12 +23,11 @@ def guess_kind(table: TableFile, name: str) -> ColumnKind:
     cells = table.cells(name)
     if cells.is_missing.all():
         return "empty"
-    parted = column_key(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", table.spellings.get(name, name)))
-    is_measure = cells.looks_numeric and any(
-        (cells.values(mark) % 1 > 0).any() for mark in ("point", "comma")
-    )
-    counts_up = _ROW_NAME.fullmatch(name) and len(set(table.texts(name))) == len(table.lines)
-    if name == UNNAMED or (not is_measure and (_ID_NAME.fullmatch(parted) or counts_up)):
+    spelling = table.spellings.get(name, name)
+    name_in_words = column_key(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", spelling))  # As in CustomerID.
+    counts_rows = _ROW_NAME.fullmatch(name) and len(set(table.texts(name))) == len(table.lines)
+    is_measure = cells.looks_numeric and any((v % 1 > 0).any() for v in cells.readings.values())
+    if name == UNNAMED or (not is_measure and (_ID_NAME.fullmatch(name_in_words) or counts_rows)):
         return "id"
     if cells.looks_numeric:
         return "numeric"
@@ -37,7 +36,7 @@ def guess_kind(table: TableFile, name: str) -> ColumnKind:
     if sum(bool(_DATE.fullmatch(text.strip())) for text in texts) > len(texts) / 2:
         return "date"
     whole = " ".join(texts)
-    length = (len(whole.split()) + len(re.findall(f"[{UNSPACED}]", whole)) / 4) / len(texts)
+    mean_words = (len(whole.split()) + len(re.findall(f"[{UNSPACED}]", whole)) / 4) / len(texts)
     has_letters = sum(bool(re.search(r"[^\W\d]{2}", text)) for text in texts) > len(texts) / 2
-    is_varied = len(set(texts)) > len(texts) / 2
-    return "text" if has_letters and length >= (2 if is_varied else 6) else "categorical"
+    fewest_words = 2 if len(set(texts)) > len(texts) / 2 else 6  # Categories recur.
+    return "text" if has_letters and mean_words >= fewest_words else "categorical"

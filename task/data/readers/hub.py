@@ -20,22 +20,21 @@ _NO_TELEMETRY = {
 }
 
 
-def read_hub(name: str, options: ReadOptions) -> Samples:
+def read_hub(location: str, options: ReadOptions) -> Samples:
     # This cannot be scoped: the libraries read these once, on import, and keep them for good.
     os.environ.update(_NO_TELEMETRY)
     try:
         import datasets
         from flwr_datasets import FederatedDataset
     except ImportError:
-        raise DataError(
-            f"{HUB_PREFIX}{name} needs the datasets extra. In novalayer's folder, run: "
-            "pip install '.[datasets]'"
-        ) from None
+        advice = "In novalayer's folder, run: pip install '.[datasets]'"
+        raise DataError(f"{location} needs the datasets extra. {advice}") from None
+    name = location.removeprefix(HUB_PREFIX)
     try:
         source = FederatedDataset(dataset=name, partitioners={"train": 1}, shuffle=False)
         splits = [source.load_split("train")]
     except Exception as error:  # The hub's client has many kinds of error.
-        raise DataError(f"Cannot load the train split of {HUB_PREFIX}{name}: {error}") from error
+        raise DataError(f"Cannot load the train split of {location}: {error}") from error
     for candidate in ("test", "validation"):
         try:
             split = source.load_split(candidate)
@@ -47,28 +46,26 @@ def read_hub(name: str, options: ReadOptions) -> Samples:
             break
 
     features = splits[0].features
-    labelled = [c for c, kind in features.items() if isinstance(kind, datasets.ClassLabel)]
-    pictured = [c for c, kind in features.items() if isinstance(kind, datasets.Image)]
-    if len(labelled) == 1 and not options.label_column:
-        options = options.model_copy(update={"label_column": column_key(labelled[0])})
-    tables = [split.with_format("arrow")[:] for split in splits]
-    for place, table in enumerate(tables):
-        for column in labelled:
+    label_columns = [c for c, kind in features.items() if isinstance(kind, datasets.ClassLabel)]
+    image_columns = [c for c, kind in features.items() if isinstance(kind, datasets.Image)]
+    if len(label_columns) == 1 and not options.label_column:
+        options = options.model_copy(update={"label_column": column_key(label_columns[0])})
+    tables = []
+    for split in splits:
+        table = split.with_format("arrow")[:]
+        for column in label_columns:
             names = pa.array(features[column].names).take(table[column])
-            tables[place] = tables[place].set_column(
-                table.column_names.index(column), column, names
-            )
-    files = [TableFile.of_arrow(f"{HUB_PREFIX}{name}", table, options) for table in tables]
-    rows = Table(files, options)
-    if not pictured:
+            table = table.set_column(table.column_names.index(column), column, names)
+        tables.append(table)
+    rows = Table([TableFile.of_arrow(location, table, options) for table in tables], options)
+    if not image_columns:
         return rows
-    if len(pictured) > 1:
-        raise DataError(f"{HUB_PREFIX}{name} has several columns of images: {list_few(pictured)}.")
-    cells = [cell for table in tables for cell in table[pictured[0]].to_pylist()]
-    pictures = [
-        (f"{HUB_PREFIX}{name}, image {i}", c["bytes"] or Path(c["path"]))
-        for i, c in enumerate(cells)
-    ]
+    if len(image_columns) > 1:
+        raise DataError(f"{location} has several columns of images: {list_few(image_columns)}.")
+    cells = [cell for table in tables for cell in table[image_columns[0]].to_pylist()]
+    contents = [cell["bytes"] or Path(cell["path"]) for cell in cells]
+    pictures = [(f"{location}, image {i}", content) for i, content in enumerate(contents)]
     images = Images(pictures, [rows.labels.names[code] for code in rows.labels.codes])
-    images.is_test, images.owners = rows.is_test, rows.owners
+    images.is_test = rows.is_test
+    images.owners = rows.owners
     return images

@@ -1,10 +1,11 @@
 """Images of any size and mode, as samples of one shape."""
 
 import io
-from collections import Counter
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePath
+from statistics import multimode
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -16,25 +17,14 @@ from task.data.agreement import Summary
 from task.data.samples import Labels, Samples, check_fits_in_memory, expect_kind
 from task.data.spec import DataSpec
 
-SUFFIXES = (
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".bmp",
-    ".gif",
-    ".webp",
-    ".tif",
-    ".tiff",
-    ".ppm",
-    ".pgm",
-    ".avif",
-)
+_JPEG = (".jpg", ".jpeg", ".jfif")
+SUFFIXES = (*_JPEG, ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 
 Picture = tuple[str, Path | bytes]
 """An image's name for messages, and its file or its encoded bytes."""
 
 _GREY_MODES = ("1", "L", "LA", "I", "F")
+_SIDEWAYS = (5, 6, 7, 8)  # The EXIF orientations that swap height and width.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 
 
@@ -42,55 +32,56 @@ class Images(Samples):
     def __init__(
         self, pictures: Sequence[Picture], labels: Sequence[str], is_test: Sequence[bool] = ()
     ) -> None:
-        self._pictures, self.labels = pictures, Labels.of(labels)
+        self._pictures = pictures
+        self.labels = Labels.of(labels)
         self.is_test = np.array(is_test) if any(is_test) else None
 
     def describe_rows(self) -> list[str]:
         return [name for name, _ in self._pictures]
 
     def summarise(self, train_rows: Tensor) -> Summary:
-        sizes, channels = Counter[tuple[int, int]](), 1
+        sizes = []
+        channels = 1
         for row in train_rows:
             with _opened(self._pictures[row]) as image:
-                turned = "exif" in image.info and image.getexif().get(
-                    ExifTags.Base.Orientation
-                ) in (5, 6, 7, 8)
-                sizes[image.size if turned else (image.height, image.width)] += 1
-                channels = channels if image.mode.partition(";")[0] in _GREY_MODES else 3
-        size = min(sizes, key=lambda size: (-sizes[size], size))
-        return Summary(kind="images", classes=self.labels.names, shape=(channels, *size))
+                exif = image.getexif() if "exif" in image.info else Image.Exif()
+                is_sideways = exif.get(ExifTags.Base.Orientation) in _SIDEWAYS
+                sizes.append(image.size if is_sideways else (image.height, image.width))
+                if image.mode.partition(";")[0] not in _GREY_MODES:
+                    channels = 3
+        shape = (channels, *min(multimode(sizes)))
+        return Summary(kind="images", classes=self.labels.names, shape=shape)
 
     def encode(self, spec: DataSpec) -> Tensor:
         expect_kind(spec, "images", "images")
-        shape = (len(self._pictures), *spec.input_shape)
-        check_fits_in_memory(
-            f"{shape[0]} images", int(np.prod(shape)), "Choose a smaller image-size."
-        )
-        pixels, resized = np.empty(shape, np.uint8), 0
+        count = len(self._pictures)
+        shape = (count, *spec.input_shape)
+        check_fits_in_memory(f"{count} images", math.prod(shape), "Choose a smaller image-size.")
+        _, height, width = spec.input_shape
+        pixels = np.empty(shape, np.uint8)
+        resized = 0
         for row, picture in enumerate(self._pictures):
             with _opened(picture) as image:
-                resized += sorted(image.size) != sorted(shape[2:])
+                resized += image.size not in ((width, height), (height, width))
                 pixels[row] = to_pixels(image, spec.input_shape)
         if resized:
-            log.info(
-                "%d of %d images are resized to %d by %d pixels.",
-                resized,
-                *shape[:1],
-                *shape[:1:-1],
-            )
+            message = "%d of %d images are resized to %d by %d pixels."
+            log.info(message, resized, count, width, height)
         if 0 < pixels.max() < 32:
-            log.warning(
-                "The brightest pixel is %d of 255. Scale 16-bit images to their full range.",
-                pixels.max(),
-            )
+            message = "The brightest pixel is %d of 255. Scale 16-bit images to their full range."
+            log.warning(message, pixels.max())
         return with_range(pixels, spec)
 
 
+def is_image(path: PurePath) -> bool:
+    return path.suffix.lower() in SUFFIXES and not path.name.startswith(".")
+
+
 def with_range(pixels: Tensor, spec: DataSpec) -> Tensor:
-    if spec.pixel_max in (None, 255):
+    """Scale bytes to the range of pixels that the model was trained on."""
+    if spec.pixel_max is None or spec.pixel_max == 255:
         return pixels
-    rescaled: Tensor = np.rint(pixels * ((spec.pixel_max or 255) / 255)).astype(np.float32)
-    return rescaled
+    return np.asarray(np.rint(pixels * (spec.pixel_max / 255)), np.float32)
 
 
 def to_pixels(image: Image.Image, shape: tuple[int, ...]) -> Tensor:

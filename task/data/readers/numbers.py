@@ -12,6 +12,7 @@ MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\u2013", "
 
 _UNITS = r"^[$€£¥]\s*|\s*[%$€£¥]$"
 _GAPS = "[ '\u00a0\u202f\u2019]"
+_MARKS = {"point": (".", ","), "comma": (",", ".")}
 
 
 def _pattern(decimal: str, group: str) -> str:
@@ -20,17 +21,15 @@ def _pattern(decimal: str, group: str) -> str:
     return rf"^[+-]?({whole}({point}\d*)?|{point}\d+)([eE][+-]?\d+)?$"
 
 
-_MARKS = {"point": (".", ","), "comma": (",", ".")}
-
-
 class NumberColumn:
-    """A column's cells, and what they are worth under each convention."""
+    """A column's cells, read as numbers with a decimal point and with a decimal comma."""
 
     def __init__(self, cells: pa.ChunkedArray) -> None:
-        self._values: dict[str, Tensor] = {}
+        self.readings: dict[str, Tensor] = {}
+        """The numbers under each convention, with NaN for a missing or unreadable cell."""
         if not pa.types.is_string(cells.type):
             typed = cells.cast(pa.float64(), safe=False).to_numpy()
-            self._values = dict.fromkeys(_MARKS, typed)
+            self.readings = dict.fromkeys(_MARKS, typed)
             self.is_missing: Tensor = np.isnan(typed)
             return
         text = pc.utf8_trim_whitespace(cells.fill_null(""))
@@ -42,26 +41,24 @@ class NumberColumn:
             valid = pc.if_else(pc.match_substring_regex(text, _pattern(decimal, group)), text, None)
             bare = pc.replace_substring_regex(valid, f"{re.escape(group)}|{_GAPS}|^\\+", "")
             numbers = pc.replace_substring(bare, decimal, ".").cast(pa.float64())
-            self._values[convention] = numbers.to_numpy()
+            self.readings[convention] = numbers.to_numpy()
 
     @property
     def looks_numeric(self) -> bool:
         """Whether most cells are numbers. The rest are then mistakes, and not categories."""
-        readable = ~np.isnan(self._values["point"]) | ~np.isnan(self._values["comma"])
+        readable = ~np.isnan(self.readings["point"]) | ~np.isnan(self.readings["comma"])
         return bool(readable.sum() > 0.5 * (~self.is_missing).sum())
 
-    def values(self, convention: str) -> Tensor:
-        """Return the numbers, with NaN for the cells that are missing or unreadable."""
-        return self._values[convention]
-
     def faults(self, convention: str) -> Tensor:
-        return np.flatnonzero(~np.isfinite(self._values[convention]) & ~self.is_missing)
+        return np.flatnonzero(~np.isfinite(self.readings[convention]) & ~self.is_missing)
 
     def evidence(self) -> str | None:
         """Return the convention that reads more of the cells, if one does."""
         point, comma = (len(self.faults(convention)) for convention in _MARKS)
-        return None if point == comma else "point" if point < comma else "comma"
+        if point == comma:
+            return None
+        return "point" if point < comma else "comma"
 
     def ambiguities(self) -> Tensor:
         """Return the rows, such as 1,234, that the conventions read differently."""
-        return np.flatnonzero(np.abs(self._values["point"] - self._values["comma"]) > 0)
+        return np.flatnonzero(np.abs(self.readings["point"] - self.readings["comma"]) > 0)

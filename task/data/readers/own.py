@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,32 +13,33 @@ from task.common.log import log
 from task.common.names import client_id, list_few, value_key
 from task.data.client_data import MANIFEST, ClientData
 from task.data.named.catalog import HUB_PREFIX
-from task.data.readers import images, table_file
 from task.data.readers.arrays import pickled, read_npz
 from task.data.readers.hub import read_hub
-from task.data.readers.images import Images
+from task.data.readers.images import Images, is_image
 from task.data.readers.table import Table
-from task.data.readers.table_file import TableFile
+from task.data.readers.table_file import SUFFIXES, TableFile
 from task.data.samples import Prepared, ReadOptions, Samples
 
-_TRAIN, _TEST = {"train", "training"}, ("test", "testing", "val", "valid", "validation")
+_TRAIN = {"train", "training"}
+_TEST = ("test", "testing", "val", "valid", "validation")
 _LITTER = re.compile(r"[.~].*|thumbs\.db|desktop\.ini|__macosx", re.IGNORECASE)
-_DATA_SUFFIXES = {*table_file.SUFFIXES, ".npz"} - {".txt"}
+_DATA_SUFFIXES = {*SUFFIXES, ".npz"} - {".txt"}
 
 
 def read_own(location: str, options: ReadOptions) -> Samples | dict[str, Samples]:
     """Return one holder's samples, or each client's where there is a folder or file per client."""
     if location.startswith(HUB_PREFIX):
-        return read_hub(location.removeprefix(HUB_PREFIX), options)
+        return read_hub(location, options)
     path = Path(location).expanduser()
     try:
         if not path.is_dir():
             return _read_file(path, options)
         files = files_under(path)
         # Archives often wrap everything in one folder.
-        while len({file.parts[len(path.parts)] for file in files}) == 1 and _is_nested(path, files):
+        while _is_wrapper(path, files):
             path /= files[0].parts[len(path.parts)]
-        if clients := _clients(path, files, options):
+        clients = _clients(path, files, options)
+        if clients:
             log.info("%s holds %d clients: %s.", path, len(clients), list_few(clients))
             return {name: _read_holder(*where, options) for name, where in clients.items()}
         return _read_holder(path, files, options)
@@ -68,22 +69,21 @@ def files_under(folder: Path) -> list[Path]:
 
 def _read_file(path: Path, options: ReadOptions) -> Samples:
     suffix = path.suffix.lower()
-    path.stat()
+    path.stat()  # A missing file is reported as missing, whatever its suffix.
     if suffix == ".npz":
         return read_npz(path, options)
     if suffix in (".pkl", ".pickle", ".pt", ".pth"):
         raise pickled(path)
-    if suffix not in table_file.SUFFIXES:
-        raise DataError(
-            f"{path} is not a .csv, .tsv, .parquet or .npz file, or a folder. Save it as one."
-        )
+    if suffix not in SUFFIXES:
+        expected = "a .csv, .tsv, .parquet or .npz file, or a folder"
+        raise DataError(f"{path} is not {expected}. Save it as one.")
     return Table([TableFile.read(path, options)], options)
 
 
 def _read_holder(path: Path, files: Sequence[Path], options: ReadOptions) -> Samples:
     if (path / MANIFEST).exists():
         data = ClientData.load(path)
-        inputs, labels = (np.concatenate(pair) for pair in zip(data.train, data.test, strict=True))
+        inputs, labels = map(np.concatenate, zip(data.train, data.test, strict=True))
         return Prepared(data.manifest.spec, inputs, labels, len(data.train[1]))
     if _holds_images(files, options):
         return _read_images(path, files)
@@ -91,7 +91,7 @@ def _read_holder(path: Path, files: Sequence[Path], options: ReadOptions) -> Sam
     note_skipped(path, [file for file in files if not _is_data(file)])
     if len(found) == 1:
         return _read_file(found[0], options)
-    train, test = _divide(found, lambda file: file.stem)
+    train, test = _divide({file: file.stem for file in found})
     if len(train) != 1 or len(test) != 1 or ".npz" in (train[0].suffix, test[0].suffix):
         raise DataError(
             f"{path} should hold a folder of images per class, one table or .npz file, or a train "
@@ -99,37 +99,40 @@ def _read_holder(path: Path, files: Sequence[Path], options: ReadOptions) -> Sam
         )
     note_skipped(path, [file for file in found if file not in train + test])
     tables = [TableFile.read(file, options) for file in train + test]
-    if lacking := tables[0].columns.keys() - tables[1].columns.keys():
-        raise DataError(
-            f"{test[0]} lacks the columns {list_few(sorted(lacking))}. "
-            f"To do without it, give only {train[0]}."
-        )
+    lacking = sorted(tables[0].columns.keys() - tables[1].columns.keys())
+    if lacking:
+        advice = f"To do without it, give only {train[0]}."
+        raise DataError(f"{test[0]} lacks the columns {list_few(lacking)}. {advice}")
     return Table(tables, options)
 
 
-def _divide(parts: Sequence[Path], name: Callable[[Path], str]) -> tuple[list[Path], list[Path]]:
-    """Return the parts that are named for training, and those of the first name for testing."""
-    words = {part: set(re.split(r"[\W_]+", name(part).lower())) for part in parts}
-    tests = ([part for part in parts if word in words[part]] for word in _TEST)
-    return [part for part in parts if words[part] & _TRAIN], next(filter(None, tests), [])
+def _divide(names: Mapping[Path, str]) -> tuple[list[Path], list[Path]]:
+    """Return the paths that are named for training, and those with the first name in `_TEST`."""
+    words = {path: set(re.split(r"[\W_]+", name.lower())) for path, name in names.items()}
+    tests = ([path for path in names if word in words[path]] for word in _TEST)
+    return [path for path in names if words[path] & _TRAIN], next(filter(None, tests), [])
 
 
 def _read_images(folder: Path, files: Sequence[Path]) -> Images:
     depth = len(folder.parts)
     # A class may be called "train" too, but then it has no folders in it.
-    tops = {folder / f.parts[depth] for f in files if len(f.parts) > depth + 2 and _is_image(f)}
-    train, test = _divide(sorted(tops), lambda top: top.name)
-    pictures, labels, is_test, skipped = [], [], [], []
+    tops = {f.parts[depth] for f in files if len(f.parts) > depth + 2 and is_image(f)}
+    train, test = _divide({folder / top: top for top in tops})
+    pictures = []
+    labels = []
+    is_test = []
+    skipped = []
     for file in files:
-        top, *below = file.parts[depth:]
-        if not _is_image(file) or (train and folder / top not in train + test):
+        top = folder / file.parts[depth]
+        from_class = file.parts[depth + 1 :] if train else file.parts[depth:]
+        if not is_image(file) or (train and top not in train + test):
             skipped.append(file)
-        elif len(below) < 1 + bool(train):
+        elif len(from_class) < 2:
             raise DataError(f"{file} is in no class's folder. Move it into one, or delete it.")
         else:
             pictures.append((str(file), file))
-            labels.append(below[0] if train else top)
-            is_test.append(bool(train) and folder / top not in train)
+            labels.append(from_class[0])
+            is_test.append(bool(train) and top not in train)
     note_skipped(folder, skipped)
     return Images(pictures, labels, is_test)
 
@@ -138,21 +141,22 @@ def _clients(
     folder: Path, files: Sequence[Path], options: ReadOptions
 ) -> dict[str, tuple[Path, list[Path]]]:
     """Return each client's place and files, or nothing if the folder is one holder's."""
-    depth, has_images = len(folder.parts), _holds_images(files, options)
+    depth = len(folder.parts)
+    has_images = _holds_images(files, options)
     groups = defaultdict(list)
     for file in files:
         if len(file.parts) > depth + 1 or (_is_data(file) and not has_images):
             groups[folder / file.parts[depth]].append(file)
     names = {top: top.name if top.is_dir() else top.stem for top in groups}
-    if len(groups) < 2 or all(_divide(list(groups), names.__getitem__)):
+    train, test = _divide(names)
+    if len(groups) < 2 or (train and test):
         return {}
     if has_images and not _are_clients(groups, options.natural):
         return {}
     clients = {client_id(names[top]): (top, group) for top, group in groups.items()}
     if len({name.lower() for name in clients}) < len(groups):
-        raise DataError(
-            f"Two clients in {folder} have the same name: {list_few([t.name for t in groups])}."
-        )
+        found = list_few([top.name for top in groups])
+        raise DataError(f"Two clients in {folder} have the same name: {found}.")
     return clients
 
 
@@ -160,34 +164,28 @@ def _are_clients(groups: Mapping[Path, Sequence[Path]], natural: bool | None) ->
     """Tell CLIENT/CLASS/image from CLASS/SUBFOLDER/image: classes recur among the clients."""
     if natural is not None:
         return natural
-    inner = Counter(
-        name
-        for top, files in groups.items()
-        for name in {
-            value_key(f.parts[len(top.parts)]) for f in files if f.parent != top and _is_image(f)
-        }
-    )
+    inner: Counter[str] = Counter()
+    for top, files in groups.items():
+        nested = [file for file in files if file.parent != top and is_image(file)]
+        inner.update({value_key(file.parts[len(top.parts)]) for file in nested})
     if len(inner) > 1 and max(inner.values()) == 1:
-        log.warning(
-            "The top folders are read as classes. If they are clients, set partition to natural."
-        )
+        advice = "If they are clients, set partition to natural."
+        log.warning("The top folders are read as classes. %s", advice)
     return len(inner) > 1 and max(inner.values()) > 1
 
 
 def _holds_images(files: Sequence[Path], options: ReadOptions) -> bool:
     """A table may have a few pictures beside it, and images a few tables."""
     tables = sum(map(_is_data, files))
-    return sum(map(_is_image, files)) > 3 * tables and not (tables and options.label_column)
+    return sum(map(is_image, files)) > 3 * tables and not (tables and options.label_column)
 
 
-def _is_nested(folder: Path, files: Sequence[Path]) -> bool:
-    return all(
-        len(file.parts) > len(folder.parts) + 2 for file in files if _is_image(file)
-    ) and any(map(_is_image, files))
-
-
-def _is_image(file: Path) -> bool:
-    return file.suffix.lower() in images.SUFFIXES
+def _is_wrapper(folder: Path, files: Sequence[Path]) -> bool:
+    """Whether all is in one subfolder, whose images are all in folders of their own."""
+    depth = len(folder.parts)
+    image_depths = [len(file.parts) for file in files if is_image(file)]
+    tops = {file.parts[depth] for file in files}
+    return len(tops) == 1 and min(image_depths, default=0) > depth + 2
 
 
 def _is_data(file: Path) -> bool:

@@ -1,8 +1,8 @@
 """Tables as samples: summarises the columns, and encodes the rows."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import SupportsInt
 
 import numpy as np
 
@@ -20,8 +20,9 @@ from task.data.tokens import WORD_FEATURES, token_ids, words
 MAX_CATEGORIES = 100
 # A rarer value could point at a person, and there is little to learn from it.
 FEWEST_PER_CATEGORY = 3
-# Names and record numbers recur too, but there are many of them, each on a few rows.
-MANY_VALUES = FEWEST_AMONG_MANY = 20
+# A column of many values may hold names or record numbers, so its values must recur more often.
+MANY_VALUES = 20
+FEWEST_AMONG_MANY = 20
 
 _WITH_UNIT = re.compile(r"[+-]?\d[\d.,]* ?[^\d\s]{1,6}")
 
@@ -32,16 +33,20 @@ class Table(Samples):
     def __init__(
         self, files: Sequence[TableFile], options: ReadOptions, *, positional: bool = False
     ) -> None:
-        """`positional` columns have no names of their own, so an extra one is suspect."""
-        self._files, self._options, self._positional = files, options, positional
-        sizes = [len(file.lines) for file in files]
+        """`positional` columns are known only by their order, so extra ones are warned of."""
+        self._files = files
+        self._train = files[0]
+        self._options = options
+        self._positional = positional
+        count = sum(len(file.lines) for file in files)
         if len(files) > 1:
-            self.is_test = np.arange(sum(sizes)) >= sizes[0]
-        self.labels = Labels(("",), np.zeros(sum(sizes), np.int64))
-        self._label = None if options.unlabelled else options.label_column or self._usual_label()
-        if self._label:
+            self.is_test = np.arange(count) >= len(self._train.lines)
+        self._label = None
+        self.labels = Labels(("",), np.zeros(count, np.int64))
+        if not options.unlabelled:
+            self._label = options.label_column or self._usual_label()
             self.labels = self._names_in(self._label, "label-column")
-            self._check_classes(self._label)
+            self._check_classes()
         if options.client_column:
             self.owners = self._names_in(options.client_column, "client-column")
 
@@ -49,75 +54,70 @@ class Table(Samples):
         return [str(line) for file in self._files for line in file.lines]
 
     def summarise(self, train_rows: Tensor) -> Summary:
-        first, options = self._files[0], self._options
-        for name, kind in options.kinds.items():
-            first.require(name, f"{kind}-columns")
-        if absent := [name for name in options.ignore_columns if name not in first.columns]:
-            log.warning(
-                "%s has no column %s, which ignore-columns names.", first.origin, list_few(absent)
-            )
-        taken = {self._label, options.client_column, *options.ignore_columns}
-        columns = [self._summarise(name, train_rows) for name in first.columns if name not in taken]
-        if gaps := [column.name for column in columns if column.has_missing]:
-            log.info(
-                "%s: missing numbers count as the mean, and are flagged, in %s.",
-                first.origin,
-                list_few(gaps),
-            )
+        train = self._train
+        for name, kind in self._options.kinds.items():
+            train.require(name, f"{kind}-columns")
+        absent = [name for name in self._options.ignore_columns if name not in train.columns]
+        if absent:
+            message = "%s has no column %s, which ignore-columns names."
+            log.warning(message, train.origin, list_few(absent))
+        taken = {self._label, self._options.client_column, *self._options.ignore_columns}
+        columns = [self._summarise(name, train_rows) for name in train.columns if name not in taken]
+        gaps = [column.name for column in columns if column.has_missing]
+        if gaps:
+            message = "%s: missing numbers count as the mean, and are flagged, in %s."
+            log.info(message, train.origin, list_few(gaps))
         return Summary(kind="table", classes=self.labels.names, columns=tuple(columns))
 
     def encode(self, spec: DataSpec) -> Tensor:
         expect_kind(spec, "a table", "features", "tokens")
         for file in self._files:
-            if lacking := [c.name for c in spec.columns if c.name not in file.columns]:
+            lacking = [column.name for column in spec.columns if column.name not in file.columns]
+            if lacking:
                 reason = f"lacks the columns {list_few(lacking)}"
                 raise DataError(f"{file.origin} {reason}.", public=f"its table {reason}")
-        width_given = len(self._files[0].columns) - 1
-        if self._positional and f"x{width_given - 1:04d}" > spec.columns[-1].name:
-            log.warning(
-                "%s has %d columns, and the model ends at %s.",
-                self._files[0].origin,
-                width_given,
-                spec.columns[-1].name,
-            )
-        count, [width] = len(self.labels.codes), spec.input_shape
+        origin = self._train.origin
+        given = len(self._train.columns) - 1  # Without the label.
+        if self._positional and f"x{given - 1:04d}" > spec.columns[-1].name:
+            message = "%s has %d columns, and the model ends at %s."
+            log.warning(message, origin, given, spec.columns[-1].name)
+        shape = (len(self.labels.codes), *spec.input_shape)
         dtype = np.dtype(np.uint16 if spec.kind == "tokens" else np.float32)
-        size = count * width * dtype.itemsize
-        check_fits_in_memory(
-            f"Encoding {self._files[0].origin}", size, "Use fewer rows or columns."
-        )
-        encoded = np.zeros((count, width), dtype)
+        size = math.prod(shape) * dtype.itemsize
+        check_fits_in_memory(f"Encoding {origin}", size, "Use fewer rows or columns.")
+        encoded = np.zeros(shape, dtype)
         if spec.kind == "tokens":
             self._encode_tokens(spec.columns, encoded)
             return encoded
         start = 0
         for column in spec.columns:
-            self._encode_features(
-                column, encoded[:, start : (start := start + feature_count(column))]
-            )
+            self._encode_features(column, encoded[:, start : start + feature_count(column)])
+            start += feature_count(column)
         return encoded
 
     def _encode_features(self, column: Column, out: Tensor) -> None:
         if column.kind == "numeric":
-            scores = self._scores(column)
+            scores = self._z_scores(column)
+            is_missing = np.isnan(scores)
             out[:, 0] = np.nan_to_num(scores)
-            out[:, 1:] = np.isnan(scores)[:, np.newaxis]
-            if not column.flags_missing and (gaps := np.isnan(scores).sum()):
-                log.warning("%d missing numbers in %s count as the mean.", gaps, column.name)
+            if column.flags_missing:
+                out[:, 1] = is_missing
+            elif is_missing.any():
+                message = "%d missing numbers in %s count as the mean."
+                log.warning(message, is_missing.sum(), column.name)
         elif column.kind == "categorical":
             values = Labels.of(self._texts(column.name), quiet=True)
-            place = {category: i for i, category in enumerate(column.categories)}
-            hot = np.array([place.get(value_key(name), -1) for name in values.names])[values.codes]
-            out[hot >= 0, hot[hot >= 0]] = 1
-            if others := (hot < 0).sum():
-                log.warning(
-                    "%d rows have a rare or unknown value in %s, and share one code.",
-                    others,
-                    column.name,
-                )
+            index = {category: i for i, category in enumerate(column.categories)}
+            hot = np.array([index.get(value_key(name), -1) for name in values.names])[values.codes]
+            is_known = hot >= 0
+            out[is_known, hot[is_known]] = 1
+            if not is_known.all():
+                message = "%d rows have a rare or unknown value in %s, and share one code."
+                log.warning(message, (~is_known).sum(), column.name)
         else:
             for row, text in zip(out, self._texts(column.name), strict=True):
-                if buckets := list({i % WORD_FEATURES for i in token_ids(words(text))}):
+                buckets = list({i % WORD_FEATURES for i in token_ids(words(text))})
+                if buckets:
                     row[buckets] = len(buckets) ** -0.5
 
     def _encode_tokens(self, columns: Sequence[Column], out: Tensor) -> None:
@@ -134,35 +134,35 @@ class Table(Samples):
         if column.kind == "text":
             return map(words, self._texts(column.name))
         if column.kind == "numeric":
-            return ([f"{column.name}={step + 0.0}"] for step in np.rint(2 * self._scores(column)))
+            steps = np.rint(2 * self._z_scores(column)) + 0.0  # Adding zero turns -0.0 into 0.0.
+            return ([f"{column.name}={step}"] for step in steps)
         return ([f"{column.name}={value_key(text)}"] for text in self._texts(column.name))
 
-    def _scores(self, column: Column) -> Tensor:
+    def _z_scores(self, column: Column) -> Tensor:
         scores: Tensor = (self._numbers(column.name) - column.mean) / column.scale
-        if len(far := np.flatnonzero(np.abs(scores) > 1e12)):
-            raise DataError(
-                f"{self._place(far[0])}: the number in {column.name} is far out of its range."
-            )
+        far = np.flatnonzero(np.abs(scores) > 1e12)
+        if len(far):
+            place = self._place(far[0])
+            raise DataError(f"{place}: the number in {column.name} is far out of its range.")
         return scores
 
-    def _place(self, index: SupportsInt) -> str:
-        row, first = int(index), len(self._files[0].lines)
-        return self._files[0].place(row) if row < first else self._files[1].place(row - first)
+    def _place(self, row: int) -> str:
+        count = len(self._train.lines)
+        return self._train.place(row) if row < count else self._files[1].place(row - count)
 
     def _summarise(self, name: str, rows: Tensor) -> ColumnSummary:
         for file in self._files[1:]:
             file.require(name, "the training table")
-        kind = self._options.kinds.get(name) or guess_kind(self._files[0], name)
+        kind = self._options.kinds.get(name) or guess_kind(self._train, name)
+        guessed = name not in self._options.kinds
         if kind == "numeric":
             values = self._numbers(name)[rows]
             known = values[~np.isnan(values)]
             if len(known) < FEWEST_PER_CATEGORY:  # Their mean would give them away.
                 return ColumnSummary(name=name, kind="empty")
             if np.abs(known).max() > 1e150:
-                raise DataError(
-                    f"{self._files[0].origin}: the column {name} has numbers above 1e150."
-                )
-            steps = np.diff(self._files[0].numbers(name))
+                raise DataError(f"{self._train.origin}: the column {name} has numbers above 1e150.")
+            steps = np.diff(self._train.numbers(name))
             return ColumnSummary(
                 name=name,
                 kind=kind,
@@ -170,18 +170,14 @@ class Table(Samples):
                 mean=float(known.mean()),
                 variance=float(known.var()),
                 has_missing=len(known) < len(values),
-                counts_rows=name not in self._options.kinds
-                and len(steps) >= 20
-                and (steps == 1).all(),
+                counts_rows=guessed and len(steps) >= 20 and (steps == 1).all(),
             )
         if kind != "categorical":
             return ColumnSummary(name=name, kind=kind)
         found = Labels.of(self._texts(name), quiet=True)
         counts = np.bincount(found.codes[rows], minlength=len(found.names))
-        guessed = name not in self._options.kinds
-        if guessed and sum(bool(_WITH_UNIT.fullmatch(v)) for v in found.names) > max(
-            len(counts) / 2, 5
-        ):
+        with_unit = [value for value in found.names if _WITH_UNIT.fullmatch(value)]
+        if guessed and len(with_unit) > max(len(counts) / 2, 5):
             log.warning("%s is read as categories. If it holds numbers, remove their unit.", name)
         fewest = FEWEST_AMONG_MANY if guessed and len(counts) > MANY_VALUES else FEWEST_PER_CATEGORY
         commonest = np.argsort(-counts, kind="stable")[:MAX_CATEGORIES]
@@ -189,15 +185,14 @@ class Table(Samples):
         return ColumnSummary(name=name, kind=kind, categories=tuple(sorted(kept)))
 
     def _usual_label(self) -> str:
-        first = self._files[0]
-        found = [name for name in USUAL_LABELS if name in first.columns]
+        found = [name for name in USUAL_LABELS if name in self._train.columns]
         if len(found) != 1:
             raise DataError(
-                f"Say which column of {first.origin} holds the label, with label-column. "
-                f"Its columns are {list_few(first.columns, 20)}.",
+                f"Say which column of {self._train.origin} holds the label, with label-column. "
+                f"Its columns are {list_few(self._train.columns, 20)}.",
                 public="the run must name the table's label-column",
             )
-        log.info("%s: the label is in the column %s.", first.origin, found[0])
+        log.info("%s: the label is in the column %s.", self._train.origin, found[0])
         return found[0]
 
     def _names_in(self, name: str, setting: str) -> Labels:
@@ -205,34 +200,28 @@ class Table(Samples):
             file.require(name, setting)
             for row, text in enumerate(file.texts(name)):
                 if not text.strip():
-                    raise DataError(
-                        f"{file.place(row)}: {name} is empty. Fill it in, or delete the row."
-                    )
+                    place = file.place(row)
+                    raise DataError(f"{place}: {name} is empty. Fill it in, or delete the row.")
         return Labels.of(self._texts(name))
 
-    def _check_classes(self, label: str) -> None:
-        classes, rows = len(self.labels.names), len(self.labels.codes)
-        if classes > min(MAX_CLASSES, max(rows / 2, 10)):
-            raise DataError(
-                f"{self._files[0].origin}: the column {label} has {classes} different values in "
-                f"{rows} rows, so it does not hold classes. Check label-column."
-            )
+    def _check_classes(self) -> None:
         names, codes = self.labels.names, self.labels.codes
-        worded = [name for name in names if value_order(name)[0]]
-        lone = np.flatnonzero(np.bincount(codes)[codes] == 1)
-        if strays := [row for row in lone if [names[codes[row]]] == worded and classes > 2]:
+        if len(names) > min(MAX_CLASSES, max(len(codes) / 2, 10)):
             raise DataError(
-                f"{self._place(strays[0])}: the label is {worded[0]!r}, and all the others are "
-                "numbers. Correct it, or delete the row."
+                f"{self._train.origin}: the column {self._label} has {len(names)} different values "
+                f"in {len(codes)} rows, so it does not hold classes. Check label-column."
             )
-        if len(lone):
-            others = f", and so do {len(lone) - 1} others" if len(lone) > 1 else ""
-            log.warning(
-                "%s: the label %r occurs only once%s.",
-                self._place(lone[0]),
-                names[codes[lone[0]]],
-                others,
-            )
+        non_numbers = [name for name in names if value_order(name)[0]]
+        lone_rows = np.flatnonzero(np.bincount(codes)[codes] == 1).tolist()
+        for row in lone_rows:
+            if len(names) > 2 and non_numbers == [names[codes[row]]]:
+                problem = f"the label is {non_numbers[0]!r}, and all the others are numbers"
+                raise DataError(f"{self._place(row)}: {problem}. Correct it, or delete the row.")
+        if lone_rows:
+            row, *others = lone_rows
+            also = f", and so do {len(others)} others" if others else ""
+            message = "%s: the label %r occurs only once%s."
+            log.warning(message, self._place(row), names[codes[row]], also)
 
     def _texts(self, name: str) -> list[str]:
         return [text for file in self._files for text in file.texts(name)]

@@ -1,9 +1,9 @@
 """One table, with named columns whose cells can be read as numbers or as text."""
 
 import re
-from collections import Counter
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -26,8 +26,10 @@ _WORKING_COPIES = 4
 
 class TableFile:
     def __init__(self, origin: str, cells: Cells, options: ReadOptions) -> None:
-        self.origin, self.lines = origin, cells.lines
-        self._delimiter, self._options = cells.delimiter, options
+        self.origin = origin
+        self.lines = cells.lines
+        self._delimiter = cells.delimiter
+        self._decimal = options.decimal
         self._numbers: dict[str, NumberColumn] = {}
         names = [column_key(name) for name in cells.header]
         self.spellings = dict(zip(names, cells.header, strict=True))
@@ -36,52 +38,40 @@ class TableFile:
         if not cells.lines:
             raise DataError(f"{origin} has a header, but no rows.")
         self.columns: dict[str, pa.ChunkedArray] = {}
-        for place, (name, column) in enumerate(zip(names, cells.columns, strict=True)):
+        for i, (name, column) in enumerate(zip(names, cells.columns, strict=True)):
             if name in self.columns:
-                raise DataError(
-                    f"{origin}: two columns are called {cells.header[place].strip()!r}."
-                )
+                raise DataError(f"{origin}: two columns are called {cells.header[i].strip()!r}.")
             if name:
                 self.columns[name] = column
             elif any(str(cell or "").strip() for cell in column.to_pylist()):
                 if self.columns:
-                    raise DataError(f"{origin}: column {place + 1} has values, but no name.")
+                    raise DataError(f"{origin}: column {i + 1} has values, but no name.")
                 self.columns[UNNAMED] = column
 
     @classmethod
-    def read(cls, path: Path, options: ReadOptions) -> "TableFile":
-        check_fits_in_memory(
-            f"Reading {path}", path.stat().st_size * _WORKING_COPIES, "Use a part of it."
-        )
+    def read(cls, path: Path, options: ReadOptions) -> Self:
+        size = path.stat().st_size * _WORKING_COPIES
+        check_fits_in_memory(f"Reading {path}", size, "Use a part of it.")
         if path.suffix.lower() in (".parquet", ".pq"):
             try:
                 return cls.of_arrow(str(path), pyarrow.parquet.read_table(path), options)
             except pa.ArrowException as error:
-                raise DataError(
-                    f"{path} is not a Parquet file that can be read: {error}"
-                ) from error
-        wanted = (
-            options.kinds
-            if options.unlabelled
-            else [options.label_column]
-            if options.label_column
-            else USUAL_LABELS
-        )
-        return cls(str(path), read_delimited(path, list(wanted)), options)
+                message = f"{path} is not a Parquet file that can be read: {error}"
+                raise DataError(message) from error
+        labels = [options.label_column] if options.label_column else USUAL_LABELS
+        wanted = list(options.kinds if options.unlabelled else labels)
+        return cls(str(path), read_delimited(path, wanted), options)
 
     @classmethod
-    def of_arrow(cls, origin: str, table: pa.Table, options: ReadOptions) -> "TableFile":
+    def of_arrow(cls, origin: str, table: pa.Table, options: ReadOptions) -> Self:
         rows = list(range(1, table.num_rows + 1))
         return cls(origin, Cells(table.column_names, table.columns, rows), options)
 
     @classmethod
-    def of_lines(cls, path: Path, column: str) -> "TableFile":
+    def of_lines(cls, path: Path, column: str) -> Self:
         """Read a file with one text on each line."""
-        lines = {
-            n: text
-            for n, text in enumerate(re.split(r"\r\n?|\n", read_text(path)), 1)
-            if text.strip()
-        }
+        texts = re.split(r"\r\n?|\n", read_text(path))
+        lines = {number: text for number, text in enumerate(texts, 1) if text.strip()}
         cells = [pa.chunked_array([list(lines.values())], pa.string())]
         return cls(str(path), Cells([column], cells, list(lines), "\n"), ReadOptions())
 
@@ -107,49 +97,46 @@ class TableFile:
     def numbers(self, name: str) -> Tensor:
         """Return the column with NaN where it is empty, or name a cell that is no number."""
         column = self.cells(name)
-        convention = self._options.decimal or column.evidence() or self._convention
-        if convention is None and len(unclear := column.ambiguities()):
+        convention = self._decimal or column.evidence() or self._convention
+        if convention is None and len(column.ambiguities()):
+            cell = self._quote(name, column.ambiguities()[0])
+            raise DataError(f"{cell} can be read in two ways. Set decimal to point or comma.")
+        faults = column.faults(convention or "point")
+        if len(faults):
             raise DataError(
-                f"{self.place(unclear[0])}: {self.texts(name)[unclear[0]]!r} in the column {name} "
-                "can be read in two ways. Set decimal to point or comma."
+                f"{self._quote(name, faults[0])} is not a finite number. Correct or empty the "
+                "cell, or list the column in categorical-columns or ignore-columns."
             )
-        if len(faults := column.faults(convention or "point")):
-            raise DataError(
-                f"{self.place(faults[0])}: {self.texts(name)[faults[0]]!r} in the column {name} is "
-                "not a finite number. Correct or empty the cell, or list the column in "
-                "categorical-columns or ignore-columns."
-            )
-        return column.values(convention or "point")
+        return column.readings[convention or "point"]
+
+    def _quote(self, name: str, row: int) -> str:
+        return f"{self.place(row)}: {self.texts(name)[row]!r} in the column {name}"
 
     @cached_property
     def _convention(self) -> str | None:
         """Decide for the columns whose own cells leave it open, by the rest of the file."""
-        columns = (self.cells(n) for n, c in self.columns.items() if pa.types.is_string(c.type))
-        votes = Counter(column.evidence() for column in columns if column.looks_numeric)
-        del votes[None]
+        texts = [name for name, column in self.columns.items() if pa.types.is_string(column.type)]
+        numeric = [name for name in texts if self.cells(name).looks_numeric]
+        votes = {self.cells(name).evidence() for name in numeric} - {None}
         if len(votes) == 1:
-            return next(iter(votes))
-        # Where commas part the cells and no cell has one, a point is a decimal point.
-        plain = self._delimiter == "," and not any(
-            pc.any(pc.match_substring(column, ",")).as_py()
-            for name, column in self.columns.items()
-            if self.cells(name).looks_numeric
-        )
-        return "point" if plain and not votes else None
+            return votes.pop()
+        if votes or self._delimiter != ",":
+            return None
+        # Where commas part the cells and no number has one, a point is a decimal point.
+        has_comma = (pc.any(pc.match_substring(self.columns[n], ",")).as_py() for n in numeric)
+        return None if any(has_comma) else "point"
 
     def _scalars(self, name: str) -> pa.ChunkedArray:
-        column, types = self.columns[name], pa.types
-        if types.is_dictionary(column.type):
+        column = self.columns[name]
+        if pa.types.is_dictionary(column.type):
             column = column.cast(column.type.value_type)
-        if types.is_integer(column.type):
+        if pa.types.is_integer(column.type):
             return column
-        if types.is_floating(column.type) or types.is_decimal(column.type):
+        if pa.types.is_floating(column.type) or pa.types.is_decimal(column.type):
             column = column.cast(pa.float64())
             return pc.if_else(pc.is_nan(column), None, column)
         try:
             return column.cast(pa.string())
         except pa.ArrowException:
-            raise DataError(
-                f"{self.origin}: the column {name} holds {column.type}, which is neither numbers "
-                "nor text. List it in ignore-columns."
-            ) from None
+            problem = f"the column {name} holds {column.type}, which is neither numbers nor text"
+            raise DataError(f"{self.origin}: {problem}. List it in ignore-columns.") from None
