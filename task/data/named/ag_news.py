@@ -11,7 +11,7 @@ from task.common.errors import DataError
 from task.common.log import log
 from task.data.named.archives import candidate_folders
 from task.data.named.download import fetch
-from task.data.readers.delimited import read_text
+from task.data.readers.delimited import long_cells_allowed, read_text
 from task.data.samples import Prepared
 from task.data.spec import Column, DataSpec
 from task.data.tokens import MAX_TOKENS, token_ids, words
@@ -31,7 +31,7 @@ class AgNewsSource:
     md5s: tuple[str, str] = ("b1a00f826fdfbd249f79597b59e1dc12", "d52ea96a97a2d943681189a97654912d")
 
     def load(self, data_dir: Path) -> Prepared:
-        files = list(zip((f"{self.url}train.csv", f"{self.url}test.csv"), self.md5s, strict=True))
+        files = {f"{self.url}train.csv": self.md5s[0], f"{self.url}test.csv": self.md5s[1]}
         train, test = map(_read, _find(data_dir) or fetch("ag-news", files, data_dir))
         tokens = np.zeros((len(train) + len(test), MAX_TOKENS), np.uint16)
         for row, (_, text) in zip(tokens, train + test, strict=True):
@@ -42,22 +42,24 @@ class AgNewsSource:
 
 def _find(data_dir: Path) -> list[Path]:
     for folder in candidate_folders(data_dir, "ag-news"):
-        if (trains := sorted(folder.glob("train*.csv"))) and (folder / "test.csv").is_file():
+        trains = sorted(folder.glob("train*.csv"))
+        if trains and (folder / "test.csv").is_file():
             if trains[0].name != "train.csv":
                 log.warning("There is no train.csv in %s, so %s is used.", folder, trains[0].name)
             return [trains[0], folder / "test.csv"]
     return []
 
 
+@long_cells_allowed()
 def _read(path: Path) -> list[tuple[int, str]]:
-    reader, rows = csv.reader(io.StringIO(read_text(path), newline="")), []
+    reader = csv.reader(io.StringIO(read_text(path), newline=""))
+    rows = []
     for row in filter(None, reader):
         if len(row) == 3 and row[0] in ("1", "2", "3", "4"):
             rows.append((int(row[0]) - 1, f"{row[1]} {row[2]}"))
         elif reader.line_num > 1:  # Some copies add a header.
-            raise DataError(
-                f"{path}, line {reader.line_num}: not a label (1 to 4), title and description."
-            )
+            place = f"{path}, line {reader.line_num}"
+            raise DataError(f"{place}: not a label (1 to 4), title and description.")
     return rows
 
 
