@@ -6,7 +6,7 @@ from pathlib import Path
 import matplotlib
 
 from novalayer.comparison.summary import Line, Summary
-from novalayer.comparison.tables import grid_of
+from novalayer.comparison.tables import table_of
 from novalayer.report.clients import accuracy_spread, label_distribution
 from novalayer.report.curves import Series, accuracy_by_cost, curves
 from novalayer.report.panels import STYLE, Panel, drawn, save
@@ -29,7 +29,7 @@ def write_comparison_report(summary: Summary, folder: Path, figure_format: str) 
         "comparison",
         name=folder.name,
         summary=summary,
-        grid=grid_of(summary),
+        table=table_of(summary),
         panels=panels,
         settings=shared,
     )

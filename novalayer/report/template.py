@@ -126,10 +126,10 @@ algorithms get the same split, starting weights, selection and faults.</p>
 {% for run, problem in summary.problems.items() %}<p>{{ run }}: {{ problem }}</p>{% endfor %}
 </div>{% endif %}
 <div class="scroll"><table class="figures">
-<tr>{% for title in grid.header %}<th>{{ title }}</th>{% endfor %}</tr>
-{% for row in grid.rows %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}
+<tr>{% for title in table.header %}<th>{{ title }}</th>{% endfor %}</tr>
+{% for row in table.rows %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}
 </table></div>
-<p>{{ grid.note }}</p>
+<p>{{ table.note }}</p>
 {% endblock %}
 
 {% block bottom %}<h2>Runs</h2>

@@ -151,10 +151,25 @@ def test_the_tables_follow_from_the_runs(cli, comparison):
     files = ("summary.md", "summary.tex", "report.html")
     markdown, latex, page = ((comparison / name).read_text() for name in files)
     assert all(f"{100 * gain.mean():+.2f}" in text for text in (output, markdown, latex, page))
+    assert re.search(r"^flayer .* [\d.]+ ± [\d.]+ +[+-][\d.]+ ± [\d.]+ ", output, re.M)
     assert latex.isascii()
     assert r"Accuracy \%" in latex
     assert page.count("<svg") == len(list(comparison.glob("figures/*.svg"))) == 7
     assert len(re.findall(r'href="runs/[\w-]+/report.html"', page)) == 6
+
+
+def test_a_variants_name_stays_text_in_every_table(cli, tmp_path):
+    variants = {r"[a]|<script>$\q$": {}, "007": {}}
+    design = Design().overridden({"variants": variants, "seeds": 1})
+    ComparisonDirectory.for_design(tmp_path / "out", design).save()
+    output = cli("report", "out")
+    files = ("summary.md", "summary.tex", "report.html")
+    markdown, latex, page = ((tmp_path / "out" / name).read_text() for name in files)
+    assert r"[a]|<script>$\q$ " in output
+    assert r"| \[a\]\|\<script\>\$\\q\$ |" in markdown
+    assert r"{[}a]\textbar{}\ensuremath{<}script\ensuremath{>}\$\textbackslash{}q\$ " in latex
+    assert r"<td>[a]|&lt;script&gt;$\q$</td>" in page
+    assert all("007 " in text for text in (output, markdown, latex))
 
 
 def test_a_comparison_can_grow_but_not_change(cli, comparison):
