@@ -1,17 +1,19 @@
 """Figures with a mark for each client. They stay readable at any number of clients."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from novalayer.report.curves import as_percent, legend_below, look
-from novalayer.report.panels import BLUE, COLOURS, GREY, ORANGE, canvas, gridded, label_rounds
+from novalayer.report.curves import as_percent, line_style, with_legend
+from novalayer.report.panels import BLUE, COLOURS, GREY, ORANGE, label_rounds, new_axes, new_figure
 from novalayer.results import Run, client_accuracies
 
 _MOST_NAMED = 40
@@ -21,12 +23,16 @@ _IDLE = "#eef0f2"
 
 
 def accuracy_by_client(run: Run) -> Figure | None:
-    own, shared = client_accuracies(run), client_accuracies(run, "global")
+    own = client_accuracies(run)
     if not own:
         return None
-    order, figure = sorted(own, key=lambda c: (own[c], shared.get(c, 0))), canvas(3.2, wide=True)
-    axes, few, places = gridded(figure), len(own) <= _MOST_NAMED, np.arange(len(own))
-    size, personal = 6 if few else 2, [own[client] for client in order]
+    shared = client_accuracies(run, "global")
+    order = sorted(own, key=lambda client: (own[client], shared.get(client, 0)))
+    personal = [own[client] for client in order]
+    places = np.arange(len(own))
+    few = len(own) <= _MOST_NAMED
+    size = 6 if few else 2
+    axes = new_axes(3.2, wide=True)
     if shared.keys() == own.keys():
         values = [shared[client] for client in order]
         if few:
@@ -38,37 +44,36 @@ def accuracy_by_client(run: Run) -> Figure | None:
     if few:
         _name_ticks(axes.xaxis, order, _MOST_NAMED)
     as_percent(axes)
-    legend_below(figure, axes)
-    return figure
+    return with_legend(axes)
 
 
 def accuracy_spread(runs_by_label: Mapping[str, Sequence[Run]]) -> Figure | None:
-    figure = canvas()
-    axes = gridded(figure)
+    axes = new_axes()
     for style, (label, runs) in enumerate(runs_by_label.items()):
-        if values := sorted(a for run in runs for a in client_accuracies(run).values()):
+        values = sorted(value for run in runs for value in client_accuracies(run).values())
+        if values:
             edges = np.linspace(0, 1, len(values) + 1)
-            axes.stairs(values, edges, baseline=None, label=label, lw=1.5, **look(style))
+            axes.stairs(values, edges, baseline=None, label=label, lw=1.5, **line_style(style))
     if not axes.patches:
         return None
     axes.set(xlabel="Clients of all seeds, from worst to best", ylabel="Accuracy")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     as_percent(axes)
-    legend_below(figure, axes)
-    return figure
+    return with_legend(axes)
 
 
 def label_distribution(run: Run) -> Figure | None:
     """Draw each client's size above its mix of classes."""
     known = {client: facts["label_counts"] or () for client, facts in run.clients.items()}
-    known = {c: counts for c, counts in known.items() if 0 < len(counts) == len(run.classes)}
-    if not known:
+    names = [client for client in known if known[client] and len(known[client]) == len(run.classes)]
+    if not names:
         return None
-    names, many = list(known), len(known) > _MOST_ROWS
+    many = len(names) > _MOST_ROWS
     if many:
         names.sort(key=lambda c: (np.argmax(known[c]), -max(known[c]) / max(sum(known[c]), 1)))
     counts = np.array([known[client] for client in names]).T
-    totals, figure = counts.sum(axis=0), canvas(4.4, wide=True)
+    totals = counts.sum(axis=0)
+    figure = new_figure(4.4, wide=True)
     sizes, mix = figure.subplots(2, sharex=True, height_ratios=(1, 3))
     if many:
         sizes.stairs(totals, np.arange(len(names) + 1) - 0.5, fill=True, color=GREY)
@@ -78,9 +83,7 @@ def label_distribution(run: Run) -> Figure | None:
     sizes.set_ylabel("Samples")
     shares = counts / np.maximum(totals, 1)
     image = mix.imshow(shares, aspect="auto", cmap="Blues", vmin=0, interpolation="none")
-    figure.colorbar(
-        image, ax=mix, label="Share of the client's samples", format=PercentFormatter(1, 0)
-    )
+    figure.colorbar(image, label="Share of the client's samples", format=PercentFormatter(1, 0))
     _name_ticks(mix.yaxis, run.classes, 20)
     mix.set(xlabel="Clients, by their largest class" if many else "Client", ylabel="Class")
     return figure
@@ -92,37 +95,39 @@ def participation(run: Run) -> Figure | None:
         return None
     labels, cells = _outcomes(run)
     colours = [_IDLE, BLUE, *COLOURS[1 : len(labels) - 1]]
-    edges, detailed = np.arange(len(run.metrics) + 1) + 0.5, len(cells) <= _MOST_ROWS
-    figure = canvas(2.6 + detailed * min(0.14 * len(cells), 3), wide=True)
-    ratios = [1, min(0.5 + 0.1 * len(cells), 2.5)] if detailed else [1]
-    panes = figure.subplots(len(ratios), sharex=True, squeeze=False, height_ratios=ratios)[:, 0]
-
+    edges = np.arange(len(run.metrics) + 1) + 0.5
+    detailed = len(cells) <= _MOST_ROWS
+    if detailed:
+        figure = new_figure(2.6 + min(0.14 * len(cells), 3), wide=True)
+        ratios = [1, min(0.5 + 0.1 * len(cells), 2.5)]
+        counts, by_client = figure.subplots(2, sharex=True, height_ratios=ratios)
+        _draw_outcomes(by_client, cells, colours, list(run.clients))
+    else:
+        figure = new_figure(2.6, wide=True)
+        counts = figure.subplots()
     floor = np.zeros(len(run.metrics))
     for code in range(1, len(labels)):
         top = floor + (cells == code).sum(axis=0)
-        panes[0].stairs(top, edges, baseline=floor, fill=True, color=colours[code], lw=0)
+        counts.stairs(top, edges, baseline=floor, fill=True, color=colours[code], lw=0)
         floor = top
-    panes[0].set(ylabel="Clients", xlim=(edges[0], edges[-1]))
-    panes[0].yaxis.set_major_locator(MaxNLocator(4, integer=True))
-    if detailed:
-        panes[1].imshow(
-            cells,
-            cmap=ListedColormap(colours),
-            vmin=-0.5,
-            vmax=len(labels) - 0.5,
-            aspect="auto",
-            interpolation="none",
-            extent=(edges[0], edges[-1], len(cells) - 0.5, -0.5),
-        )
-        if len(cells) <= _MOST_NAMED:
-            panes[1].hlines(np.arange(1, len(cells)) - 0.5, edges[0], edges[-1], color="white")
-        _name_ticks(panes[1].yaxis, list(run.clients), 20)
-        panes[1].set_ylabel("Client")
-    label_rounds(panes[-1])
+    counts.set(ylabel="Clients", xlim=(edges[0], edges[-1]))
+    counts.yaxis.set_major_locator(MaxNLocator(4, integer=True))
+    label_rounds(figure.axes[-1])
     used = [code for code in np.unique(cells) if code or detailed]
     patches = [Patch(color=colours[code], label=labels[code]) for code in used]
     figure.legend(handles=patches, loc="outside lower center", ncols=3)
     return figure
+
+
+def _draw_outcomes(axes: Axes, cells: np.ndarray, colours: list[str], clients: list[str]) -> None:
+    left, right = 0.5, cells.shape[1] + 0.5
+    extent = (left, right, len(cells) - 0.5, -0.5)
+    image = axes.imshow(cells, ListedColormap(colours), aspect="auto", extent=extent)
+    image.set(clim=(-0.5, len(colours) - 0.5), interpolation="none")
+    if len(cells) <= _MOST_NAMED:
+        axes.hlines(np.arange(1, len(cells)) - 0.5, left, right, color="white")
+    _name_ticks(axes.yaxis, clients, 20)
+    axes.set_ylabel("Client")
 
 
 def _outcomes(run: Run) -> tuple[list[str], np.ndarray]:
@@ -132,15 +137,12 @@ def _outcomes(run: Run) -> tuple[list[str], np.ndarray]:
     labels = ["Not selected", "Aggregated", *(_shortened(why, 45) for why in common)]
     labels += ["Dropped for another reason", "Its round was skipped"]
     other, skipped = len(labels) - 2, len(labels) - 1
-    place = {client: number for number, client in enumerate(run.clients)}
-    cells = np.zeros((len(place), len(run.metrics)), int)
+    cells = np.zeros((len(run.clients), len(run.metrics)), int)
     for column, row in enumerate(run.metrics):
         codes = dict.fromkeys(row["selected"], skipped) | dict.fromkeys(row["aggregated"], 1)
-        codes |= {
-            c: 2 + common.index(w) if w in common else other for c, w in row["dropped"].items()
-        }
-        for client in codes.keys() & place.keys():
-            cells[place[client], column] = codes[client]
+        for client, why in row["dropped"].items():
+            codes[client] = 2 + common.index(why) if why in common else other
+        cells[:, column] = [codes.get(client, 0) for client in run.clients]
     return labels, cells
 
 
@@ -149,7 +151,7 @@ def _shortened(text: str, length: int) -> str:
 
 
 def _name_ticks(axis: Axis, names: Sequence[str], most: int) -> None:
-    step = -(-len(names) // most)
+    step = math.ceil(len(names) / most)
     shown = [_shortened(name, 20) for name in names[::step]]
     crowded = axis is axis.axes.xaxis and max(map(len, shown)) * len(shown) > 90
     axis.set_ticks(range(0, len(names), step), shown, rotation=90 if crowded else 0)

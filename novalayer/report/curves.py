@@ -1,17 +1,17 @@
 """Curves over rounds, bytes or time: the mean over seeds, in a band from the least to the most."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
-from novalayer.report.panels import COLOURS, canvas, gridded, label_rounds
+from novalayer.report.panels import COLOURS, Panel, label_rounds, new_axes
 
-Rows = Sequence[Mapping[str, Any]]
 Across = Literal["round", "bytes", "time"]
 
 _DASHES = ("-", "--", ":", "-.")
@@ -22,27 +22,27 @@ _LEGEND_COLUMN_CHARACTERS = 60
 @dataclass(frozen=True)
 class Series:
     label: str
-    runs: Sequence[Rows]
+    runs: Sequence[Sequence[Mapping[str, Any]]]
     field: str
     style: int
     """Its place among the colours, so that an algorithm looks the same in every figure."""
 
 
-def look(style: int) -> dict[str, Any]:
+def line_style(style: int) -> dict[str, Any]:
     dash, colour = divmod(style, len(COLOURS))
     return {"color": COLOURS[colour], "linestyle": _DASHES[dash % len(_DASHES)]}
 
 
 def curves(series: Sequence[Series], quantity: str, across: Across = "round") -> Figure | None:
     """Return `None` if there is nothing to draw."""
-    figure = canvas()
-    axes = gridded(figure)
+    axes = new_axes()
     for each in series:
         points = _points(each, across)
         if not len(points):
             continue
         x, y = points[:, :, 0].mean(axis=0), points[:, :, 1]
-        style, marker = look(each.style), "o" if len(x) <= _MOST_MARKERS else ""
+        style = line_style(each.style)
+        marker = "o" if len(x) <= _MOST_MARKERS else ""
         axes.plot(x, y.mean(axis=0), label=each.label, marker=marker, ms=3, **style)
         if len(y) > 1:
             axes.fill_between(x, y.min(0), y.max(0), color=style["color"], alpha=0.15, lw=0)
@@ -61,20 +61,15 @@ def curves(series: Sequence[Series], quantity: str, across: Across = "round") ->
         axes.set_xlabel("Sent so far, in both directions")
     else:
         axes.set_xlabel("Seconds so far")
-    legend_below(figure, axes)
-    return figure
+    return with_legend(axes)
 
 
-def accuracy_by_cost(series: Sequence[Series]) -> list[tuple[str, str, str, Figure | None]]:
-    """Return the candidates for the panels of accuracy against bytes and against time."""
-    captions: dict[Across, str] = {
-        "bytes": "Training traffic only.",
-        "time": "Wall time, with scoring and without start-up.",
-    }
-    return [
-        (f"accuracy-by-{cost}", f"Accuracy against {cost}", text, curves(series, "Accuracy", cost))
-        for cost, text in captions.items()
-    ]
+def accuracy_by_cost(series: Sequence[Series]) -> Iterator[Panel]:
+    figure = curves(series, "Accuracy", "bytes")
+    yield Panel("accuracy-by-bytes", "Accuracy against bytes", "Training traffic only.", figure)
+    caption = "Wall time, with scoring and without start-up."
+    figure = curves(series, "Accuracy", "time")
+    yield Panel("accuracy-by-time", "Accuracy against time", caption, figure)
 
 
 def as_percent(axes: Axes) -> None:
@@ -84,12 +79,14 @@ def as_percent(axes: Axes) -> None:
     axes.locator_params(axis="y", steps=[1, 2, 5, 10])
 
 
-def legend_below(figure: Figure, axes: Axes) -> None:
-    """Outside the axes it can hide no curve. The figure grows by the room that it needs."""
+def with_legend(axes: Axes) -> Figure:
+    """Return the figure, grown by a legend below the axes, where it can hide no curve."""
+    figure = cast(Figure, axes.figure)
     handles, labels = axes.get_legend_handles_labels()
     columns = max(1, min(_LEGEND_COLUMN_CHARACTERS // (max(map(len, labels)) + 6), len(labels)))
     figure.legend(handles, labels, loc="outside lower center", ncols=columns)
-    figure.set_figheight(figure.get_figheight() + 0.2 * -(-len(labels) // columns))
+    figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(len(labels) / columns))
+    return figure
 
 
 def _points(series: Series, across: Across) -> np.ndarray:
@@ -101,8 +98,10 @@ def _points(series: Series, across: Across) -> np.ndarray:
             "bytes": [row["bytes_up"] + row["bytes_down"] for row in rows],
             "time": [row["seconds"] for row in rows],
         }
-        places = zip(np.cumsum(steps[across]), (row[series.field] for row in rows), strict=True)
-        if found := {number: (x, y) for number, (x, y) in enumerate(places) if y is not None}:
+        x = np.cumsum(steps[across])
+        y = [row[series.field] for row in rows]
+        found = {i: (x[i], y[i]) for i in range(len(rows)) if y[i] is not None}
+        if found:
             by_run.append(found)
     shared = sorted(set.intersection(*map(set, by_run))) if by_run else []
-    return np.array([[found[number] for number in shared] for found in by_run if shared], float)
+    return np.array([[found[i] for i in shared] for found in by_run if shared], float)

@@ -1,5 +1,6 @@
 """Figures of what FedNova and FLAYER did in each round."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,37 +9,40 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, PercentFormatter
 
-from novalayer.report.curves import legend_below
-from novalayer.report.panels import BLUE, COLOURS, ORANGE, Panel, canvas, gridded, label_rounds
+from novalayer.report.curves import with_legend
+from novalayer.report.panels import BLUE, COLOURS, ORANGE, Panel, label_rounds, new_axes
 from novalayer.results import Run
 
 _MOST_DOTS = 1500
 
 
 def algorithm_panels(run: Run) -> Iterator[Panel]:
-    if a := _reported(run, "a"):
-        axes = _spread(a, "Clients' aᵢ", median=False)
-        taus = [
-            (r["round"], r["server"]["tau_eff"]) for r in run.metrics if "tau_eff" in r["server"]
-        ]
+    work = _reported(run, "a")
+    if work:
+        axes = _spread(work, "Clients' aᵢ")
+        rows = [row for row in run.metrics if "tau_eff" in row["server"]]
+        taus = [(row["round"], row["server"]["tau_eff"]) for row in rows]
         axes.plot(*zip(*taus, strict=True), color=ORANGE, label="τ_eff", marker=".")
         axes.set_ylim(bottom=0)
         caption = "aᵢ measures a client's work. Each update is divided by it, and scaled to τ_eff."
         yield _panel(axes, "fednova-work", "FedNova's local work", caption, "Effective steps")
-    if weights := _reported(run, "mixing_weight"):
-        axes = _as_share(_spread(weights, "Clients"))
+    weights = _reported(run, "mixing_weight")
+    if weights:
+        axes = _shares(weights)
         caption = "How much of its own head a client keeps at the start of a round."
         yield _panel(axes, "flayer-mixing", "FLAYER's mixing weights", caption, "Own head's weight")
-    if rates := _reported(run, "block_rates"):
+    rates = _reported(run, "block_rates")
+    if rates:
         caption = (
             "The median over clients, in a band from the 10th to the 90th percentile. "
             "Blocks are numbered in the model's order."
         )
         yield _panel(_block_rates(rates), "flayer-rates", "FLAYER's block rates", caption, "Rate")
-    if shares := _reported(run, "upload_share"):
-        axes = _as_share(_spread(shares, "Clients"))
+    shares = _reported(run, "upload_share")
+    if shares:
         last = np.median(shares[max(shares)])
         caption = f"The share of the model's entries that a client sends: {last:.1%} at the end."
+        axes = _shares(shares)
         yield _panel(axes, "flayer-upload", "FLAYER's upload shares", caption, "Entries sent")
 
 
@@ -50,39 +54,39 @@ def _reported(run: Run, detail: str) -> dict[int, list[Any]]:
     return {number: values for number, values in found.items() if values}
 
 
-def _spread(by_round: dict[int, list[float]], label: str, *, median: bool = True) -> Axes:
+def _spread(by_round: dict[int, list[float]], label: str) -> Axes:
     """Draw a dot per client and round, or a band where the dots would be too many."""
-    axes, rounds = gridded(canvas()), list(by_round)
+    axes = new_axes()
     if sum(map(len, by_round.values())) <= _MOST_DOTS:
         dots = [(number, value) for number, values in by_round.items() for value in values]
         axes.plot(*zip(*dots, strict=True), "o", color=BLUE, ms=3, mew=0, alpha=0.55, label=label)
     else:
         low, high = np.array([np.percentile(v, (10, 90)) for v in by_round.values()]).T
-        axes.fill_between(rounds, low, high, color=BLUE, alpha=0.25, label=f"{label}, middle 80%")
-    if median:
-        axes.plot(rounds, [np.median(v) for v in by_round.values()], color=ORANGE, label="Median")
+        label += ", middle 80%"
+        axes.fill_between(list(by_round), low, high, color=BLUE, alpha=0.25, label=label)
     return axes
 
 
-def _as_share(axes: Axes) -> Axes:
+def _shares(by_round: dict[int, list[float]]) -> Axes:
+    axes = _spread(by_round, "Clients")
+    medians = [np.median(values) for values in by_round.values()]
+    axes.plot(list(by_round), medians, color=ORANGE, label="Median")
     axes.set_ylim(-0.03, 1.03)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     return axes
 
 
 def _block_rates(by_round: dict[int, list[list[float]]]) -> Axes:
-    axes, rounds = gridded(canvas()), list(by_round)
+    axes = new_axes()
     blocks = min(len(rates) for clients in by_round.values() for rates in clients)
     for block in range(blocks):
-        low, middle, high = np.array(
-            [np.percentile([rates[block] for rates in c], (10, 50, 90)) for c in by_round.values()]
-        ).T
+        values = [[rates[block] for rates in clients] for clients in by_round.values()]
+        low, middle, high = np.array([np.percentile(v, (10, 50, 90)) for v in values]).T
         colour = COLOURS[block] if blocks <= len(COLOURS) else colormaps["viridis"](block / blocks)
-        named = block % -(-blocks // 12) == 0 or block == blocks - 1
-        axes.plot(
-            rounds, middle, color=colour, marker=".", label=f"Block {block}" if named else None
-        )
-        axes.fill_between(rounds, low, high, color=colour, alpha=0.15, lw=0)
+        in_legend = block % math.ceil(blocks / 12) == 0 or block == blocks - 1
+        label = f"Block {block}" if in_legend else None
+        axes.plot(list(by_round), middle, color=colour, marker=".", label=label)
+        axes.fill_between(list(by_round), low, high, color=colour, alpha=0.15, lw=0)
     axes.set_yscale("log")
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter("{x:g}")
@@ -91,9 +95,6 @@ def _block_rates(by_round: dict[int, list[list[float]]]) -> Axes:
 
 
 def _panel(axes: Axes, name: str, title: str, caption: str, quantity: str) -> Panel:
-    figure = axes.get_figure(root=True)
-    assert figure is not None
     axes.set_ylabel(quantity)
     label_rounds(axes)
-    legend_below(figure, axes)
-    return Panel(name, title, caption, figure)
+    return Panel(name, title, caption, with_legend(axes))

@@ -4,12 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
 
-import matplotlib
-
 from novalayer.report.clients import accuracy_by_client, label_distribution, participation
 from novalayer.report.curves import Series, accuracy_by_cost, curves
 from novalayer.report.internals import algorithm_panels
-from novalayer.report.panels import STYLE, Panel, drawn, save
+from novalayer.report.panels import Panel, save
 from novalayer.report.template import write_page
 from novalayer.results import Run, held_out_name, last_scored, load_run
 from server_app.run.directory import RunDirectory
@@ -17,14 +15,13 @@ from strategies.engine.state import id_order
 
 
 def write_report(directory: RunDirectory, figure_format: str = "svg") -> None:
-    run, info = load_run(directory.path), directory.info()
-    with matplotlib.rc_context(STYLE):
-        panels = save(_panels(run, info.samples_moved), directory.path / "figures", figure_format)
+    run = load_run(directory.path)
+    info = directory.info()
     write_page(
         directory.report,
         "run",
         run=run,
-        panels=panels,
+        panels=save(_panels(run, info.samples_moved), directory.path, figure_format),
         versions=info.versions,
         scored=last_scored(run),
         held_out=held_out_name(run),
@@ -36,36 +33,24 @@ def write_report(directory: RunDirectory, figure_format: str = "svg") -> None:
 
 
 def _panels(run: Run, samples_moved: int) -> Iterator[Panel]:
-    accuracy, samples = _models(run, "accuracy"), f"{held_out_name(run)} samples"
+    samples = f"{held_out_name(run)} samples"
+    accuracy = _models(run, "accuracy")
+    caption = f"Over all the clients' {samples}."
+    yield Panel("accuracy", "Accuracy", caption, curves(accuracy, "Accuracy"))
     loss = [*_models(run, "loss"), Series("During training", [run.metrics], "train_loss", 7)]
-    moved = (
-        f" {samples_moved} samples were moved to the smallest clients, because no Dirichlet draw "
-        "gave them enough."
-    )
-    yield from drawn(
-        ("accuracy", "Accuracy", f"Over all the clients' {samples}.", curves(accuracy, "Accuracy")),
-        ("loss", "Loss", f"On the {samples}, and during training.", curves(loss, "Loss")),
-        *accuracy_by_cost(accuracy),
-        (
-            "clients",
-            "Each client's accuracy",
-            f"On its own {samples}, in the last round that was scored.",
-            accuracy_by_client(run),
-        ),
-        (
-            "participation",
-            "Who took part",
-            "Whose update counted in each round, and why the others' did not.",
-            participation(run),
-        ),
-        (
-            "labels",
-            "Label distribution",
-            "Each client's training samples, and how they divide among the classes."
-            + (moved if samples_moved else ""),
-            label_distribution(run),
-        ),
-    )
+    yield Panel("loss", "Loss", f"On the {samples}, and during training.", curves(loss, "Loss"))
+    yield from accuracy_by_cost(accuracy)
+    caption = f"On its own {samples}, in the last round that was scored."
+    yield Panel("clients", "Each client's accuracy", caption, accuracy_by_client(run))
+    caption = "Whose update counted in each round, and why the others' did not."
+    yield Panel("participation", "Who took part", caption, participation(run))
+    caption = "Each client's training samples, and how they divide among the classes."
+    if samples_moved:
+        caption += (
+            f" {samples_moved} samples were moved to the smallest clients, because no Dirichlet "
+            "draw gave them enough."
+        )
+    yield Panel("labels", "Label distribution", caption, label_distribution(run))
     yield from algorithm_panels(run)
 
 

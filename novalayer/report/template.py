@@ -12,7 +12,7 @@ _BASE = """<!doctype html>
 <head>
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<title>{% block title %}{% endblock %} · novalayer</title>
+<title>{{ name }} · novalayer</title>
 <style>
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c1e21; background: #fff;
        max-width: 64rem; margin: 2rem auto; padding: 0 1rem; }
@@ -42,8 +42,8 @@ tr:nth-child(odd) td { background: #f3f5f7; }
 </head>
 <body>
 {% block top %}{% endblock %}
-<div class="panels">{% for panel, svg in panels %}
-<section{{ ' class="wide"' | safe if panel.is_wide }}><h2>{{ panel.title }}</h2>
+<div class="panels">{% for panel, svg, is_wide in panels %}
+<section{{ ' class="wide"' | safe if is_wide }}><h2>{{ panel.title }}</h2>
 <p>{{ panel.caption }}</p>{{ svg | safe }}</section>{% endfor %}
 </div>
 {% block bottom %}{% endblock %}
@@ -58,11 +58,10 @@ them for LaTeX.</p>
 """
 
 _RUN = """{% extends "base" %}{% set settings = run.settings %}{% set rows = run.metrics %}
-{% block title %}{{ run.path.name }}{% endblock %}
 {% block top %}
 <h1>{{ settings.get("algorithm", "flayer").rpartition(":")[2] }} on
 {{ settings.get("dataset", "the sites' data").rpartition("/")[2] }}</h1>
-<p>{{ run.path.name }}: {{ run.clients | length }} clients, {{ rows | length }} of
+<p>{{ name }}: {{ run.clients | length }} clients, {{ rows | length }} of
 {{ settings.get("rounds", "?") }} rounds.
 {% if "local-seconds" in settings %}It trains by the clock, so it is not repeatable.{% endif %}</p>
 
@@ -105,8 +104,9 @@ _RUN = """{% extends "base" %}{% set settings = run.settings %}{% set rows = run
 {% if rows %}<details><summary>Every round</summary><div class="scroll"><table>
 <tr><th>Round</th><th>Aggregated</th><th>Dropped</th></tr>
 {% for row in rows %}<tr><td>{{ row.round }}</td>
-<td>{{ "Skipped: " ~ row.skipped if row.skipped else "everyone"
-       if row.aggregated | length == run.clients | length else row.aggregated | join(", ") }}</td>
+<td>{% if row.skipped %}Skipped: {{ row.skipped }}
+{%- elif row.aggregated | length == run.clients | length %}everyone
+{%- else %}{{ row.aggregated | join(", ") }}{% endif %}</td>
 <td>{% for reason, clients in by_reason(row.dropped).items() %}
 <div>{{ clients | join(", ") }}: {{ reason }}</div>{% endfor %}</td></tr>
 {% endfor %}</table></div></details>{% endif %}
@@ -117,7 +117,6 @@ _RUN = """{% extends "base" %}{% set settings = run.settings %}{% set rows = run
 """
 
 _COMPARISON = """{% extends "base" %}{% set seeds = summary.schedule.seeds %}
-{% block title %}{{ name }}{% endblock %}
 {% block top %}
 <h1>Comparison{{ " on " ~ settings.dataset.rpartition("/")[2] if "dataset" in settings }}</h1>
 <p>{{ name }}: seed{{ "s" if seeds | length > 1 }} {{ seeds | join(", ") }}. Within a seed, the
@@ -152,4 +151,5 @@ def write_page(path: Path, kind: str, **values: object) -> None:
     )
     environment.filters["percent"] = lambda x, digits: "-" if x is None else f"{x:.{digits}%}"
     environment.filters["list_few"] = list_few
-    write_atomically(path, environment.get_template(kind).render(values).encode())
+    page = environment.get_template(kind).render(values, name=path.parent.name)
+    write_atomically(path, page.encode())
