@@ -58,7 +58,8 @@ class ComparisonDirectory:
         if rounds and "rounds" not in design.settings | design.sweep:
             design = design.overridden({"rounds": rounds})  # New runs go as far as the others.
         directory._check_keeps_its_runs(design.schedule)
-        directory.manifest.design, directory.manifest.schedule = design, design.schedule
+        directory.manifest.design = design
+        directory.manifest.schedule = design.schedule
         directory._check_unchanged()
         return directory
 
@@ -95,9 +96,10 @@ class ComparisonDirectory:
         for cell in self.schedule.cells:
             begun = [cell.run_name(s) for s in self.schedule.seeds if self.has_begun(cell, s)]
             now = fingerprint_of(cell) if begun else {}
-            for before in (self.manifest.begun.get(name, now) for name in begun):
+            for run_name in begun:
+                before = self.manifest.begun.get(run_name, now)
                 for name in sorted(before.keys() | now.keys()):
-                    old, new = (values.get(name, "(not given)") for values in (before, now))
+                    old, new = before.get(name, "(not given)"), now.get(name, "(not given)")
                     if old != new:
                         raise SettingsError(
                             f"{self.path} holds runs with {name} = {old}, and now it is {new}. "
@@ -108,10 +110,6 @@ class ComparisonDirectory:
         self._check_unchanged()  # A file may have been edited since the last run.
         self.manifest.begun[cell.run_name(seed)] = fingerprint_of(cell)
         self.manifest.failures.pop(cell.run_name(seed), None)
-        self.save()
-
-    def fail(self, cell: Cell, seed: int, cause: str) -> None:
-        self.manifest.failures[cell.run_name(seed)] = cause
         self.save()
 
     @contextmanager

@@ -14,19 +14,19 @@ from task.common.plugins import file_of
 
 def fingerprint_of(cell: Cell) -> dict[str, Any]:
     """Return the given settings, however they were written, with files named by their content."""
-    free = {*CHANGEABLE, "seed"} - {"dataset"}
+    fixed = cell.settings.keys() - ({*CHANGEABLE, "seed"} - {"dataset"})
     resolved = RunSettings.resolve(cell.settings).flat()
-    fingerprint = {
-        n: value for n, value in resolved.items() if n in cell.settings and n not in free
-    }
-    for name, value in fingerprint.items():
-        text = str(value)
-        is_data = (name == "init-weights" and text) or (name == "dataset" and is_path(text))
-        path = file_of(text) if name in CODE_SETTINGS else Path(text) if is_data else None
-        if path and path.exists():
-            digest = _digest(path, path.stat().st_mtime_ns)
-            fingerprint[name] = f"{Path(text).name} (content {digest})"
-    return fingerprint
+    return {name: _by_content(name, value) for name, value in resolved.items() if name in fixed}
+
+
+def _by_content(name: str, value: object) -> object:
+    text = str(value)
+    path = file_of(text) if name in CODE_SETTINGS else None
+    if (name == "init-weights" and text) or (name == "dataset" and is_path(text)):
+        path = Path(text)
+    if path is None or not path.exists():
+        return value
+    return f"{Path(text).name} (content {_digest(path, path.stat().st_mtime_ns)})"
 
 
 @cache

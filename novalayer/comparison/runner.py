@@ -1,4 +1,4 @@
-"""Takes a comparison through its runs. One that fails costs nothing but itself."""
+"""Takes a comparison through its runs. A run that fails does not stop the others."""
 
 import shutil
 from collections.abc import Mapping
@@ -22,20 +22,23 @@ def run_comparison(design: Design, out: Path, ray_address: str | None = None) ->
     for cell in design.cells:
         find_model(RunSettings.resolve(cell.settings).job.model)
     directory = ComparisonDirectory.for_design(out, design)
-    path, jobs = directory.path, directory.schedule.jobs
+    path = directory.path
+    jobs = directory.schedule.jobs
     with directory.locked():
         directory.save()
         say(f"Writing the comparison to {path}")
         try:
             for number, (cell, seed) in enumerate(jobs, start=1):
-                _attempt(directory, cell, seed, f"{number} of {len(jobs)}", ray_address)
+                title = f"Run {number} of {len(jobs)}: {cell.label}, seed {seed}"
+                _attempt(directory, cell, seed, title, ray_address)
         except KeyboardInterrupt:
             say(f"`novalayer resume {path}` continues the whole comparison.")
             raise
         sum_up(directory)
-    if failed := [job for job in jobs if job[0].run_name(job[1]) in directory.manifest.failures]:
+    failed = sum(cell.run_name(seed) in directory.manifest.failures for cell, seed in jobs)
+    if failed:
         raise NovalayerError(
-            f"{len(failed)} of {len(jobs)} runs failed. `novalayer resume {path}` tries them again."
+            f"{failed} of {len(jobs)} runs failed. `novalayer resume {path}` tries them again."
         )
 
 
@@ -61,9 +64,9 @@ def sum_up(directory: ComparisonDirectory, figure_format: str = "svg") -> None:
 
 
 def _attempt(
-    directory: ComparisonDirectory, cell: Cell, seed: int, place: str, ray_address: str | None
+    directory: ComparisonDirectory, cell: Cell, seed: int, title: str, ray_address: str | None
 ) -> None:
-    path, title = directory.run_path(cell, seed), f"Run {place}: {cell.label}, seed {seed}"
+    path = directory.run_path(cell, seed)
     changes = {name: value for name, value in cell.settings.items() if name in CHANGEABLE}
     try:
         if directory.has_begun(cell, seed) and _is_done(load_run(path), cell):
@@ -76,13 +79,14 @@ def _attempt(
         if directory.has_begun(cell, seed):
             resume_simulation(RunDirectory.open(path), changes, ray_address)
         else:
-            if not (path / "checkpoints").exists():  # A kill may have left half a beginning.
+            if not (path / "checkpoints").exists():  # A kill may have left a few files.
                 shutil.rmtree(path, ignore_errors=True)
             start_simulation(cell.settings | {"seed": seed}, path, ray_address)
     except StorageError:
         raise
     except NovalayerError as error:
-        directory.fail(cell, seed, str(error))
+        directory.manifest.failures[path.name] = str(error)
+        directory.save()
         say(f"{title}, failed: {error}", warning=True)
 
 

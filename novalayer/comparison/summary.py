@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from scipy import stats
@@ -12,6 +12,8 @@ from novalayer.comparison.schedule import Cell, Schedule
 from novalayer.results import Run, client_accuracies, held_out_name, load_run
 from server_app.run.directory import RunDirectory
 from task.common.errors import NovalayerError
+
+Figures = dict[str, float | None]
 
 _CONFIDENCE = 0.95
 _DEFAULT_TARGET = 0.95
@@ -39,7 +41,7 @@ class Line:
     cell: Cell
     runs: dict[int, Run]
     """Those that have begun, by seed."""
-    figures: dict[int, dict[str, float | None]]
+    figures: dict[int, Figures]
     """For those that have finished, by seed."""
     target: float | None
 
@@ -61,52 +63,44 @@ class Summary:
 
 
 def summarise(directory: ComparisonDirectory) -> Summary:
-    schedule, problems = directory.schedule, dict[str, str]()
+    schedule = directory.schedule
+    problems: dict[str, str] = {}
     begun = {cell.label: _load(directory, cell, problems) for cell in schedule.cells}
-    done = {
-        label: {seed: run for seed, run in runs.items() if run.path.name not in problems}
-        for label, runs in begun.items()
-    }
 
-    def counterparts(cell: Cell, contestant: str) -> Mapping[int, Run]:
-        other = schedule.counterpart(cell, contestant)
-        return {} if other is None else done[other.label]
+    def finished(cell: Cell | None) -> dict[int, Run]:
+        runs = begun[cell.label] if cell else {}
+        return {seed: run for seed, run in runs.items() if run.path.name not in problems}
 
     lines = []
     for cell in schedule.cells:
-        baseline, alone = (counterparts(cell, name) for name in (schedule.baseline, "local"))
+        baseline = finished(schedule.counterpart(cell, schedule.baseline))
+        alone = finished(schedule.counterpart(cell, "local"))
         reached = Estimate.of(run.personal_accuracy for run in baseline.values())
         default = math.floor(100 * _DEFAULT_TARGET * reached.mean) / 100 if reached else None
-        target, figures = directory.design.target_accuracy or default, {}
-        for seed, run in done[cell.label].items():
-            others = (
-                None if runs.get(seed) is run else runs.get(seed) for runs in (baseline, alone)
-            )
-            figures[seed] = run_figures(run, next(others), next(others), target)
+        target = directory.design.target_accuracy or default
+        figures = {
+            seed: _figures(run, baseline.get(seed), alone.get(seed), target)
+            for seed, run in finished(cell).items()
+        }
         lines.append(Line(cell, begun[cell.label], figures, target))
     return Summary(schedule, lines, problems)
 
 
-def run_figures(
-    run: Run, baseline: Run | None, alone: Run | None, target: float | None
-) -> dict[str, float | None]:
-    accuracy, other = run.personal_accuracy, baseline.personal_accuracy if baseline else None
+def _figures(run: Run, baseline: Run | None, alone: Run | None, target: float | None) -> Figures:
+    accuracy = run.personal_accuracy
+    other = baseline.personal_accuracy if baseline and baseline is not run else None
     by_client = sorted(client_accuracies(run).values())
     worst = by_client[: math.ceil(len(by_client) / 10)]
-
-    def total(field: str) -> float:
-        return float(sum(row[field] for row in run.metrics))
-
     return {
         "accuracy": accuracy,
         "global_accuracy": run.global_accuracy,
         "difference": None if accuracy is None or other is None else accuracy - other,
         "worst_tenth": statistics.fmean(worst) if worst else None,
-        "better_than_alone": _share_better(run, alone) if alone else None,
+        "better_than_alone": _share_better(run, alone) if alone and alone is not run else None,
         "rounds_to_target": None if target is None else _first_round_at(run, target),
-        "bytes": total("bytes_up") + total("bytes_down"),
-        "bytes_up": total("bytes_up"),
-        "seconds": total("seconds"),
+        "bytes": float(sum(row["bytes_up"] + row["bytes_down"] for row in run.metrics)),
+        "bytes_up": float(sum(row["bytes_up"] for row in run.metrics)),
+        "seconds": float(sum(row["seconds"] for row in run.metrics)),
     }
 
 
@@ -116,7 +110,7 @@ def _first_round_at(run: Run, target: float) -> int | None:
 
 
 def _share_better(run: Run, alone: Run) -> float | None:
-    """A tie is not better. Clients are the same only if the samples that they score are."""
+    """A tie is not better. Runs that hold out different samples cannot be compared."""
     splits = {
         (RunDirectory(r.path).info().data_checksum, r.settings.get("validation-fraction", 0))
         for r in (run, alone)
@@ -127,21 +121,22 @@ def _share_better(run: Run, alone: Run) -> float | None:
 
 
 def _load(directory: ComparisonDirectory, cell: Cell, problems: dict[str, str]) -> dict[int, Run]:
-    runs, found = {}, {}
+    """Return the runs that have begun, and add those that do not count to `problems`."""
+    runs = {}
+    reasons = {}
     for seed in directory.schedule.seeds:
         if not directory.has_begun(cell, seed):
-            found[seed] = "It has not begun."
+            reasons[seed] = "It has not begun."
             continue
         try:
             runs[seed] = load_run(directory.run_path(cell, seed))
         except NovalayerError as error:
-            found[seed] = str(error)
+            reasons[seed] = str(error)
     rounds = cell.rounds or min((len(r.metrics) for r in runs.values() if r.finished), default=0)
     for seed, run in runs.items():
         if not run.finished or len(run.metrics) != rounds:
-            found[seed] = f"It has done {len(run.metrics)} of {rounds or 'its'} rounds."
-    for seed, problem in sorted(found.items()):
-        problems[cell.run_name(seed)] = directory.manifest.failures.get(
-            cell.run_name(seed), problem
-        )
+            reasons[seed] = f"It has done {len(run.metrics)} of {rounds or 'its'} rounds."
+    for seed, problem in sorted(reasons.items()):
+        name = cell.run_name(seed)
+        problems[name] = directory.manifest.failures.get(name, problem)
     return runs

@@ -70,7 +70,7 @@ def show(summary: Summary) -> None:
     for title, *cells in zip(table.header, *table.rows, strict=True):
         width = max(map(len, title.split() + cells))  # Titles wrap, and figures never do.
         titles.append(textwrap.fill(title, width))
-    # As a header, the titles would be padded, and the table would outgrow 80 columns.
+    # The titles go in as a row, since tabulate pads a header and so widens the table.
     say(_tabulated([], [titles, SEPARATING_LINE, *table.rows], "simple"))
     say(table.note)
     for name, problem in summary.problems.items():
