@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from novalayer.launch.environment import new_workspace, ray_environment
-from novalayer.launch.resources import Resources, fit_workers
+from novalayer.launch.resources import Resources, most_workers
 from task.common.errors import NovalayerError, SettingsError
 from task.common.log import log
 
@@ -33,7 +33,8 @@ def check_reachable(address: str) -> None:
 def cluster_resources(address: str, folder: Path, device: str, threads: int) -> Resources:
     """Return what the cluster offers. Flower starts a worker on every core of it."""
     nodes = _probe(address, folder)
-    if problems := [problem for node in nodes for problem in _problems(node, folder)]:
+    problems = [problem for node in nodes for problem in _problems(node, folder)]
+    if problems:
         raise NovalayerError("\n".join(problems[:10]))
     gpus = sum(node["gpus"] for node in nodes) if device in ("auto", "cuda") else 0
     if device not in ("auto", "cpu") and not gpus:
@@ -44,9 +45,7 @@ def cluster_resources(address: str, folder: Path, device: str, threads: int) -> 
     if not workers:
         raise SettingsError(f"threads is {threads}, but no node of the cluster has so many cores.")
     if gpus:
-        workers = fit_workers(
-            cores=workers, threads=1, gpus=gpus, clients=workers, room_for=workers
-        )
+        workers = min(workers, most_workers(gpus))
     log.info("The Ray cluster has %d nodes, with room for %d workers.", len(nodes), workers)
     return Resources("cuda" if gpus else "cpu", min(workers, 256), gpus)
 
@@ -67,7 +66,8 @@ def _problems(node: dict[str, Any], folder: Path) -> Iterator[str]:
 
 
 def _probe(address: str, folder: Path) -> list[dict[str, Any]]:
-    workspace, script = new_workspace(), Path(__file__).with_name("cluster_probe.py")
+    workspace = new_workspace()
+    script = Path(__file__).with_name("cluster_probe.py")
     try:
         done = subprocess.run(
             [sys.executable, "-P", str(script), str(folder)],

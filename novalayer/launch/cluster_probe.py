@@ -38,20 +38,17 @@ def main(folder: str) -> None:
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     # Flower hands its workers the code in this same way.
-    ray.init(
-        runtime_env={"env_vars": {"PYTHONPATH": os.pathsep.join(sys.path)}}, log_to_driver=False
-    )
+    runtime_env = {"env_vars": {"PYTHONPATH": os.pathsep.join(sys.path)}}
+    ray.init(runtime_env=runtime_env, log_to_driver=False)
     answers = []
     for node in ray.nodes():
-        if node["Alive"] and (cores := int(node["Resources"].get("CPU", 0))):
+        cores = int(node["Resources"].get("CPU", 0)) if node["Alive"] else 0
+        if cores:
             there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-            seen = ray.get(
-                ray.remote(look).options(num_cpus=0, scheduling_strategy=there).remote(folder)
-            )
+            task = ray.remote(look).options(num_cpus=0, scheduling_strategy=there)
             gpus = int(node["Resources"].get("GPU", 0))
-            answers.append(
-                seen | {"address": node["NodeManagerAddress"], "cores": cores, "gpus": gpus}
-            )
+            facts = {"address": node["NodeManagerAddress"], "cores": cores, "gpus": gpus}
+            answers.append(ray.get(task.remote(folder)) | facts)
     print(json.dumps(answers))
 
 

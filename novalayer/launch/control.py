@@ -27,7 +27,7 @@ _START_SECONDS = 180
 
 
 class ControlError(NovalayerError):
-    pass
+    """The SuperLink did not answer, or refused."""
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,8 @@ class Control:
     ca_certificate: Path | None = None
 
     def write_config(self) -> None:
-        trust: dict[str, object] = {"insecure": True}
-        if self.ca_certificate:
-            trust = {"root-certificates": str(self.ca_certificate)}
+        ca = self.ca_certificate
+        trust = {"root-certificates": str(ca)} if ca else {"insecure": True}
         connection = {"address": f"127.0.0.1:{self.port}", **trust}
         config = {"superlink": {"default": "novalayer", "novalayer": connection}}
         write_atomically(self.home / "config.toml", tomli_w.dumps(config).encode(), durable=False)
@@ -69,14 +68,9 @@ class Control:
 
     def submit(self, directory: RunDirectory, federation: Mapping[str, object]) -> str:
         """Start a run that continues `directory`, and return Flower's id for it."""
-        app = {
-            "publisher": "novalayer",
-            "components": {
-                "serverapp": "novalayer.flower_app:server",
-                "clientapp": "client_app.app:app",
-            },
-            "config": {"resume": str(directory.path)},
-        }
+        components = {"serverapp": "novalayer.flower_app:server", "clientapp": "client_app.app:app"}
+        config = {"resume": str(directory.path)}
+        app = {"publisher": "novalayer", "components": components, "config": config}
         # The bundle holds only the user's code: each machine runs the novalayer that it has.
         project = {"name": "novalayer", "version": __version__, "dependencies": []}
         options = " ".join(f"{name}={value}" for name, value in federation.items())
@@ -89,10 +83,8 @@ class Control:
             extra = ["--federation-config", options] if options else []
             return str(self.flwr("run", str(bundle), *extra)["run-id"])
 
-    def runs(self) -> list[dict[str, Any]]:
-        return list(self.flwr("list")["runs"])
-
     def status(self, run_id: str) -> tuple[str, str]:
+        """Return Flower's code for the run's state, such as `finished:failed`, and its details."""
         [run] = self.flwr("list", "--run-id", run_id)["runs"]
         return run["status"], run["status-details"]
 

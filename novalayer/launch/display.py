@@ -3,11 +3,12 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+from rich.text import Text
 
 from server_app.run.events import Event
 from task.common.log import log
@@ -56,23 +57,17 @@ class Display:
 
     @contextmanager
     def shown(self) -> Iterator["Display"]:
-        if self._live:
-            self._progress.start()
-        try:
+        with self._progress if self._live else nullcontext():
             yield self
-        finally:
-            if self._live:
-                self._progress.stop()
 
     def show(self, event: Event) -> None:
         if event.kind in ("note", "warning") or (event.kind == "row" and not self._live):
             self._print(event)
         elif event.kind == "row":
             scores = {"global": event.global_accuracy, "personal": event.personal_accuracy}
-            if text := "  ".join(
-                f"{n} {value:.1%}" for n, value in scores.items() if value is not None
-            ):
-                self._progress.update(self._bar, scores=text)
+            known = [f"{kind} {value:.1%}" for kind, value in scores.items() if value is not None]
+            if known:
+                self._progress.update(self._bar, scores="  ".join(known))
         elif event.kind == "trained":
             self._progress.update(
                 self._bar,
@@ -85,14 +80,14 @@ class Display:
     def _print(self, event: Event) -> None:
         if self._live:
             style = "yellow" if event.kind == "warning" else None
-            self._progress.console.print(
-                event.text, style=style, markup=False, highlight=False, emoji=False
-            )
+            self._progress.console.print(Text(event.text), style=style)
         else:
             say(event.text, warning=event.kind == "warning")
 
     def _time_left(self, event: Event) -> str:
         self._first = self._first or (event.round, time.monotonic())
-        done, seconds = event.round - self._first[0], time.monotonic() - self._first[1]
-        left = round(seconds / done * (event.rounds - event.round)) if done else None
-        return "" if left is None else f"{timedelta(seconds=left)} left"
+        first_round, first_time = self._first
+        if event.round == first_round:
+            return ""
+        pace = (time.monotonic() - first_time) / (event.round - first_round)
+        return f"{timedelta(seconds=round(pace * (event.rounds - event.round)))} left"

@@ -33,13 +33,12 @@ def flower_environment(flower_home: Path) -> dict[str, str]:
     # Flower starts its own commands by name, also when no virtual environment is active.
     environment["PATH"] = os.pathsep.join([str(_flower_scripts()), os.environ.get("PATH", "")])
     environment["PYTHONUNBUFFERED"] = "1"
-    if paths := os.environ.get("PYTHONPATH"):
+    paths = os.environ.get("PYTHONPATH")
+    if paths:
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
     bypass = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    environment["no_proxy"] = environment["NO_PROXY"] = ",".join(
-        filter(None, [bypass, "127.0.0.1", "localhost"])
-    )
-    return environment
+    hosts = f"{bypass},127.0.0.1,localhost" if bypass else "127.0.0.1,localhost"
+    return environment | {"no_proxy": hosts, "NO_PROXY": hosts}
 
 
 def new_workspace() -> Path:

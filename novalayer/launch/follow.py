@@ -15,7 +15,7 @@ _STATUS_SECONDS = 20.0
 
 
 class CrashError(RunError):
-    """The machinery died, and a restart from the checkpoint may succeed."""
+    """A process of Flower or Ray died, and a restart from the checkpoint may succeed."""
 
 
 _ENDINGS = {"failed": RunError, "broke": RunError, "diverged": DivergedError, "crashed": CrashError}
@@ -31,9 +31,10 @@ def follow(
     superlink_alive: Callable[[], bool],
 ) -> None:
     """Return when the run has finished, or raise with the cause."""
-    started, asked = False, time.monotonic()
+    started = False
+    asked = time.monotonic()
     while True:
-        # Look first and read second, so that a ServerApp's last words are never missed.
+        # Check the processes before reading, so that a dying ServerApp's last event is not missed.
         alive = superlink_alive()
         gone = started and not directory.is_locked("server")
         for event in events.read():
@@ -50,8 +51,7 @@ def follow(
         if gone:
             raise _cause(control, run_id)
         if not started and time.monotonic() - asked > _STATUS_SECONDS:
-            if control.status(run_id)[0].startswith("finished"):
-                started = True
+            started = control.status(run_id)[0].startswith("finished")
             asked = time.monotonic()
         time.sleep(_POLL_SECONDS)
 
@@ -62,8 +62,8 @@ def _was_cut_off(control: Control, run_id: str) -> bool:
 
 
 def _cause(control: Control, run_id: str) -> RunError:
-    """Ask Flower why a ServerApp ended without a word."""
-    for _ in range(2):
+    """Ask Flower why a ServerApp ended without a last event."""
+    for _ in range(2):  # Flower may not have noticed yet.
         if not control.is_listening():
             return CrashError("The SuperLink has stopped.")
         try:
@@ -72,6 +72,6 @@ def _cause(control: Control, run_id: str) -> RunError:
             return CrashError(str(error))
         if status == "finished:stopped":
             return RunError("The run was stopped.")
-        if status == "finished:failed":
+        if status == "finished:failed":  # The details are only shown, less Flower's preamble.
             return RunError(details.partition("with exception: ")[2] or details)
     return CrashError("The ServerApp's process has died.")

@@ -18,7 +18,8 @@ from contextlib import suppress
 
 import psutil
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def _prctl(option: int, value: int) -> bool:
@@ -29,24 +30,26 @@ def _reap() -> dict[int, int]:
     """Collect the children that have ended, and return their exit codes."""
     codes = {}
     with suppress(ChildProcessError):
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            codes[ended[0]] = os.waitstatus_to_exitcode(ended[1])
+        while True:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                break
+            codes[pid] = os.waitstatus_to_exitcode(status)
     return codes
 
 
 def _kill_tree(known: set[psutil.Process]) -> None:
+    processes = known | set(psutil.Process().children(recursive=True))
     give_up = time.monotonic() + 10
-    while victims := known | set(psutil.Process().children(recursive=True)):
+    while processes and time.monotonic() < give_up:
         # Freeze first, so that no process can see another die and record that as a fault.
-        for blow in (signal.SIGSTOP, signal.SIGKILL):
-            for victim in victims:
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for process in processes:
                 with suppress(psutil.Error):
-                    victim.send_signal(blow)
-        known = set()
+                    process.send_signal(number)
         time.sleep(0.02)
         _reap()
-        if time.monotonic() > give_up:
-            return
+        processes = set(psutil.Process().children(recursive=True))
 
 
 def main(grace: float, folder: str, command: list[str]) -> int:

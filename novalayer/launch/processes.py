@@ -16,7 +16,7 @@ def guarded(
     *,
     environment: Mapping[str, str],
     cwd: Path,
-    output: IO[bytes] | int,
+    output: IO[bytes] | int = subprocess.PIPE,
     grace: float = 0.0,
     delete_after: Path | None = None,
 ) -> Iterator[subprocess.Popen[bytes]]:
@@ -42,8 +42,7 @@ def guarded(
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port: int = probe.getsockname()[1]
-    return port
+        return int(probe.getsockname()[1])
 
 
 def log_lines(process: subprocess.Popen[bytes]) -> Iterator[str]:

@@ -23,21 +23,16 @@ class Resources:
 
     def federation(self, clients: int, threads: int, *, own_ray: bool) -> dict[str, object]:
         """Return Flower's federation config. Ray hides every GPU that is not reserved here."""
+        gpu_share = 1000 // math.ceil(self.workers / self.gpus) / 1000 if self.gpus else 0.0
         options: dict[str, object] = {
             "num-supernodes": clients,
             "client-resources-num-cpus": threads,
-            "client-resources-num-gpus": self.gpu_share,
+            "client-resources-num-gpus": gpu_share,
         }
         if own_ray:
             options["init-args-num-cpus"] = self.workers * threads
             options["init-args-num-gpus"] = self.gpus
         return options
-
-    @property
-    def gpu_share(self) -> float:
-        if not self.gpus:
-            return 0.0
-        return math.floor(1000 / math.ceil(self.workers / self.gpus)) / 1000
 
     def environment(self) -> dict[str, str]:
         """Show Ray only the GPU that a device such as `cuda:1` names."""
@@ -48,9 +43,21 @@ class Resources:
         return {"CUDA_VISIBLE_DEVICES": visible.split(",")[int(index)] if visible else index}
 
 
+def most_workers(gpus: int) -> int:
+    return min(gpus * _WORKERS_PER_GPU, _MOST_WORKERS) if gpus else _MOST_WORKERS
+
+
 def fit_workers(*, cores: int, threads: int, gpus: int, clients: int, room_for: int) -> int:
-    limits = [cores // threads, clients, room_for, _MOST_WORKERS]
-    return max(1, min(*limits, gpus * _WORKERS_PER_GPU or _MOST_WORKERS))
+    return max(1, min(cores // threads, clients, room_for, most_workers(gpus)))
+
+
+def usable_device(name: str) -> str:
+    from task.training.devices import choose_device  # It imports torch.
+
+    try:
+        return str(choose_device(name))
+    except RefusalError as error:
+        raise SettingsError(f"{error}.") from None
 
 
 def local_resources(
@@ -59,12 +66,7 @@ def local_resources(
     import joblib
     import torch
 
-    from task.training.devices import choose_device
-
-    try:
-        chosen = choose_device(device)
-    except RefusalError as error:
-        raise SettingsError(f"{error}.") from None
+    chosen = torch.device(usable_device(device))
     gpus = 0
     if chosen.type == "cuda":
         gpus = torch.cuda.device_count() if chosen.index is None else 1
