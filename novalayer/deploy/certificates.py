@@ -8,10 +8,11 @@ from datetime import UTC, datetime, timedelta
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+from cryptography.x509.oid import ExtendedKeyUsageOID
 
 _LIFETIME = timedelta(days=3650)
-_PEM, _PLAIN = serialization.Encoding.PEM, serialization.NoEncryption()
+_PEM = serialization.Encoding.PEM
+_PLAIN = serialization.NoEncryption()
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,9 @@ class ServerCredentials:
 
 def make_server_credentials(host: str) -> ServerCredentials:
     """Sign one certificate with a new CA. The CA's key is discarded, so it signs no other."""
-    ca_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
-    ca_name = _name(f"novalayer CA {secrets.token_hex(4)}")
+    ca_key = ec.generate_private_key(ec.SECP256R1())
+    key = ec.generate_private_key(ec.SECP256R1())
+    ca_name = x509.Name.from_rfc4514_string(f"CN=novalayer CA {secrets.token_hex(4)}")
     signs_certificates = x509.KeyUsage(
         digital_signature=False,
         content_commitment=False,
@@ -44,14 +46,13 @@ def make_server_credentials(host: str) -> ServerCredentials:
     )
     # The Control API on loopback uses the same certificate.
     hosts = [_host(name) for name in dict.fromkeys([host, "localhost", "127.0.0.1"])]
+    authority = x509.AuthorityKeyIdentifier.from_issuer_public_key(ca_key.public_key())
     certificate = (
-        _builder(_name("novalayer server"), ca_name, key)
+        _builder(x509.Name.from_rfc4514_string("CN=novalayer server"), ca_name, key)
         .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
         .add_extension(x509.SubjectAlternativeName(hosts), critical=False)
         .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
-        .add_extension(
-            x509.AuthorityKeyIdentifier.from_issuer_public_key(ca_key.public_key()), False
-        )
+        .add_extension(authority, critical=False)
         .sign(ca_key, hashes.SHA256())
     )
     private_key = key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, _PLAIN)
@@ -79,10 +80,6 @@ def _builder(
         not_valid_before=now - timedelta(days=1),
         not_valid_after=now + _LIFETIME,
     ).add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
-
-
-def _name(text: str) -> x509.Name:
-    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)])
 
 
 def _host(name: str) -> x509.GeneralName:

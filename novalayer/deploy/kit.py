@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Self, TypeVar
+from typing import Literal, Self
 
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -18,8 +18,10 @@ from task.common.names import NAME_PATTERN
 from task.common.storage import write_atomically
 from task.data.client_data import Name
 
-FLEET_PORT, CONTROL_PORT = 9092, 8000
-CA_CERTIFICATE, SITE_KEY = "ca.crt", "site.key"
+FLEET_PORT = 9092
+CONTROL_PORT = 8000
+CA_CERTIFICATE = "ca.crt"
+SITE_KEY = "site.key"
 
 _ADDRESS = r"(?:\[(?P<v6>[0-9a-fA-F:]+)\]|(?P<host>[A-Za-z0-9][A-Za-z0-9._-]*))(?::(?P<port>\d+))?"
 
@@ -31,6 +33,19 @@ class _Config(BaseModel):
     host: str
     port: int = Field(ge=1, le=65535)
     insecure: bool = False
+
+    @classmethod
+    def read(cls, path: Path, whose: str) -> Self:
+        if not path.exists():
+            raise NovalayerError(
+                f"{path.parent} is not {whose} folder: it has no {path.name}. "
+                "`novalayer deploy init` writes DIR/server and DIR/sites/NAME."
+            )
+        try:
+            return cls.model_validate(read_settings_file(path))
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise SettingsError(f"{path}: {first['loc'][0]}: {first['msg']}.") from None
 
     @property
     def address(self) -> str:
@@ -62,9 +77,6 @@ class SiteConfig(_Config):
     label_column: str = ""
 
 
-ConfigT = TypeVar("ConfigT", bound=_Config)
-
-
 @dataclass(frozen=True)
 class SiteKit:
     folder: Path
@@ -72,7 +84,11 @@ class SiteKit:
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        return cls(folder.resolve(), _read(folder / "site.toml", SiteConfig, "a site's"))
+        return cls(folder.resolve(), SiteConfig.read(folder / "site.toml", "a site's"))
+
+    @property
+    def state_dir(self) -> Path:
+        return self.folder / Path(self.config.state_dir).expanduser()
 
 
 @dataclass(frozen=True)
@@ -82,7 +98,7 @@ class ServerKit:
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        return cls(folder.resolve(), _read(folder / "server.toml", ServerConfig, "the server's"))
+        return cls(folder.resolve(), ServerConfig.read(folder / "server.toml", "the server's"))
 
     @property
     def control(self) -> Control:
@@ -94,7 +110,7 @@ class ServerKit:
 
     def add_site(self, name: str, folder: Path) -> None:
         """Write the site's folder, and keep only its public key."""
-        check_site_names([*self.config.sites, name])
+        _check_site_names([*self.config.sites, name])
         refuse_if_used(folder)
         shared = self.config.model_dump(include={"host", "port", "insecure"})
         SiteConfig(name=name, **shared).save(folder / "site.toml")
@@ -126,7 +142,7 @@ def create_federation(
         raise SettingsError(f"The sites' port and control-port cannot both be {port}.")
     if not sites:
         raise SettingsError("sites must name one site at least, as in --sites a,b,c.")
-    check_site_names(sites)
+    _check_site_names(sites)
     for part in (folder / "server", *(folder / "sites" / site for site in sites)):
         refuse_if_used(part)
 
@@ -144,7 +160,7 @@ def create_federation(
     return kit
 
 
-def check_site_names(names: Sequence[str]) -> None:
+def _check_site_names(names: Sequence[str]) -> None:
     seen = set()
     for name in names:
         if not re.fullmatch(NAME_PATTERN, name):
@@ -166,16 +182,3 @@ def _write_start_script(folder: Path, role: str, insecure: bool) -> None:
         f'exec novalayer deploy {role} "$(dirname "$0")"{flag} "$@"\n'
     )
     write_atomically(folder / "start.sh", script.encode(), mode=0o777)
-
-
-def _read(path: Path, kind: type[ConfigT], whose: str) -> ConfigT:
-    if not path.exists():
-        raise NovalayerError(
-            f"{path.parent} is not {whose} folder: it has no {path.name}. "
-            "`novalayer deploy init` writes DIR/server and DIR/sites/NAME."
-        )
-    try:
-        return kind.model_validate(read_settings_file(path))
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise SettingsError(f"{path}: {first['loc'][0]}: {first['msg']}.") from None

@@ -16,25 +16,19 @@ from novalayer.launch.processes import guarded, log_lines
 from task.common.errors import NovalayerError, SettingsError, suggestion
 from task.common.storage import write_atomically
 
-_GRACE_SECONDS = 3
 
-
-def superlink_command(kit: ServerKit, listen: str) -> list[str]:
-    security = ["--insecure"]
-    if not kit.config.insecure:
-        security = [
-            *("--ssl-ca-certfile", str(kit.folder / CA_CERTIFICATE)),
-            *("--ssl-certfile", str(kit.folder / "server.crt")),
-            *("--ssl-keyfile", str(kit.folder / "server.key")),
-            "--enable-supernode-auth",
-        ]
+def _superlink_command(kit: ServerKit, listen: str) -> list[str]:
     fleet = f"[{listen}]" if ":" in listen else listen
-    return [
-        *("flower-superlink", *security, "--disable-runtime-dependency-installation"),
-        *("--fleet-api-address", f"{fleet}:{kit.config.port}"),
-        # Whoever reaches the Control API can run code on every site.
-        *("--host", "127.0.0.1", "--port", str(kit.config.control_port)),
-    ]
+    command = ["flower-superlink", "--disable-runtime-dependency-installation"]
+    command += ["--fleet-api-address", f"{fleet}:{kit.config.port}"]
+    # Whoever reaches the Control API can run code on every site.
+    command += ["--host", "127.0.0.1", "--port", str(kit.config.control_port)]
+    if kit.config.insecure:
+        return [*command, "--insecure"]
+    command += ["--ssl-ca-certfile", str(kit.folder / CA_CERTIFICATE)]
+    command += ["--ssl-certfile", str(kit.folder / "server.crt")]
+    command += ["--ssl-keyfile", str(kit.folder / "server.key")]
+    return [*command, "--enable-supernode-auth"]
 
 
 def serve(kit: ServerKit, listen: str) -> None:
@@ -44,13 +38,9 @@ def serve(kit: ServerKit, listen: str) -> None:
     _check_free(listen, kit.config.port, "port")
     shutil.rmtree(_nodes(kit), ignore_errors=True)
     control.write_config()
-    with guarded(
-        superlink_command(kit, listen),
-        environment=flower_environment(control.home),
-        cwd=control.home,
-        output=subprocess.PIPE,
-        grace=_GRACE_SECONDS,
-    ) as superlink:
+    command = _superlink_command(kit, listen)
+    environment = flower_environment(control.home)
+    with guarded(command, environment=environment, cwd=control.home, grace=3) as superlink:
         echo = threading.Thread(target=_echo, args=(superlink,), daemon=True)
         echo.start()
         control.wait_until_up(superlink)
@@ -64,12 +54,8 @@ def serve(kit: ServerKit, listen: str) -> None:
     raise NovalayerError("The SuperLink has stopped.")
 
 
-def is_running(kit: ServerKit) -> bool:
-    return (_nodes(kit) / ".ready").exists() and kit.control.is_up()
-
-
 def running_control(kit: ServerKit) -> Control:
-    if not is_running(kit):
+    if not ((_nodes(kit) / ".ready").exists() and kit.control.is_up()):
         raise NovalayerError(
             f"The server is not running on this machine, or not ready yet. Start it with "
             f"`novalayer deploy server {kit.folder}`."
@@ -89,7 +75,8 @@ def revoke_site(kit: ServerKit, name: str) -> None:
     if name not in kit.config.sites:
         raise SettingsError(f"There is no site {name}.{suggestion(name, kit.config.sites)}")
     if kit.control.is_listening():
-        control, record = running_control(kit), _nodes(kit) / name
+        control = running_control(kit)
+        record = _nodes(kit) / name
         if record.exists():
             control.flwr("supernode", "unregister", record.read_text())
             record.unlink()
@@ -109,10 +96,9 @@ def site_statuses(kit: ServerKit) -> dict[str, str]:
 
 
 def active_runs(kit: ServerKit) -> dict[str, str]:
-    runs = running_control(kit).runs()
-    return {
-        run["run-id"]: run["status"] for run in runs if not run["status"].startswith("finished")
-    }
+    runs = running_control(kit).flwr("list")["runs"]
+    statuses = {run["run-id"]: run["status"] for run in runs}
+    return {run: status for run, status in statuses.items() if not status.startswith("finished")}
 
 
 def _echo(superlink: subprocess.Popen[bytes]) -> None:
@@ -123,13 +109,13 @@ def _echo(superlink: subprocess.Popen[bytes]) -> None:
 
 def _register(kit: ServerKit, site: str) -> None:
     if not kit.config.insecure:
-        answer = kit.control.flwr(
-            "supernode", "register", str(kit.public_key(site)), "--name", site
-        )
+        key = str(kit.public_key(site))
+        answer = kit.control.flwr("supernode", "register", key, "--name", site)
         write_atomically(_nodes(kit) / site, str(answer["node-id"]).encode())
 
 
 def _nodes(kit: ServerKit) -> Path:
+    """Holds a file per site, with the id that the running SuperLink gave its key."""
     return kit.control.home / "nodes"
 
 

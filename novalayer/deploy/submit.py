@@ -18,9 +18,9 @@ from strategies.settings.schema import split_list
 from task.common.errors import SettingsError, suggestion
 
 
-def submit(kit: ServerKit, given: Mapping[str, object], out: Path | None) -> RunDirectory:
-
-    if theirs := [name for name in SIMULATION_ONLY if name in given]:
+def submit(kit: ServerKit, given: Mapping[str, object], out: Path | None) -> None:
+    theirs = [name for name in SIMULATION_ONLY if name in given]
+    if theirs:
         say(f"Each site has its own data and device, so these do not apply: {', '.join(theirs)}.")
     values = {name: value for name, value in given.items() if name not in SIMULATION_ONLY}
     if not values.get("expected-sites"):
@@ -35,7 +35,6 @@ def submit(kit: ServerKit, given: Mapping[str, object], out: Path | None) -> Run
     say(f"Writing the run to {directory.path}")
     with directory.locked("launcher"):
         _run(kit, control, directory)
-    return directory
 
 
 def resume_on_sites(kit: ServerKit, directory: RunDirectory, changes: Mapping[str, object]) -> None:
@@ -68,18 +67,13 @@ def _checked(kit: ServerKit, values: Mapping[str, object]) -> RunSettings:
 
 def _run(kit: ServerKit, control: Control, directory: RunDirectory) -> None:
     directory.update_info(server=str(kit.folder))
-    events, run_id = EventReader(directory), None
+    events = EventReader(directory)
+    run_id = None
     with reporting(directory), Display().shown() as display:
         try:
             run_id = control.submit(directory, {})
-            follow(
-                directory,
-                events,
-                control,
-                run_id,
-                display=display,
-                superlink_alive=control.is_listening,
-            )
+            alive = control.is_listening
+            follow(directory, events, control, run_id, display=display, superlink_alive=alive)
         except KeyboardInterrupt:
             if run_id:
                 with suppress(ControlError):

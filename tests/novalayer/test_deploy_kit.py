@@ -1,4 +1,7 @@
 import pytest
+from flwr.supercore.error.base import ApiErrorCode
+
+from novalayer.deploy.site import _event_in, _NodeEvent
 
 
 def files(folder):
@@ -46,3 +49,8 @@ def test_running_without_tls_takes_a_flag(cli):
     cli("deploy", "init", "fed", "--server", "localhost", "--sites", "a", "--insecure")
     assert "Add --insecure" in cli("deploy", "server", "fed/server", expect=2)
     assert "Add --insecure" in cli("deploy", "site", "fed/sites/a", expect=2)
+
+
+def test_a_refused_key_is_known_by_flowers_code():
+    output = f"Exit Code: 305\n[code: {ApiErrorCode.FLEET_NODE_ACTIVATION_FAILED}] Any words."
+    assert _event_in(output) is _NodeEvent.KEY_REFUSED
