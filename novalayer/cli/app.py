@@ -5,7 +5,7 @@ import signal
 import sys
 from typing import Annotated
 
-import typer
+from typer import Exit, Option, Typer, echo, secho
 
 from novalayer import __version__
 from novalayer.cli import compare, deploy, models, runs, split
@@ -15,16 +15,15 @@ from server_app.resuming import CHANGEABLE
 from strategies.run_settings import all_declarations
 from task.common.errors import NovalayerError, SettingsError
 
-app = typer.Typer(
+app = Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"]},
 )
-app.command(cls=with_settings(all_declarations().keys() - {"expected-sites"}))(runs.run)
-app.command(cls=with_settings(all_declarations().keys() - {"expected-sites", "algorithm"}))(
-    compare.compare
-)
+_RUN_SETTINGS = all_declarations().keys() - {"expected-sites"}
+app.command(cls=with_settings(_RUN_SETTINGS))(runs.run)
+app.command(cls=with_settings(_RUN_SETTINGS - {"algorithm"}))(compare.compare)
 app.command(cls=with_settings(CHANGEABLE))(runs.resume)
 app.command()(runs.report)
 app.command()(models.export)
@@ -37,15 +36,14 @@ app.add_typer(deploy.app, name="deploy")
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        typer.echo(f"novalayer {__version__}")
-        raise typer.Exit
+        echo(f"novalayer {__version__}")
+        raise Exit
 
 
 @app.callback()
 def _main(
     version: Annotated[
-        bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
     """Federated learning for clients that differ: FedNova and FLAYER on Flower."""
@@ -61,5 +59,5 @@ def run_cli() -> None:
         with showing_log():
             app(prog_name="novalayer")
     except (NovalayerError, OSError) as error:
-        typer.secho(f"Error: {error}", err=True, fg="red")
+        secho(f"Error: {error}", err=True, fg="red")
         sys.exit(2 if isinstance(error, SettingsError) else 1)

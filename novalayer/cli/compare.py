@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Context, Option
 
 from novalayer.cli.options import ConfigArgument, flag_values
 from novalayer.cli.runs import RayOption
@@ -15,35 +15,35 @@ from task.common.errors import SettingsError
 
 
 def compare(
-    context: typer.Context,
+    context: Context,
     config: ConfigArgument = None,
-    *,
     algorithms: Annotated[
-        str | None, typer.Option(metavar="A,B,C", help="The algorithms to compare.")
+        str | None, Option(metavar="A,B,C", help="The algorithms to compare.")
     ] = None,
     seeds: Annotated[
-        str | None, typer.Option(metavar="N", help="How many seeds, or a list. Default: 3.")
+        str | None, Option(metavar="N", help="How many seeds, or a list. Default: 3.")
     ] = None,
     sweep: Annotated[
         list[str] | None,
-        typer.Option(metavar="SETTING=A,B", help="Try each of these values. It may be repeated."),
+        Option(metavar="SETTING=A,B", help="Try each of these values. It may be repeated."),
     ] = None,
     baseline: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="What to subtract. Default: fedavg, or else the first."),
+        Option(metavar="NAME", help="What to subtract. Default: fedavg, or else the first."),
     ] = None,
     target_accuracy: Annotated[
         str | None,
-        typer.Option(metavar="SHARE", help="Count rounds to this. Default: 95% of the baseline's."),
+        Option(metavar="SHARE", help="Count rounds to this. Default: 95% of the baseline's."),
     ] = None,
     out: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="A new folder, or a comparison to continue or add to."),
+        Option(metavar="DIR", help="A new folder, or a comparison to continue or add to."),
     ] = None,
     ray_address: RayOption = None,
 ) -> None:
     """Run algorithms over the same seeds, and sum them up in a table and a report."""
-    flags, design = flag_values(context), Design()
+    flags = flag_values(context)
+    design = Design()
     if "algorithm" in flags and algorithms:
         raise SettingsError("algorithm would be ignored: algorithms is given.")
     if config:

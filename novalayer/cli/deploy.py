@@ -4,15 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Context, Option, Typer
 
-from novalayer.cli.options import (
-    ConfigArgument,
-    OutOption,
-    flag_values,
-    gather,
-    with_settings,
-)
+from novalayer.cli.options import ConfigArgument, OutOption, flag_values, gather, with_settings
 from novalayer.deploy import server as servers
 from novalayer.deploy.kit import CONTROL_PORT, ServerKit, SiteKit, create_federation
 from novalayer.deploy.site import run_site
@@ -23,31 +17,28 @@ from strategies.run_settings import SIMULATION_ONLY, all_declarations
 from strategies.settings.schema import split_list
 from task.common.errors import NovalayerError
 
-app = typer.Typer(no_args_is_help=True, help="Set up and run a federation across machines.")
+app = Typer(no_args_is_help=True, help="Set up and run a federation across machines.")
 
-ServerArgument = Annotated[Path, typer.Argument(metavar="SERVER-DIR", help="The server's folder.")]
-NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="The site's name.")]
+ServerArgument = Annotated[Path, Argument(metavar="SERVER-DIR", help="The server's folder.")]
+NameArgument = Annotated[str, Argument(metavar="NAME", help="The site's name.")]
 InsecureOption = Annotated[
-    bool, typer.Option("--insecure", help="Do without TLS and keys. For trials only.")
+    bool, Option("--insecure", help="Do without TLS and keys. For trials only.")
 ]
 
 
 @app.command()
 def init(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where the folders go.")],
-    server: Annotated[
-        str, typer.Option(metavar="HOST[:PORT]", help="Where the sites find the server.")
-    ],
-    sites: Annotated[str, typer.Option(metavar="A,B,C", help="The sites' names.")],
+    folder: Annotated[Path, Argument(metavar="DIR", help="Where the folders go.")],
+    server: Annotated[str, Option(metavar="HOST[:PORT]", help="Where the sites find the server.")],
+    sites: Annotated[str, Option(metavar="A,B,C", help="The sites' names.")],
     control_port: Annotated[
-        int, typer.Option(min=1, max=65535, help="The Control API's port, on loopback.")
+        int, Option(min=1, max=65535, help="The Control API's port, on loopback.")
     ] = CONTROL_PORT,
     insecure: InsecureOption = False,
 ) -> None:
     """Write one folder for the server and one per site, each with only its own secrets."""
-    kit = create_federation(
-        folder, server, split_list(sites), control_port=control_port, insecure=insecure
-    )
+    names = split_list(sites)
+    kit = create_federation(folder, server, names, control_port=control_port, insecure=insecure)
     say(f"1. On {kit.config.host}, start the server: {folder / 'server' / 'start.sh'}")
     say(f"2. Send each site its own folder from {folder / 'sites'}, and delete your copy.")
     say("3. At each site, in that folder: ./start.sh --data PATH")
@@ -58,7 +49,7 @@ def init(
 def server(
     folder: ServerArgument,
     listen: Annotated[
-        str, typer.Option(metavar="IP", help="The address that faces the sites.")
+        str, Option(metavar="IP", help="The address that faces the sites.")
     ] = "0.0.0.0",
     insecure: InsecureOption = False,
 ) -> None:
@@ -70,22 +61,20 @@ def server(
 
 @app.command()
 def site(
-    folder: Annotated[Path, typer.Argument(metavar="SITE-DIR", help="This site's folder.")],
-    *,
-    data: Annotated[Path | None, typer.Option(metavar="PATH", help="This site's data.")] = None,
+    folder: Annotated[Path, Argument(metavar="SITE-DIR", help="This site's folder.")],
+    data: Annotated[Path | None, Option(metavar="PATH", help="This site's data.")] = None,
     state_dir: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Where its models and state are kept.")
+        Path | None, Option(metavar="DIR", help="Where its models and state are kept.")
     ] = None,
-    device: Annotated[str | None, typer.Option(help="auto, or a torch device.")] = None,
+    device: Annotated[str | None, Option(help="auto, or a torch device.")] = None,
     label_column: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="Its label's column, if that is not the run's."),
+        str | None, Option(metavar="NAME", help="Its label's column, if that is not the run's.")
     ] = None,
     share_label_counts: Annotated[
-        bool, typer.Option("--share-label-counts", help="Tell the server how many of each class.")
+        bool, Option("--share-label-counts", help="Tell the server how many of each class.")
     ] = False,
     local_port: Annotated[
-        int | None, typer.Option(min=1, max=65535, help="The SuperNode's port on loopback.")
+        int | None, Option(min=1, max=65535, help="The SuperNode's port on loopback.")
     ] = None,
     insecure: InsecureOption = False,
 ) -> None:
@@ -105,19 +94,13 @@ def site(
 
 @app.command(cls=with_settings(all_declarations().keys() - set(SIMULATION_ONLY)))
 def submit(
-    context: typer.Context,
-    folder: ServerArgument,
-    config: ConfigArgument = None,
-    out: OutOption = None,
+    context: Context, folder: ServerArgument, config: ConfigArgument = None, out: OutOption = None
 ) -> None:
     """Run a job on the sites and follow it. Ctrl-C stops the run."""
     given = gather(context, config)
-    if (
-        "clients" in given
-        and given.get("round-timeout") == 0
-        and "round-timeout" not in flag_values(context)
-    ):
-        # A simulation's config.toml has no deadline, and sites need one.
+    # A simulation's config.toml has no deadline, and sites need one.
+    from_simulation = "clients" in given and given.get("round-timeout") == 0
+    if from_simulation and "round-timeout" not in flag_values(context):
         del given["round-timeout"]
     out = take_out(given, out)
     submit_run(ServerKit.open(folder), given, out)
@@ -136,7 +119,7 @@ def status(folder: ServerArgument) -> None:
 @app.command()
 def stop(
     folder: ServerArgument,
-    run: Annotated[str | None, typer.Argument(help="Its id, if several runs are active.")] = None,
+    run: Annotated[str | None, Argument(help="Its id, if several runs are active.")] = None,
 ) -> None:
     """Stop a run. `novalayer resume` can continue it."""
     kit = ServerKit.open(folder)
@@ -154,7 +137,7 @@ def add_site(
     folder: ServerArgument,
     name: NameArgument,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Its folder. The default is ../sites/NAME.")
+        Path | None, Option(metavar="DIR", help="Its folder. The default is ../sites/NAME.")
     ] = None,
 ) -> None:
     """Add a site. It can connect at once, also in the middle of a run."""

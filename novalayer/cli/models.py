@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-import typer
+from typer import Argument, Option, echo
 
 from novalayer.launch.display import say, showing_log
 from novalayer.trained.export import find_weights, open_model
@@ -14,25 +14,21 @@ from task.common.storage import write_atomically
 from task.data.samples import ReadOptions
 
 ModelArgument = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="An exported file, or a run directory.")
+    Path, Argument(metavar="MODEL", help="An exported file, or a run directory.")
 ]
 ClientOption = Annotated[
-    str | None, typer.Option(metavar="ID", help="This client's personal model, not the global one.")
+    str | None, Option(metavar="ID", help="This client's personal model, not the global one.")
 ]
-FileOption = Annotated[Path, typer.Option(metavar="FILE", help="The .safetensors file to write.")]
+FileOption = Annotated[Path, Option(metavar="FILE", help="The .safetensors file to write.")]
 CodeOption = Annotated[
-    str | None, typer.Option("--model", metavar="FILE.py:FACTORY", help="Your own model's code.")
+    str | None, Option("--model", metavar="FILE.py:FACTORY", help="Your own model's code.")
 ]
-DeviceOption = Annotated[str, typer.Option(help="auto, or a torch device.")]
-DecimalOption = Annotated[
-    Literal["point", "comma"] | None, typer.Option(help="A table's decimal mark.")
-]
+DeviceOption = Annotated[str, Option(help="auto, or a torch device.")]
+DecimalOption = Annotated[Literal["point", "comma"] | None, Option(help="A table's decimal mark.")]
 
 
 def export(
-    folder: Annotated[
-        Path, typer.Argument(metavar="DIR", help="A run directory, or a site's folder.")
-    ],
+    folder: Annotated[Path, Argument(metavar="DIR", help="A run directory, or a site's folder.")],
     out: FileOption,
     client: ClientOption = None,
 ) -> None:
@@ -46,11 +42,9 @@ def export(
 def predict(
     model: ModelArgument,
     source: Annotated[
-        Path,
-        typer.Argument(metavar="INPUT", help="An image, a folder of them, a table, .npz or .txt."),
+        Path, Argument(metavar="INPUT", help="An image, a folder of them, a table, .npz or .txt.")
     ],
-    *,
-    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the CSV here.")] = None,
+    out: Annotated[Path | None, Option(metavar="FILE", help="Write the CSV here.")] = None,
     client: ClientOption = None,
     code: CodeOption = None,
     decimal: DecimalOption = None,
@@ -62,31 +56,23 @@ def predict(
     if out:
         refuse_to_overwrite(out)
     with showing_log(on_stderr=True):
-        text = predict_csv(
-            open_model(model, client), source, code=code, device=device, decimal=decimal
-        )
+        trained = open_model(model, client)
+        text = predict_csv(trained, source, code=code, device=device, decimal=decimal)
     if out:
         write_atomically(out, text.encode())
     else:
-        typer.echo(text, nl=False)
+        echo(text, nl=False)
 
 
 def adapt(
     model: ModelArgument,
-    data: Annotated[str, typer.Argument(metavar="DATA", help="The newcomer's labelled data.")],
+    data: Annotated[str, Argument(metavar="DATA", help="The newcomer's labelled data.")],
     out: FileOption,
-    *,
-    epochs: Annotated[int, typer.Option(min=1, help="Passes over the data.")] = 3,
-    lr: Annotated[
-        float | None, typer.Option(help="The learning rate. The default is the run's.")
-    ] = None,
-    test_fraction: Annotated[
-        float, typer.Option(min=0, max=0.9, help="The share to hold out.")
-    ] = 0.25,
-    seed: Annotated[int, typer.Option(min=0, help="The source of all randomness.")] = 0,
-    label_column: Annotated[
-        str | None, typer.Option(metavar="NAME", help="If not the run's.")
-    ] = None,
+    epochs: Annotated[int, Option(min=1, help="Passes over the data.")] = 3,
+    lr: Annotated[float | None, Option(help="The learning rate. The default is the run's.")] = None,
+    test_fraction: Annotated[float, Option(min=0, max=0.9, help="The share to hold out.")] = 0.25,
+    seed: Annotated[int, Option(min=0, help="The source of all randomness.")] = 0,
+    label_column: Annotated[str | None, Option(metavar="NAME", help="If not the run's.")] = None,
     code: CodeOption = None,
     decimal: DecimalOption = None,
     device: DeviceOption = "auto",

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal
 
-import typer
+from typer import Argument, Context, Option
 
 from client_app.store import ClientStore
 from novalayer.cli.options import ConfigArgument, OutOption, flag_values, gather
@@ -19,14 +19,13 @@ from server_app.run.directory import RunDirectory
 from task.common.errors import NovalayerError, SettingsError
 from task.common.names import NAME_PATTERN
 
-RunArgument = Annotated[Path, typer.Argument(metavar="DIR", help="A run directory.")]
 RayOption = Annotated[
-    str | None, typer.Option(metavar="HOST:PORT", help="Simulate on this existing Ray cluster.")
+    str | None, Option(metavar="HOST:PORT", help="Simulate on this existing Ray cluster.")
 ]
 
 
 def run(
-    context: typer.Context,
+    context: Context,
     config: ConfigArgument = None,
     out: OutOption = None,
     ray_address: RayOption = None,
@@ -38,11 +37,10 @@ def run(
 
 
 def resume(
-    context: typer.Context,
-    folder: RunArgument,
+    context: Context,
+    folder: Annotated[Path, Argument(metavar="DIR", help="A run directory.")],
     server: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="The server's folder, for a run across sites."),
+        Path | None, Option(metavar="DIR", help="The server's folder, for a run across sites.")
     ] = None,
     ray_address: RayOption = None,
 ) -> None:
@@ -58,18 +56,16 @@ def resume(
             raise SettingsError("This run is a simulation, so it needs no --server.")
         resume_simulation(directory, flag_values(context), ray_address)
         return
-    remembered = directory.info().server
-    if ray_address or not (server or remembered):
+    server_folder = server or directory.info().server
+    if ray_address or not server_folder:
         raise SettingsError("This run is across sites: give --server DIR, and no --ray-address.")
-    resume_on_sites(
-        ServerKit.open(server or Path(remembered or "")), directory, flag_values(context)
-    )
+    resume_on_sites(ServerKit.open(Path(server_folder)), directory, flag_values(context))
 
 
 def report(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run or a comparison.")],
+    folder: Annotated[Path, Argument(metavar="DIR", help="A run or a comparison.")],
     figures: Annotated[
-        Literal["svg", "pdf", "png"], typer.Option(help="The format of the files in figures/.")
+        Literal["svg", "pdf", "png"], Option(help="The format of the files in figures/.")
     ] = "svg",
 ) -> None:
     """Write report.html and its figures for a run or a comparison, finished or not."""
@@ -85,9 +81,9 @@ def report(
 
 def reset(
     folder: Annotated[
-        Path, typer.Argument(metavar="DIR", help="A run directory, or STATE-DIR/RUN-ID at a site.")
+        Path, Argument(metavar="DIR", help="A run directory, or STATE-DIR/RUN-ID at a site.")
     ],
-    client: Annotated[str, typer.Option(metavar="ID", help="The client that lost its state.")],
+    client: Annotated[str, Option(metavar="ID", help="The client that lost its state.")],
 ) -> None:
     """Let a client whose stored state is lost go on as a newcomer."""
     if (folder / "run.json").exists():
@@ -101,7 +97,9 @@ def reset(
         raise SettingsError(f"{folder} is neither a run directory nor a site's folder for a run.")
     elif not folder.parent.is_dir():
         raise SettingsError(f"There is no state directory {folder.parent}.")
-    elif (held := [path.name for path in folder.glob("*")]) and client not in held:
-        raise SettingsError(f"In that run, this site is client {held[0]}, not {client}.")
+    else:
+        held = [path.name for path in folder.glob("*")]
+        if held and client not in held:
+            raise SettingsError(f"In that run, this site is client {held[0]}, not {client}.")
     ClientStore(folder / client).reset()
     say(f"If client {client} lacks the state that the server names next, it will start afresh.")

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+from typer import Context, Option
 
 from novalayer.cli.options import ConfigArgument, flag_values, gather
 from novalayer.launch.display import say
@@ -18,35 +18,35 @@ from task.common.errors import SettingsError
 
 SETTINGS = (*SplitSettings.declarations(), *ReadingSettings.declarations(), "model", "seed")
 
-_MOST_ROWS, _MOST_CLASSES = 50, 4
+_MOST_ROWS = 50
+_MOST_CLASSES = 4
 
 
 def partition(
-    context: typer.Context,
+    context: Context,
     config: ConfigArgument = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write one folder per client into DIR.")
+        Path | None, Option(metavar="DIR", help="Write one folder per client into DIR.")
     ] = None,
 ) -> None:
     """Show the split that `run` would use, or write it as one folder per site."""
-    if idle := sorted(flag_values(context).keys() - set(SETTINGS)):
-        raise SettingsError(f"{idle[0]} would be ignored: it has no bearing on the split.")
+    unused = flag_values(context).keys() - set(SETTINGS)
+    if unused:
+        raise SettingsError(f"{min(unused)} would be ignored: it has no bearing on the split.")
     given = {name: value for name, value in gather(context, config).items() if name != "out"}
     if out:
         refuse_if_used(out)
     data = SplitData.load(given | {"expected-sites": ""})
 
-    table, classes = (
-        Table("Client", "Train", "Held out", "Largest classes", box=None),
-        data.spec.classes,
-    )
+    table = Table("Client", "Train", "Held out", "Largest classes", box=None)
+    names = data.spec.classes
     for client, share in data.clients():
         if out:
             share.save(out / client)
         if table.row_count < _MOST_ROWS:
             counts = np.array(share.label_counts())
             largest = [i for i in np.argsort(-counts, kind="stable")[:_MOST_CLASSES] if counts[i]]
-            mix = ", ".join(f"{classes[i]} ({counts[i] / counts.sum():.0%})" for i in largest)
+            mix = ", ".join(f"{names[i]} ({counts[i] / counts.sum():.0%})" for i in largest)
             table.add_row(client, str(counts.sum()), str(len(share.test[1])), Text(mix))
     say(data.spec.sentence())
     Console().print(table)
