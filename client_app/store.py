@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from task.common.names import CLIENTS_FOLDER
 from task.common.errors import DamagedFileError, RefusalError
+from task.common.names import CLIENTS_FOLDER
 from task.common.storage import (
     PARTIAL_SUFFIX,
     Tensors,

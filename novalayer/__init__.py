@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 import lazy_loader
 
 if TYPE_CHECKING:
+    from novalayer.algorithms import *  # noqa: F403
     from novalayer.client import build_client_app as build_client_app
     from novalayer.notebook import *  # noqa: F403
-    from novalayer.algorithms import *  # noqa: F403
 
 __version__ = "0.1.0"
 

@@ -27,7 +27,10 @@ _ENDINGS: dict[type[Exception], Ending] = {WorkerLostError: "crashed", DivergedE
 
 
 def serve(
-    network: Network, run_config: Mapping[str, object], finish: Finisher, typed: Collection[str] = ()
+    network: Network,
+    run_config: Mapping[str, object],
+    finish: Finisher,
+    typed: Collection[str] = (),
 ) -> RunDirectory:
     """Start the run that `run_config` describes, or continue the one that `resume` names.
 

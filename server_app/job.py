@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from server_app import simulated_data
+from server_app.discovery import probe_simulation, site_summaries
 from server_app.initial_model import initial_model
 from server_app.resuming import check_continues, first_checkpoint
 from server_app.run import checkpoints
@@ -12,11 +13,9 @@ from server_app.run.directory import ClientFacts, RunDirectory, installed_versio
 from server_app.run.events import Event, emit
 from server_app.run.tracking import Track, tracking
 from server_app.split_data import SplitData
-from server_app.discovery import probe_simulation, site_summaries
-from strategies.engine.network import Network
-from task.data.agreement import agree
 from strategies.engine.failures import RunError
 from strategies.engine.federation import Federation
+from strategies.engine.network import Network
 from strategies.engine.state import RoundMetrics, id_order
 from strategies.protocol.messages import TaskConfig
 from strategies.protocol.wire import pack_header
@@ -26,6 +25,7 @@ from strategies.settings.schema import AUTO, Scalar
 from task.common.errors import SettingsError
 from task.common.log import log
 from task.common.plugins import as_bundled
+from task.data.agreement import agree
 from task.data.spec import DataSpec
 
 

@@ -83,5 +83,7 @@ def overridden(algorithm: Algorithm, strategy: type, *, at_client: bool = False)
         exchanges = [TrainAndHold(), SecondUpload()] if two_uploads else [Train()]
         algorithm = replace(algorithm, exchanges=exchanges)
     if rule_type is not None and at_client:
-        return replace(algorithm, client_rule=rule_type, encodings=(), weighing=Algorithm().weighing)
+        return replace(
+            algorithm, client_rule=rule_type, encodings=(), weighing=Algorithm().weighing
+        )
     return algorithm

@@ -63,7 +63,9 @@ class _Simulation:
         settings = RunSettings.resolve(directory.config() | machine, self.data.spec)
         with directory.locked("server"):
             if recover_checkpoint(directory) is None:
-                checkpoints.save_checkpoint(directory, first_checkpoint(directory, settings, self.model))
+                checkpoints.save_checkpoint(
+                    directory, first_checkpoint(directory, settings, self.model)
+                )
             directory.write_config(settings.flat())
         with reporting(directory):
             simulate(directory, self.data, resources, threads=threads, ray_address=address)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from flwr.app import RecordDict
 
 from strategies.engine.network import Network
-from strategies.protocol.reasons import BadMessageError
 from strategies.engine.query import NodeQuery
 from strategies.engine.state import ClientRecord, ServerState, id_order
 from strategies.protocol.messages import JOIN, ClientInfo
+from strategies.protocol.reasons import BadMessageError
 from strategies.protocol.wire import signature
 from strategies.settings.schema import split_list
 from strategies.settings.training import TrainingSettings

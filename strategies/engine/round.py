@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -133,10 +134,11 @@ class Round:
         for client in self._selection.largest_first(scorers):
             kinds.setdefault(client, EVALUATE)
         common = (self.row.round, deadline, self._config, broadcast)
-        orders = {"exchange": exchange.name, "of_weights": self._aggregator.takes_weights}
+        request = partial(
+            federation.request, exchange=exchange.name, of_weights=self._aggregator.takes_weights
+        )
         return {
-            c: federation.request(self._online[c], kind, *common, **orders, score=c in scorers)
-            for c, kind in kinds.items()
+            c: request(self._online[c], k, *common, score=c in scorers) for c, k in kinds.items()
         }
 
     def _receive(self, exchange: Exchange, replies: Iterable[Message]) -> None:

@@ -36,7 +36,9 @@ class RoundMetrics(BaseModel):
     clients: dict[str, dict[str, Any]] = {}
 
     def of_training(self) -> MetricRecord:
-        values = self.model_dump(include={"train_loss", "bytes_up", "bytes_down"}, exclude_none=True)
+        values = self.model_dump(
+            include={"train_loss", "bytes_up", "bytes_down"}, exclude_none=True
+        )
         counts = {"aggregated": len(self.aggregated), "dropped": len(self.dropped)}
         return MetricRecord(values | counts | self.server)
 

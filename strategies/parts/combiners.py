@@ -77,4 +77,5 @@ class Mean(Combiner):
             factor = self._origin_factors[name]
             total = np.multiply(self._origins[name], factor, dtype=np.float64) + total
         mean = np.array(np.broadcast_to(default, total.shape), np.float64)
-        return np.divide(total if scale == 1 else scale * total, weight, out=mean, where=weight > 0)
+        np.divide(total if scale == 1 else scale * total, weight, out=mean, where=weight > 0)
+        return mean

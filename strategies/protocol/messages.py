@@ -7,13 +7,13 @@ from typing import Annotated
 import numpy as np
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from task.training.plan import Plan
 from strategies.protocol.reasons import BadMessageError, Cause
 from strategies.settings.schema import Scalar
 from task.data.agreement import Summary
 from task.data.client_data import Name
 from task.data.samples import ReadOptions
 from task.data.spec import DataSpec
+from task.training.plan import Plan
 
 PROTOCOL = 2
 

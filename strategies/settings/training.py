@@ -215,7 +215,7 @@ class MomentumSettings(TrainingSettings):
         return replace(super().plan(round, client), momentum=self.momentum)
 
 
-def proximal_term(default: float, **bounds: float) -> Any:
+def proximal_term(default: float, **bounds: Any) -> Any:
     help = "The proximal term μ, a pull towards the global model."
     return setting(default, help, auto="0.01 for fedprox, and 0 for fednova.", **bounds)
 

@@ -12,6 +12,7 @@ from novalayer import NovalayerError
 from novalayer.trained.export import open_model
 from server_app.app import serve
 from server_app.split_data import SplitData
+from strategies.engine.network import Network
 from strategies.registry import ALGORITHMS
 from task.data.client_data import ClientData
 from tests.support.grid import LocalGrid, round_of
@@ -32,7 +33,7 @@ def sites(tmp_path):
 
 def submit(out, grid, **settings):
     usual = {"out": str(out), "expected_sites": "a,b,c", "rounds": 2, "local_steps": 2}
-    return serve(grid, flower_config(usual | settings), lambda directory: None)
+    return serve(Network(grid), flower_config(usual | settings), lambda directory: None)
 
 
 def edit_manifest(folder, edit):
@@ -91,13 +92,13 @@ def test_another_protocol_is_refused_by_name(sites, tmp_path):
         if client == "b":
             request.content = type(request.content)(
                 {
-                    name: type(record)({**record, "protocol": 2})
+                    name: type(record)({**record, "protocol": 1})
                     for name, record in request.content.items()
                 }
             )
         return deliver()
 
-    with pytest.raises(NovalayerError, match=r"b cannot take part.*protocol 2.*protocol 1"):
+    with pytest.raises(NovalayerError, match=r"b cannot take part.*protocol 1.*protocol 2"):
         submit(tmp_path / "run", LocalGrid(app, sites.values(), network))
 
 
@@ -123,7 +124,9 @@ def test_a_site_whose_data_has_changed_cannot_resume(sites, tmp_path):
     data = ClientData.load(tmp_path / "a/data")
     replace(data, train=tuple(part[1:] for part in data.train)).save(tmp_path / "a/data")
     with pytest.raises(NovalayerError, match=r"a cannot take part.*but joined this run with"):
-        serve(LocalGrid(app, sites.values()), {"resume": str(run.path), "rounds": 3}, print)
+        serve(
+            Network(LocalGrid(app, sites.values())), {"resume": str(run.path), "rounds": 3}, print
+        )
 
 
 def test_a_sites_error_text_stays_at_the_site(sites, tmp_path, caplog):

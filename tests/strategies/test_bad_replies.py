@@ -38,7 +38,7 @@ DAMAGE = st.one_of(
     st.tuples(st.just("mask"), NAMES, st.integers(0, 3)),
     st.tuples(st.just("record"), st.sampled_from(["values", "novalayer"]), st.integers(0, 3)),
     st.tuples(st.just("json"), st.text(max_size=20) | st.just("[" * 5000) | st.just(" " * 2**24)),
-    st.tuples(st.just("protocol"), st.sampled_from([0, 2, "1"])),
+    st.tuples(st.just("protocol"), st.sampled_from([0, 1, 3, "2"])),
     st.tuples(st.just("header"), st.sampled_from(["stamp", "client", "training", "extra"]), JUNK),
     st.tuples(st.just("stamp"), st.sampled_from(["round", "attempt"]), st.sampled_from([0, 3])),
     st.tuples(st.just("training"), TRAINING_FIELDS, JUNK),

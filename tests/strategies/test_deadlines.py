@@ -6,10 +6,10 @@ import weakref
 
 import pytest
 from flwr.app import Error, Message, RecordDict
+from strategies.engine.exchange import Window, exchange
 from torch import nn
 
 from novalayer import FLAYER, FedAvg, FedNova, NovalayerError, Task
-from strategies.engine.exchange import Window, exchange
 from strategies.engine.failures import WorkerLostError, reason_for
 from strategies.engine.state import ServerState
 from tests.support.grid import LocalGrid, lost, round_of

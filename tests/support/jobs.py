@@ -4,6 +4,7 @@ import json
 
 from client_app.app import build_app
 from server_app.app import serve
+from strategies.engine.network import Network
 from tests.support.grid import LocalGrid
 
 
@@ -14,12 +15,14 @@ def flower_config(settings):
 def run_job(out, nodes=4, *, network=None, **settings):
     grid = LocalGrid(build_app(lambda: True), nodes, network)
     config = flower_config({"out": str(out), "device": "cpu", **settings})
-    return serve(grid, config, finish=lambda directory: None)
+    return serve(Network(grid), config, finish=lambda directory: None)
 
 
 def resume_job(folder, nodes=4, *, network=None, **changes):
     grid = LocalGrid(build_app(lambda: True), nodes, network, seed=1)
-    return serve(grid, flower_config({"resume": str(folder), **changes}), lambda directory: None)
+    return serve(
+        Network(grid), flower_config({"resume": str(folder), **changes}), lambda directory: None
+    )
 
 
 def rows_of(folder):

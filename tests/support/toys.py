@@ -10,8 +10,9 @@ from torch import nn
 
 from novalayer import Task, build_client_app
 from strategies.engine.federation import Federation
+from strategies.engine.network import Network
 from strategies.engine.state import ServerState
-from task.training.learner import weights_of
+from task.training.device_model import weights_of
 from tests.support.grid import LocalGrid
 
 
@@ -85,7 +86,9 @@ class Outcome:
 
 def rounds_of(strategy, grid, state, rounds):
     """Yield the finished rows at each point where `state` can be saved."""
-    federation = Federation(grid, strategy.reference(), strategy.settings, state, ConfigRecord())
+    federation = Federation(
+        Network(grid), strategy.reference(), strategy.settings, state, ConfigRecord()
+    )
     yield from strategy.run(federation, rounds, ConfigRecord())
 
 

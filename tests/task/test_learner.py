@@ -3,6 +3,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from task.training.features import cut_before
 from torch import nn
 
 from task.common.errors import DataError, RefusalError
@@ -10,7 +11,6 @@ from task.models import cnn, fasttext, resnet18, vgg11
 from task.task import Task
 from task.training.augment import crop_and_flip
 from task.training.devices import choose_device
-from task.training.features import cut_before
 from task.training.layout import Layout
 from task.training.learner import CPU, Learner
 from task.training.plan import Plan
