@@ -16,7 +16,8 @@ import torch
 from novalayer.launch.environment import TUNING
 from task.models import cnn
 from task.task import Task
-from task.training.learner import CPU, Learner
+from task.training.device_model import CPU
+from task.training.learner import Learner
 from task.training.plan import Plan
 
 STEPS, REPEATS = 50, 9
@@ -37,9 +38,8 @@ def main() -> None:
     rng, square = np.random.default_rng(0), torch.randn(512, 512)
     data = rng.normal(size=(10 * STEPS, 1, 28, 28)), rng.integers(10, size=10 * STEPS)
     task = Task(lambda: cnn((1, 28, 28), 10), data, data)
-    learner, stock, compiled = (Learner(task, CPU, rng) for _ in range(3))
-    for other in (stock, compiled):
-        other.model.register_forward_hook(lambda *_: None)  # A hook switches the shortcuts off.
+    learner = Learner(task, CPU, rng)
+    stock, compiled = (Learner(task, CPU, rng, fast=False) for _ in range(2))
     compiled.model.compile()
     print(f"Numba starts in {seconds(lambda: learner.fit(PLAN, rng)):.0f} s")
     print(f"torch.compile starts in {seconds(lambda: compiled.fit(PLAN, rng)):.0f} s")

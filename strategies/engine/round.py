@@ -137,9 +137,7 @@ class Round:
         request = partial(
             federation.request, exchange=exchange.name, of_weights=self._aggregator.takes_weights
         )
-        return {
-            c: request(self._online[c], k, *common, score=c in scorers) for c, k in kinds.items()
-        }
+        return {c: request(self._online[c], kinds[c], *common, score=c in scorers) for c in kinds}
 
     def _receive(self, exchange: Exchange, replies: Iterable[Message]) -> None:
         is_first = exchange is self._exchanges[0]

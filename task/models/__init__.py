@@ -9,6 +9,7 @@ from torch import nn
 from task.common.errors import SettingsError, suggestion
 from task.common.plugins import is_reference, load_reference
 from task.data.spec import DataSpec
+from task.models.builtin import Cnn as Cnn
 from task.models.builtin import cnn, fasttext, mlp, resnet18, vgg11
 
 ModelFactory = Callable[[tuple[int, ...], int], nn.Module]

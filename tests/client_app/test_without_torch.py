@@ -14,6 +14,7 @@ from flwr.app import Message, RecordDict
 import client_app.app, novalayer, novalayer.flower_app, server_app.app, strategies, task
 from client_app.store import ClientStore
 from novalayer import *
+from novalayer.parts import *
 from strategies.protocol.messages import TaskConfig, Instruction, Stamp
 from strategies.protocol.wire import pack_header
 from task.data.client_data import Manifest
@@ -27,7 +28,7 @@ stamp = Stamp(run="run", attempt=1, nonce="n", round=1)
 ClientStore(folder / "run" / "a").park_update(stamp.token, {"values/w": np.arange(3)})
 
 grid = LocalGrid(client_app.app.app, [{"name": "a", "data": str(folder), "state-dir": str(folder)}])
-instruction = Instruction(stamp=stamp, algorithm="fednova", settings={})
+instruction = Instruction(stamp=stamp, algorithm="fednova", settings={}, exchange="second upload")
 content = RecordDict({"novalayer": pack_header(instruction), "config": pack_header(TaskConfig())})
 [reply] = grid.send_and_receive([Message(content, *grid.nodes, "train.upload")])
 print(reply.content["values"]["w"].numpy(), "torch" in sys.modules)

@@ -69,14 +69,31 @@ def test_learns_with_30_percent_of_each_message_lost(settings, measure, target, 
     assert sum(len(row["dropped"]) for row in rows) > 0.4 * 10 * len(rows)
 
 
-def test_a_machines_failure_in_simulation_is_no_dropout(tmp_path):
-    (tmp_path / "net.py").write_text(
+def model_that_raises(folder, error):
+    (folder / "net.py").write_text(
+        "import torch\n"
         "from task.models import Cnn\n"
         "class Net(Cnn):\n"
         "    def forward(self, x):\n"
         "        if self.training:\n"
-        "            raise RuntimeError('CUDA error: out of memory')\n"
+        f"            raise {error}\n"
         "        return super().forward(x)\n"
     )
-    with pytest.raises(NovalayerError, match="could not run: RuntimeError: CUDA error"):
-        run_job(tmp_path / "run", algorithm="fedavg", model=f"{tmp_path}/net.py:Net")
+    return {"algorithm": "fedavg", "model": f"{folder}/net.py:Net"}
+
+
+@pytest.mark.parametrize(
+    "kind", ["torch.OutOfMemoryError", "torch.AcceleratorError", "MemoryError"]
+)
+def test_a_machines_failure_in_simulation_is_no_dropout(kind, tmp_path):
+    with pytest.raises(NovalayerError, match=r"could not run: \w+Error: anything"):
+        run_job(tmp_path / "run", **model_that_raises(tmp_path, f"{kind}('anything')"))
+
+
+def test_an_errors_words_decide_nothing(tmp_path, monkeypatch):
+    job = model_that_raises(tmp_path, "RuntimeError('CUDA error: the loss is not finite')")
+    with pytest.raises(NovalayerError, match="3 rounds in a row were skipped"):
+        run_job(tmp_path / "cpu", **job)
+    monkeypatch.setattr("torch.cuda.is_initialized", lambda: True)
+    with pytest.raises(NovalayerError, match="could not run: RuntimeError"):
+        run_job(tmp_path / "gpu", **job)

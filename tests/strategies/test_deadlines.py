@@ -6,11 +6,13 @@ import weakref
 
 import pytest
 from flwr.app import Error, Message, RecordDict
-from strategies.engine.exchange import Window, exchange
 from torch import nn
 
 from novalayer import FLAYER, FedAvg, FedNova, NovalayerError, Task
+from strategies.engine import delivery
+from strategies.engine.delivery import Window
 from strategies.engine.failures import WorkerLostError, reason_for
+from strategies.engine.network import Network
 from strategies.engine.state import ServerState
 from tests.support.grid import LocalGrid, lost, round_of
 from tests.support.toys import (
@@ -63,7 +65,7 @@ def test_a_pull_that_blocks_holds_up_nobody_else():
 
     grid = Blocking(lambda request, _: Message(RecordDict(), reply_to=request), 3)
     requests = [Message(RecordDict(), node, "train") for node in grid.nodes]
-    replies = list(exchange(grid, requests, time.monotonic() + 2, None))
+    replies = list(delivery.deliver(Network(grid), requests, time.monotonic() + 2, None))
     release.set()
     assert [reply.metadata.src_node_id for reply in replies] == list(grid.nodes)[1:]
 
@@ -71,7 +73,9 @@ def test_a_pull_that_blocks_holds_up_nobody_else():
 def test_a_simulation_holds_only_a_few_updates_and_yields_them_in_order():
     grid = LocalGrid(lambda request, _: Message(RecordDict(), reply_to=request), 40)
     requests = [Message(RecordDict(), node, "train") for node in grid.nodes]
-    replies = exchange(grid, requests, math.inf, Window(workers=2, model_bytes=45 << 20))
+    replies = delivery.deliver(
+        Network(grid), requests, math.inf, Window(workers=2, model_bytes=45 << 20)
+    )
     for folded, (node, reply) in enumerate(zip(grid.nodes, replies, strict=True)):
         assert reply.metadata.src_node_id == node
         assert len(grid.sent) - folded <= 4
@@ -131,8 +135,9 @@ def test_skipped_rounds_in_a_row_end_the_run_unless_simulated(tmp_path):
         assert "1111" in "".join(str(int(bool(row.skipped))) for row in rows)
 
 
-def test_a_dead_worker_is_no_dropout():
-    died = Error(0, "ActorDiedError")
-    with pytest.raises(WorkerLostError, match="client 3"):
+def test_a_dead_worker_is_no_dropout_and_gets_one_plain_line():
+    died = Error(0, "<class 'ray.exceptions.ActorDiedError'>:<'The actor died\nclass_name: Actor")
+    with pytest.raises(WorkerLostError) as error:
         reason_for(died, client="3", simulated=True)
-    assert reason_for(died, client="3", simulated=False) == "ActorDiedError"
+    assert str(error.value) == "A Ray worker died, or could not load the code."
+    assert "ActorDiedError" in str(reason_for(died, client="3", simulated=False))

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from novalayer import FLAYER, Candidate, FedAvg, FedNova, SettingsError, Task
-from strategies.algorithms.fednova import FedNovaSettings
 from strategies.engine.faults import Faults
 from strategies.engine.selection import SELECTORS
+from strategies.settings.training import FedNovaSettings
 from tests.support.grid import lost, round_of
 from tests.support.toys import blob_tasks, mlp, same_bytes, train
 

@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 from novalayer import FedAvg, FedNova, Task
-from strategies.algorithms.fednova import FedNovaAggregator, FedNovaSettings, normaliser
+from novalayer.parts import Masked, Normalised
+from strategies.aggregator import PartsAggregator
 from task.training.plan import Plan
 from tests.support.toys import (
     batch_norm_mlp,
@@ -20,13 +21,23 @@ from tests.support.toys import (
 )
 
 
-def aggregator(**settings):
-    model = {"x": np.zeros(1), "running_var": np.ones(1)}
-    return FedNovaAggregator(FedNovaSettings.parse(settings), model, ["running_var"], {})
+def aggregator(size=1, **settings):
+    model = {"x": np.zeros(size), "running_var": np.ones(1)}
+    parts = FedNova.parts(FedNova(**settings).settings)
+    return PartsAggregator(parts, model, ["running_var"], {}, 2)
 
 
 def test_normaliser_with_momentum():
-    assert normaliser(Plan(lr=0.1, batch_size=1, momentum=0.9), 3) == pytest.approx(5.61)
+    plan = Plan(lr=0.1, batch_size=1, momentum=0.9)
+    assert Normalised().measure(plan, 3) == {"a": pytest.approx(5.61)}
+
+
+def test_a_masked_entry_is_divided_by_the_samples_of_those_who_sent_it():
+    sums = aggregator(size=3)
+    sums.add(1, {"x": Masked(np.array([True, True, False]), np.array([4.0, 4.0]))}, {"a": 1})
+    sums.add(3, {"x": Masked(np.array([True, False, False]), np.array([10.0]))}, {"a": 5})
+    # τ_eff = 4. Both sent the first entry: 4 (4 + 3 · 10/5) / 4. One sent the second: 4 · 4 / 1.
+    assert sums.finish().model["x"].tolist() == [-10.0, -16.0, 0.0]
 
 
 def test_updates_are_normalised_and_buffers_are_only_averaged():

@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from strategies.parts.combiners import WeightedSums
-from strategies.protocol.sparse import Masked, keep_most_changed
+from strategies.parts.combiners import Mean
+from strategies.parts.encodings import keep_most_changed
+from strategies.protocol.sparse import Masked
 
 # Few distinct values, so that ties and true zeros are common.
 VALUES = st.sampled_from([-2.0, -1.0, 0.0, 0.5, 1.0])
@@ -43,10 +44,10 @@ def test_halves_round_to_even(size, left_out):
     )
 )
 def test_each_entry_is_the_mean_of_its_senders_or_keeps_its_value(uploads):
-    sums = WeightedSums()
+    sums = Mean()
     for values, kept, samples in uploads:
-        sums.add("w", values if kept.all() else Masked(kept, values[kept]), samples)
-    result = sums.means({"w": np.full(6, 7, np.float32)})["w"]
+        sums.add("w", values if kept.all() else Masked(kept, values[kept]), samples, 1)
+    result = sums.result("w", 1, np.full(6, 7, np.float32))
     for entry in range(6):
         sent = [(values[entry], samples) for values, kept, samples in uploads if kept[entry]]
         expected = sum(v * n for v, n in sent) / sum(n for _, n in sent) if sent else 7

@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays, from_dtype
 
-from strategies.parts.combiners import WeightedSums
+from strategies.parts.combiners import Mean
+from strategies.protocol.reasons import BadMessageError
 from strategies.protocol.sparse import Masked
 from strategies.protocol.uploads import UploadCodec
-from strategies.protocol.wire import BadMessageError, payload_bytes
+from strategies.protocol.wire import payload_bytes
 
 DTYPES = st.sampled_from([np.dtype(name) for name in ("f2", "f4", "f8", "i8", "u1", "?")])
 
@@ -47,7 +48,7 @@ def test_masked_tensors_arrive_bit_for_bit_and_cost_only_what_is_kept(tensor, da
     arrived = unpack_upload(content, {"w": tensor}, True)["w"]
     np.testing.assert_array_equal(arrived.kept, kept)
     assert arrived.values.tobytes() == tensor[kept].tobytes()
-    assert payload_bytes(content) == tensor[kept].nbytes + -(-tensor.size // 8) + 2 * 128
+    assert payload_bytes(content.values()) == tensor[kept].nbytes + -(-tensor.size // 8) + 2 * 128
 
 
 def npy(array):
@@ -90,15 +91,16 @@ def test_an_embeddings_unchanged_rows_stay_at_home(of_weights):
     model = {"w": np.random.default_rng(0).normal(size=(5000, 4)).astype(np.float32)}
     tensor = model["w"].copy() if of_weights else np.zeros_like(model["w"])
     tensor[[3, 4999], 1] += 0.25
-    codec = UploadCodec(model, of_weights=of_weights)
+    codec = UploadCodec(model, weights=model if of_weights else ())
     content = RecordDict(codec.pack({"w": tensor}))
-    assert payload_bytes(content) == 2 * 16 + 5000 // 8 + 2 * 128
+    assert payload_bytes(content.values()) == 2 * 16 + 5000 // 8 + 2 * 128
     assert codec.unpack(content)["w"].tobytes() == tensor.tobytes()
 
-    sums = WeightedSums()
-    sums.add("w", replace(codec, takes_patches=True).unpack(content)["w"], 3)
-    sums.add("w", model["w"], 1)
-    np.testing.assert_allclose(sums.means(model)["w"], (3 * tensor + model["w"]) / 4, atol=1e-6)
+    sums = Mean()
+    sums.add("w", replace(codec, takes_patches=True).unpack(content)["w"], 3, 1)
+    sums.add("w", model["w"], 1, 1)
+    mean = sums.result("w", 1, model["w"])
+    np.testing.assert_allclose(mean, (3 * tensor + model["w"]) / 4, atol=1e-6)
 
     content["values"]["w"] = Array(np.ones((3, 4), np.float32))
     with pytest.raises(BadMessageError, match=r"\(3, 4\), not float32\(2, 4\)"):
@@ -118,7 +120,7 @@ def test_16_bits_keep_an_update_that_is_smaller_than_their_rounding(masked):
     received = exact.astype(np.float16).astype(np.float32)
     trained = received + np.float32(1e-5)
     upload = Masked(np.ones(4, bool), trained) if masked else trained
-    client, server = (UploadCodec({"w": w}, True, {"w"}) for w in (received, exact))
+    client, server = (UploadCodec({"w": w}, {"w"}, {"w"}) for w in (received, exact))
     content = RecordDict(client.pack({"w": upload}))
     arrived = server.unpack(content)["w"]
     assert content["values"]["w"].dtype == "float16"
@@ -128,6 +130,6 @@ def test_16_bits_keep_an_update_that_is_smaller_than_their_rounding(masked):
 
 
 def test_what_16_bits_cannot_hold_goes_whole():
-    codec = UploadCodec({"w": np.ones(2, np.float32)}, True, {"w"})
+    codec = UploadCodec({"w": np.ones(2, np.float32)}, {"w"}, {"w"})
     huge = np.array([1e6 + 1, 0.1], np.float32)
     assert codec.unpack(RecordDict(codec.pack({"w": huge})))["w"].tobytes() == huge.tobytes()

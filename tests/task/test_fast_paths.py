@@ -8,8 +8,10 @@ from torch import nn
 from task.models import cnn, fasttext, resnet18
 from task.task import Task
 from task.training.augment import crop_and_flip
-from task.training.fast.paths import cnn_by_hand, derivatives_by_hand, is_transparent
-from task.training.learner import CPU, Learner, weights_of
+from task.training.device_model import CPU, weights_of
+from task.training.fast.cnn import CnnKernels
+from task.training.fast.paths import _cnn_kernels, is_transparent
+from task.training.learner import Learner
 from task.training.plan import Plan
 from tests.support.toys import blobs, mlp
 
@@ -121,7 +123,7 @@ def test_the_cnns_own_loops_give_autograds_gradients(shape, count):
     loss = nn.functional.cross_entropy(outputs, labels)
     loss.backward()
 
-    own_outputs, own_loss, gradients = cnn_by_hand(model, images)(labels, images)
+    own_outputs, own_loss, gradients = _cnn_kernels(model, images)(labels, images)
     torch.testing.assert_close(own_outputs, outputs)
     assert own_loss.item() == pytest.approx(loss.item(), 1e-5)
     for name, parameter in model.named_parameters():
@@ -129,26 +131,29 @@ def test_the_cnns_own_loops_give_autograds_gradients(shape, count):
 
 
 @pytest.mark.parametrize("augment", [None, crop_and_flip])
-def test_a_learner_gets_the_same_with_and_without_the_cnns_loops(augment):
+def test_a_learner_gets_the_same_with_and_without_the_cnns_loops(augment, monkeypatch):
     data = rng().normal(size=(12, 1, 20, 20)).astype(np.float32), np.arange(12) % 3
+    calls, forward = [], CnnKernels._forward
+    monkeypatch.setattr(CnnKernels, "_forward", lambda *a: calls.append(1) or forward(*a))
 
-    def course(hooked):
-        learner = Learner(
-            Task(lambda: cnn((1, 20, 20), 3), data, data, augment=augment), CPU, rng()
-        )
+    def course(fast=True, hooked=False):
+        task = Task(lambda: cnn((1, 20, 20), 3), data, data, augment=augment)
+        learner = Learner(task, CPU, rng(), fast=fast)
         if hooked:
             learner.model.register_forward_hook(lambda *_: None)
-        tensors = map(torch.tensor, data)
-        assert (derivatives_by_hand(learner.model, learner.task, *tensors) is None) == hooked
+        calls.clear()
         plan = Plan(lr=0.01, batch_size=5, epochs=1, weight_decay=0.1)
         learner.fit(plan, rng(), rates=lambda norms: {n: 0.01 / (1 + v) for n, v in norms.items()})
         before = learner.weights()
         learner.fit_head(learner.layout.head(1), plan, rng())
         after = learner.weights()
         scores = (*learner.score_both(before, after, rng()), learner.score(rng()))
+        # Three steps, the head's features, and two passes to score.
+        assert len(calls) == (6 if fast and not hooked else 0)
         return np.hstack([*(t.ravel() for t in after.values()), *(s.loss for s in scores)])
 
-    np.testing.assert_allclose(course(False), course(True), atol=2e-6)
+    np.testing.assert_allclose(course(), course(hooked=True), atol=2e-6)
+    np.testing.assert_allclose(course(), course(fast=False), atol=2e-6)
 
 
 def test_the_cnns_loops_take_only_the_cnn_that_they_were_written_for():
@@ -156,9 +161,9 @@ def test_the_cnns_loops_take_only_the_cnn_that_they_were_written_for():
     model, wider, strided, poisoned = (cnn((1, 28, 28), 3) for _ in range(4))
     wider.conv1, strided.conv2.stride = nn.Conv2d(1, 40, 5), (2, 2)
     for other in (wider, strided, cnn((3, 28, 28), 3), cnn((1, 32, 32), 3), model.double()):
-        assert cnn_by_hand(other, images) is None
+        assert _cnn_kernels(other, images) is None
     poisoned.conv1.weight.data[0] = torch.nan
-    assert cnn_by_hand(poisoned, images)(torch.tensor([0]), images)[1].isnan()
+    assert _cnn_kernels(poisoned, images)(torch.tensor([0]), images)[1].isnan()
 
 
 def test_mixed_precision_computes_in_16_bits_and_keeps_whole_weights():

@@ -3,16 +3,17 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from task.training.features import cut_before
 from torch import nn
 
 from task.common.errors import DataError, RefusalError
 from task.models import cnn, fasttext, resnet18, vgg11
 from task.task import Task
 from task.training.augment import crop_and_flip
+from task.training.device_model import CPU
 from task.training.devices import choose_device
+from task.training.fast.features import CachedFeatures
 from task.training.layout import Layout
-from task.training.learner import CPU, Learner
+from task.training.learner import Learner
 from task.training.plan import Plan
 from tests.support.toys import batch_norm_mlp, blobs, mlp
 
@@ -58,8 +59,8 @@ def test_cached_features_fit_the_head_as_the_whole_model_would(factory, layers):
     def fitted(build, is_cut):
         learner = Learner(Task(lambda: build(factory((1, 8, 8), 3).double()), data), CPU, rng())
         head, before = learner.layout.head(layers), learner.weights()
-        tensors = [learner.model.get_parameter(name) for name in head]
-        assert bool(cut_before(learner.model.eval(), tensors, torch.tensor(data[0]))) == is_cut
+        split = CachedFeatures().split(learner.model.eval(), head, torch.tensor(data[0]))
+        assert bool(split) == is_cut
         learner.fit_head(head, Plan(lr=0.1, batch_size=8, epochs=1), rng())
         changed = {n: t for n, t in learner.weights().items() if not np.array_equal(t, before[n])}
         assert {n.rpartition(".")[0] for n in changed} == set(learner.layout.layers[-layers:])
