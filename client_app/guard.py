@@ -14,6 +14,9 @@ from task.common.errors import DataError, RefusalError, SettingsError, StorageEr
 from task.common.log import log
 from task.common.plugins import describe_error
 
+IsSimulated = Callable[[], bool]
+Work = Callable[[Message, Context, bool], RecordDict]
+
 
 class _OutOfTime(BaseException):
     """Not an `Exception`, so that the interrupted code cannot swallow it."""
@@ -40,12 +43,11 @@ def time_limit(seconds: float | None) -> Iterator[None]:
         signal.signal(signal.SIGALRM, previous)
 
 
-def answer(
-    message: Message, context: Context, work: Callable[[], RecordDict], *, simulated: bool
-) -> Message:
+def answer(work: Work, is_simulated: IsSimulated, message: Message, context: Context) -> Message:
     """Reply with the result of `work`, or with an error that is safe to send."""
+    simulated = is_simulated()
     try:
-        return Message(work(), reply_to=message)
+        return Message(work(message, context, simulated), reply_to=message)
     except (RefusalError, BadMessageError, SettingsError) as error:
         code, reason = Failure.REFUSED, str(error)
         log.warning("Refused the server's %s message: %s", message.metadata.message_type, reason)

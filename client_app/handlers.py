@@ -1,37 +1,38 @@
 """The message handlers. They carry out any algorithm's parts, and hold no maths."""
 
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import cached_property, partial
 from typing import Any
 
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from client_app.guard import answer, time_limit
+from client_app.guard import IsSimulated, answer, time_limit
 from client_app.node import Node
-from client_app.process import PROCESS, in_ray_worker
-from client_app.store import ClientStore
+from client_app.process import PROCESS
+from client_app.store import GLOBAL, ClientStore
 from strategies.aggregator import in_dtypes_of
 from strategies.parts.client_rules import ClientRule
-from strategies.protocol import messages, wire
-from strategies.protocol.messages import Instruction, Result, Scores, TrainingReport
+from strategies.protocol import wire
+from strategies.protocol.messages import ClientInfo, Instruction, Report, Scores, TrainingReport
 from strategies.protocol.uploads import UploadCodec
 from strategies.protocol.wire import Records
 from strategies.provisional import overridden
 from strategies.registry import find_algorithm
 from task.common.seeds import derive_rng
-from task.common.storage import Tensors
+from task.common.storage import Tensors, save_tensors
 from task.task import for_validation
+from task.training.plan import Score
 
-FindNode = Callable[[Message, Context], Node]
+FindNode = Callable[[Message, Context, bool], Node]
+Action = Callable[["Client"], RecordDict]
 
 
 class Client:
     """One client, while it answers one message."""
 
-    def __init__(self, message: Message, instruction: Instruction, node: Node) -> None:
-        self._records = message.content.array_records
+    def __init__(self, instruction: Instruction, node: Node) -> None:
+        self._records = node.message.content.array_records
         self._instruction, self._stamp, self._node = instruction, instruction.stamp, node
         self._store = ClientStore(node.folder(self._stamp.run))
         strategy = find_algorithm(instruction.algorithm)
@@ -40,11 +41,9 @@ class Client:
 
     def join(self) -> RecordDict:
         node, rule, learner = self._node, self.rule, self.rule.learner
-        info = messages.ClientInfo(
-            name=node.name,
+        info = ClientInfo(
+            **node.identity(),
             client=node.client,
-            simulated=node.simulated,
-            federation_size=node.federation_size,
             samples=learner.samples,
             test_samples=learner.test_samples,
             device=str(learner.device),
@@ -53,7 +52,7 @@ class Client:
             private=rule.private,
             note=rule.describe(),
             averaged=rule.averaged,
-            label_counts=node.count_labels(learner.task) if node.count_labels else None,
+            label_counts=node.label_counts(learner.task),
         )
         return RecordDict({wire.HEADER: wire.pack_header(info)})
 
@@ -71,10 +70,8 @@ class Client:
             self._store.save_personal(self._personal or {}, shared, last_round)
             if not self._node.simulated:
                 facts = {"round": last_round, "has_global_model": not self.rule.private}
-                self._store.save_global(shared, facts | self._node.model_info)
+                save_tensors(self._store.folder / GLOBAL, shared, facts | self._node.finish())
             self._store.prune(self._stamp.token, self._instruction.keep)
-            if self._node.tidy_up:
-                self._node.tidy_up()
         return reply
 
     def train(self) -> tuple[TrainingReport, Records]:
@@ -121,14 +118,10 @@ class Client:
         if settings.validation_fraction:
             rng = derive_rng(settings.seed, "validation", 0, node.client)
             task = for_validation(task, settings.validation_fraction, rng)
-        learner = Learner(
-            task,
-            choose_device(node.device),
-            derive_rng(settings.seed, "model"),
-            mixed=settings.mixed_precision != "none",
-            fast=settings.fast_paths == "on",
-            optimizer=self._algorithm.optimizer,
-        )
+        device, rng = choose_device(node.device), derive_rng(settings.seed, "model")
+        mixed, fast = settings.mixed_precision != "none", settings.fast_paths == "on"
+        learner = Learner(task, device, rng, mixed=mixed, fast=fast)
+        learner.optimizer_type = self._algorithm.optimizer
         received = {key: wire.unpack_model(record) for key, record in self._records.items()}
         model = learner.completed(received[wire.MODEL]) if wire.MODEL in received else {}
         rule_type = self._algorithm.client_rule
@@ -145,53 +138,41 @@ class Client:
         if not self._instruction.score or not self.rule.learner.test_samples:
             return None
         rule, learner, personal = self.rule, self.rule.learner, self._personal
-        shared: Result | None
+        shared: Score | None
         if rule.private or personal is None:
             learner.load(personal or rule.model)
-            own = Result(**asdict(learner.score(rule.rng("score"))))
+            own = learner.score(rule.rng("score"))
             shared = None if rule.private else own
         else:
-            both = learner.score_both(rule.model, personal, rule.rng("score"))
-            shared, own = (Result(**asdict(score)) for score in both)
+            shared, own = learner.score_both(rule.model, personal, rule.rng("score"))
         return Scores(samples=learner.test_samples, of_global=shared, of_personal=own)
 
     def _reply(
         self, training: TrainingReport | None, scores: Scores | None, records: Records
     ) -> RecordDict:
         device = str(self.rule.learner.device) if wire.MODEL in self._records else ""
-        report = messages.Report(
-            stamp=self._stamp,
-            client=self._node.client,
-            device=device,
-            training=training,
-            scores=scores,
-        )
+        stamp, client = self._stamp, self._node.client
+        report = Report(stamp=stamp, client=client, device=device, training=training, scores=scores)
         return RecordDict({wire.HEADER: wire.pack_header(report), **records})
 
 
-def handle(
-    action: Callable[[Client], RecordDict],
-    find_node: FindNode,
-    is_simulated: Callable[[], bool],
-    message: Message,
-    context: Context,
-) -> Message:
-    def work() -> RecordDict:
-        instruction = wire.unpack_header(message.content, Instruction)
+def _handle(
+    action: Action, find_node: FindNode, message: Message, context: Context, simulated: bool
+) -> RecordDict:
+    instruction = wire.unpack_header(message.content, Instruction)
+    try:
         with time_limit(instruction.seconds):
-            return action(Client(message, instruction, find_node(message, context)))
-
-    reply = answer(message, context, work, simulated=is_simulated())
-    if in_ray_worker():
+            return action(Client(instruction, find_node(message, context, simulated)))
+    finally:
         PROCESS.collect_garbage()
-    return reply
 
 
-def add_handlers(
-    app: ClientApp, find_node: FindNode, is_simulated: Callable[[], bool]
-) -> ClientApp:
-    app.query("join")(partial(handle, Client.join, find_node, is_simulated))
-    app.train()(partial(handle, Client.exchange, find_node, is_simulated))
-    app.train("upload")(partial(handle, Client.exchange, find_node, is_simulated))
-    app.evaluate()(partial(handle, Client.evaluate, find_node, is_simulated))
+def add_handlers(app: ClientApp, find_node: FindNode, is_simulated: IsSimulated) -> ClientApp:
+    def handler(action: Action) -> Callable[[Message, Context], Message]:
+        return partial(answer, partial(_handle, action, find_node), is_simulated)
+
+    app.query("join")(handler(Client.join))
+    app.train()(handler(Client.exchange))
+    app.train("upload")(handler(Client.exchange))
+    app.evaluate()(handler(Client.evaluate))
     return app

@@ -2,51 +2,52 @@
 
 import os
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
-from flwr.app import Context
+from flwr.app import Context, Message
 
 from task.common.errors import RefusalError
 from task.common.names import NAME_PATTERN
 from task.task import Task
 
 
-@dataclass(frozen=True, kw_only=True)
-class Node:
-    name: str
-    client: str
-    simulated: bool
-    federation_size: int | None
-    folder: Callable[[str], Path]
-    """Maps a run's id to this client's folder for it."""
-    load_task: Callable[[], Task]
-    device: str = "auto"
+class Node(ABC):
+    default_state_dir: str | Path | None = None
+    default_device = "auto"
     threads: int | None = None
-    count_labels: Callable[[Task], tuple[int, ...]] | None = None
-    """Given only where the counts may leave the node."""
-    model_info: dict[str, Any] = field(default_factory=dict)
-    """What a site stores beside the final model, in order to rebuild it."""
-    tidy_up: Callable[[], None] | None = None
-    """Called when the run has ended."""
 
+    def __init__(self, message: Message, context: Context, simulated: bool) -> None:
+        self.message, self.context, self.simulated = message, context, simulated
+        self.config = context.node_config
+        name = self.config.get("name", self.config.get("partition-id"))
+        if name is None or not re.fullmatch(NAME_PATTERN, str(name)):
+            raise RefusalError(
+                "its --node-config needs a name or a partition-id, made of letters, digits, "
+                ". _ and -"
+            )
+        self.name = self.client = str(name)
+        self.device = str(self.config.get("device", self.default_device))
 
-def node_name(context: Context) -> str:
-    name = context.node_config.get("name", context.node_config.get("partition-id"))
-    if name is None or not re.fullmatch(NAME_PATTERN, str(name)):
-        raise RefusalError(
-            "its --node-config needs a name or a partition-id, made of letters, digits, . _ and -"
-        )
-    return str(name)
+    @abstractmethod
+    def load_task(self) -> Task: ...
 
+    def identity(self) -> dict[str, Any]:
+        size = self.config.get("num-partitions")
+        known = {"name": self.name, "simulated": self.simulated}
+        return known | {"federation_size": None if size is None else int(size)}
 
-def federation_size(context: Context) -> int | None:
-    size = context.node_config.get("num-partitions")
-    return None if size is None else int(size)
+    def folder(self, run: str) -> Path:
+        """Return this client's folder for the run with this id."""
+        home = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "novalayer"
+        root = self.config.get("state-dir") or self.default_state_dir or home
+        return Path(str(root)).expanduser() / run / self.client
 
+    def label_counts(self, task: Task) -> tuple[int, ...] | None:
+        """Given only where the counts may leave the node."""
+        return None
 
-def state_root(context: Context, default: str | Path | None = None) -> Path:
-    home = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "novalayer"
-    return Path(str(context.node_config.get("state-dir") or default or home)).expanduser()
+    def finish(self) -> dict[str, Any]:
+        """Tidy up after a run, and return what a site stores in order to rebuild the model."""
+        return {}

@@ -37,7 +37,9 @@ class Process:
         return lambda: copy.deepcopy(template())
 
     def collect_garbage(self) -> None:
-        """Free the last message's models, which reference cycles would keep."""
+        """Free the last message's models, which reference cycles would keep in a Ray worker."""
+        if not in_ray_worker():
+            return
         gc.collect()
         if self._modules_frozen != len(sys.modules):
             # Exempt what the new imports made, or every collection would walk through it.

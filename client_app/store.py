@@ -4,22 +4,15 @@
 version is never overwritten, and counts only once the server names it in a later message.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from task.common.errors import DamagedFileError, RefusalError
 from task.common.names import CLIENTS_FOLDER
-from task.common.storage import (
-    PARTIAL_SUFFIX,
-    Tensors,
-    load_tensors,
-    save_tensors,
-    write_atomically,
-)
+from task.common.storage import PARTIAL_SUFFIX, Tensors, load_tensors, save_tensors
 
 PERSONAL, GLOBAL = "personal.safetensors", "global.safetensors"
 
@@ -40,10 +33,12 @@ class ClientStore:
             return load_tensors(self.state_path(version))[0]
         except DamagedFileError:
             if not self.is_reset:
+                run = self.folder.parent.name  # A site's own paths stay at the site.
+                place = "RUN-DIR" if run == CLIENTS_FOLDER else f"STATE-DIR/{run}"
                 raise RefusalError(
                     f"its stored state {self.state_path(version).name} is missing or damaged; "
                     "restore the file, or let the client start afresh with "
-                    f"`novalayer reset {self._run_folder()} --client {self.folder.name}`"
+                    f"`novalayer reset {place} --client {self.folder.name}`"
                 ) from None
         self.save_state(version, {})
         (self.folder / _RESET).unlink(missing_ok=True)
@@ -54,7 +49,7 @@ class ClientStore:
 
     def reset(self) -> None:
         """Allow one lost version to be replaced by a newcomer's empty state."""
-        write_atomically(self.folder / _RESET, b"")
+        save_tensors(self.folder / _RESET, {})
 
     @property
     def is_reset(self) -> bool:
@@ -76,9 +71,6 @@ class ClientStore:
         own = {n: t for n, t in personal.items() if not np.array_equal(t, shared[n])}
         save_tensors(self.folder / PERSONAL, own, {"round": round})
 
-    def save_global(self, shared: Tensors, info: Mapping[str, Any]) -> None:
-        save_tensors(self.folder / GLOBAL, shared, info)
-
     def prune(self, token: str, keep: Collection[str]) -> None:
         """Delete what is older than `token` and not in `keep`.
 
@@ -91,11 +83,6 @@ class ClientStore:
         for path in self.folder.glob(f".*-*{PARTIAL_SUFFIX}"):
             if path.name.partition("-")[2] < token:
                 path.unlink(missing_ok=True)
-
-    def _run_folder(self) -> str:
-        """Name the run's folder for a message, without giving a site's own paths away."""
-        run = self.folder.parent.name
-        return "RUN-DIR" if run == CLIENTS_FOLDER else f"STATE-DIR/{run}"
 
     def _update_path(self, token: str) -> Path:
         return self.folder / f"update-{token}.safetensors"

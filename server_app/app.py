@@ -9,7 +9,7 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from server_app.job import run_job
+from server_app.job import Job
 from server_app.resuming import with_changes
 from server_app.run.directory import RunDirectory, default_path
 from server_app.run.events import Ending, Event, emit, recording
@@ -27,19 +27,16 @@ _ENDINGS: dict[type[Exception], Ending] = {WorkerLostError: "crashed", DivergedE
 
 
 def serve(
-    network: Network,
-    run_config: Mapping[str, object],
-    finish: Finisher,
-    typed: Collection[str] = (),
+    network: Network, config: Mapping[str, object], finish: Finisher, typed: Collection[str] = ()
 ) -> RunDirectory:
-    """Start the run that `run_config` describes, or continue the one that `resume` names.
+    """Start the run that `config` describes, or continue the one that `resume` names.
 
     `typed` names the settings on Flower's command line. On a resume they count even at their
     default, which would otherwise pass for a setting that was not given.
     """
-    given = without_defaults(run_config)
+    given = without_defaults(config)
     if given.get("resume"):
-        given |= {name: run_config[name] for name in typed}
+        given |= {name: config[name] for name in typed}
     out, resume = str(given.pop("out", AUTO)), str(given.pop("resume", ""))
     if resume:
         directory = RunDirectory.open(Path(resume))
@@ -56,7 +53,7 @@ def serve(
                 values = with_changes(directory.config(), given)
                 RunSettings.resolve(values)
                 directory.write_config(values)
-            run_job(network, directory)
+            Job(network, directory).run()
             finish(directory)
         except Exception as error:
             _record_failure(directory, error)

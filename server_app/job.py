@@ -4,23 +4,23 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from server_app import simulated_data
-from server_app.discovery import probe_simulation, site_summaries
 from server_app.initial_model import initial_model
 from server_app.resuming import check_continues, first_checkpoint
 from server_app.run import checkpoints
-from server_app.run.checkpoints import Checkpoint
-from server_app.run.directory import ClientFacts, RunDirectory, installed_versions
+from server_app.run.directory import RunDirectory, installed_versions
 from server_app.run.events import Event, emit
 from server_app.run.tracking import Track, tracking
 from server_app.split_data import SplitData
 from strategies.engine.failures import RunError
 from strategies.engine.federation import Federation
 from strategies.engine.network import Network
-from strategies.engine.state import RoundMetrics, id_order
+from strategies.engine.query import Survey
+from strategies.engine.state import ClientFacts, id_order
 from strategies.protocol.messages import TaskConfig
 from strategies.protocol.wire import pack_header
 from strategies.registry import find_algorithm
 from strategies.run_settings import RunSettings, is_given
+from strategies.settings.job import MachineSettings, SplitSettings
 from strategies.settings.schema import AUTO, Scalar
 from task.common.errors import SettingsError
 from task.common.log import log
@@ -29,150 +29,132 @@ from task.data.agreement import agree
 from task.data.spec import DataSpec
 
 
-def run_job(network: Network, directory: RunDirectory) -> None:
-    try:
-        settings, spec = _settle(network, directory)
-        checkpoint = checkpoints.recover_checkpoint(directory)
-        if checkpoint is None:
-            model = initial_model(settings, spec)
-            checkpoint = first_checkpoint(directory, settings, model)
-            checkpoints.save_checkpoint(directory, checkpoint)
-        check_continues(directory, checkpoint, settings)
-        checkpoint.settings = directory.portable(settings.flat())
-        directory.write_config(checkpoint.settings)
-        checkpoints.rewind_to(directory, checkpoint)
-        if not checkpoint.needs_clients(settings.job.rounds):
-            checkpoints.save_model(directory, checkpoint.state.model)
-        else:
-            with tracking(settings.job.tracker, directory) as track:
-                _train(network, directory, settings, spec, checkpoint, track)
-    finally:
-        simulated_data.clear(directory)
+class Job:
+    def __init__(self, network: Network, directory: RunDirectory) -> None:
+        self._network, self._directory = network, directory
+        self._values = directory.config()
+        self._settings = RunSettings.resolve(self._values)
+        self._spec = directory.info().spec
 
+    def run(self) -> None:
+        directory = self._directory
+        try:
+            split, machine = self._settings.split, self._settings.machine
+            spec = self._lay_out_data(split, machine) if split and machine else self._agree()
+            self._spec = spec
+            settings = self._settings = RunSettings.resolve(self._values, spec)
+            checkpoint = checkpoints.recover_checkpoint(directory)
+            if checkpoint is None:
+                checkpoint = first_checkpoint(directory, settings, initial_model(settings, spec))
+                checkpoints.save_checkpoint(directory, checkpoint)
+            check_continues(directory, checkpoint, settings)
+            checkpoint.settings = directory.portable(settings.flat())
+            directory.write_config(checkpoint.settings)
+            checkpoints.rewind_to(directory, checkpoint)
+            if checkpoint.needs_clients(settings.job.rounds):
+                with tracking(settings.job.tracker, directory) as track:
+                    self._introduce(spec, checkpoint.state.progress.round)
+                    self._train(checkpoint, track)
+            else:
+                checkpoints.save_model(directory, checkpoint.state.model)
+        finally:
+            simulated_data.clear(directory)
 
-def _settle(network: Network, directory: RunDirectory) -> tuple[RunSettings, DataSpec]:
-    """Resolve the settings that depend on the federation and on the data."""
-    values = directory.config()
-    settings = RunSettings.resolve(values)
-    if settings.split is None or settings.machine is None:
-        spec = directory.info().spec
-        if spec is None:
-            config = _task_config(directory, settings, None)
-            summaries = site_summaries(network, settings.training, config)
-            model = settings.job.model if is_given(values, "model") else None
-            spec = agree(summaries, model=model, image_size=settings.reading.image_size)
-            directory.update_info(spec=spec)
-        return RunSettings.resolve(values, spec), spec
+    def _agree(self) -> DataSpec:
+        """Return the encoding that fits the data of all the expected sites."""
+        if self._spec:
+            return self._spec
+        settings = self._settings
+        summaries = Survey(self._network, self._task_config(), settings.training).summaries()
+        model = settings.job.model if is_given(self._values, "model") else None
+        spec = agree(summaries, model=model, image_size=settings.reading.image_size)
+        self._directory.update_info(spec=spec)
+        return spec
 
-    node = probe_simulation(network, settings.training, settings.machine.device)
-    if is_given(values, "clients") and settings.split.clients != node.federation_size:
-        raise SettingsError(
-            f"clients is {settings.split.clients}, but the federation has {node.federation_size} "
-            f"nodes. Add --federation-config num-supernodes={settings.split.clients}."
+    def _lay_out_data(self, split: SplitSettings, machine: MachineSettings) -> DataSpec:
+        """Fit the settings to the simulated federation, and give each of its nodes a share."""
+        question = TaskConfig(device=machine.device)
+        node = Survey(self._network, question, self._settings.training).simulated_node()
+        if is_given(self._values, "clients") and split.clients != node.federation_size:
+            raise SettingsError(
+                f"clients is {split.clients}, but the federation has {node.federation_size} "
+                f"nodes. Add --federation-config num-supernodes={split.clients}."
+            )
+        self._values |= {"clients": node.federation_size, "device": node.device}
+        if self._spec and simulated_data.is_laid_out(self._directory):
+            return self._spec
+        data = SplitData.load(self._values)
+        data.settings.check_clients(data.ids)
+        simulated_data.lay_out(self._directory, data)
+        self._values = data.settings.flat()
+        return data.spec
+
+    def _task_config(self) -> TaskConfig:
+        settings = self._settings
+        return TaskConfig(
+            model=self._for_clients(settings.job.model),
+            spec=self._spec,
+            reading=settings.reading.options(),
+            seed=settings.training.seed,
+            test_fraction=settings.reading.test_fraction,
+            augment=settings.job.augment != "none",
+            threads=settings.job.threads,
+            export_facts=export_facts(self._directory.portable(settings.flat())),
+            run_directory=str(self._directory.path) if settings.machine else None,
+            device=settings.machine.device if settings.machine else AUTO,
         )
-    values |= {"clients": node.federation_size, "device": node.device}
-    recorded = directory.info().spec
-    if recorded and simulated_data.is_laid_out(directory):
-        return RunSettings.resolve(values, recorded), recorded
-    data = SplitData.load(values)
-    data.settings.check_clients(data.ids)
-    simulated_data.lay_out(directory, data)
-    return data.settings, data.spec
 
+    def _for_clients(self, code: str) -> str:
+        """Simulated clients read a code file in the run directory, and sites in the app bundle."""
+        return code if self._settings.machine else as_bundled(code)
 
-def _task_config(
-    directory: RunDirectory, settings: RunSettings, spec: DataSpec | None
-) -> TaskConfig:
-    machine = settings.machine
-    return TaskConfig(
-        model=_for_clients(settings.job.model, settings),
-        spec=spec,
-        reading=settings.reading.options(),
-        seed=settings.training.seed,
-        test_fraction=settings.reading.test_fraction,
-        augment=settings.job.augment != "none",
-        threads=settings.job.threads,
-        export_facts=export_facts(directory.portable(settings.flat())),
-        run_directory=str(directory.path) if machine else None,
-        device=machine.device if machine else AUTO,
-    )
+    def _train(self, checkpoint: checkpoints.Checkpoint, track: Track) -> None:
+        directory, job, training = self._directory, self._settings.job, self._settings.training
+        state, progress = checkpoint.state, checkpoint.state.progress
+        info = directory.update_info(attempts=directory.info().attempts + 1)
+        config = pack_header(self._task_config())
+        strategy = find_algorithm(job.algorithm)(select=None, **training.flat())
+        federation = Federation(self._network, training, state, info.attempts)
+        federation.join(self._for_clients(job.algorithm), config, self._settings.machine)
+        emit(directory, Event(kind="trained", round=progress.round, rounds=job.rounds))
+        try:
+            for rows in strategy.run(federation, job.rounds, config):
+                if len(info.clients) != len(progress.clients):
+                    ids = sorted(progress.clients, key=id_order)
+                    facts = {c: ClientFacts(**progress.clients[c].model_dump()) for c in ids}
+                    info = directory.update_info(clients=facts)
+                if checkpoint.is_finished(job.rounds):
+                    checkpoints.save_model(directory, state.model)
+                checkpoints.save_checkpoint(directory, checkpoint, rows)
+                for row in rows:
+                    text = row.summary(job.rounds)
+                    log.info("%s", text, extra={"quiet": True})
+                    shown = row.model_dump(include=set(Event.model_fields))
+                    emit(directory, Event(kind="row", text=text, rounds=job.rounds, **shown))
+                    track(row)
+                emit(directory, Event(kind="trained", round=progress.round, rounds=job.rounds))
+        except RunError:
+            if progress.pending and progress.pending.skipped:
+                checkpoints.show_unscored(directory, progress.pending)
+            raise
+
+    def _introduce(self, spec: DataSpec, done: int) -> None:
+        job, split = self._settings.job, self._settings.split
+        span = f"{job.rounds} round{'s' * (job.rounds > 1)}"
+        if 0 < done < job.rounds:
+            span = f"rounds {done + 1} to {job.rounds}"
+        data = split.dataset if split else spec.name or "the sites' data"
+        if spec.name is None:
+            log.info("%s", spec.sentence())
+        log.info(f"{Path(job.algorithm).name} with {Path(job.model).name} on {data}, {span}.")
+        if self._settings.training.local_seconds:
+            log.info("With local-seconds, steps depend on the clock: this run is not repeatable.")
+        then, now = self._directory.info().versions, installed_versions()
+        old = ", ".join(f"{name} {was}" for name, was in then.items() if now.get(name) != was)
+        if old:
+            log.warning("This run began with %s, so its weights may differ in the last bits.", old)
 
 
 def export_facts(config: Mapping[str, Scalar]) -> dict[str, Scalar]:
     """Return the settings that an exported model carries with it."""
     return {"model": config["model"], "lr": config["lr"], "batch_size": config["batch-size"]}
-
-
-def _for_clients(code: str, settings: RunSettings) -> str:
-    """Simulated clients read a code file in the run directory, and sites in the app bundle."""
-    return code if settings.machine else as_bundled(code)
-
-
-def _train(
-    network: Network,
-    directory: RunDirectory,
-    settings: RunSettings,
-    spec: DataSpec,
-    checkpoint: Checkpoint,
-    track: Track,
-) -> None:
-    job, machine, state = settings.job, settings.machine, checkpoint.state
-    info = directory.update_info(attempts=directory.info().attempts + 1)
-    _introduce(settings, spec, state.progress.round, info.versions)
-    config = pack_header(_task_config(directory, settings, spec))
-    strategy = find_algorithm(job.algorithm)(select=None, **settings.training.flat())
-    federation = Federation(
-        network,
-        _for_clients(job.algorithm, settings),
-        settings.training,
-        state,
-        config,
-        attempt=info.attempts,
-        simulated=machine is not None,
-        workers=machine.workers if machine else None,
-    )
-    emit(directory, Event(kind="trained", round=state.progress.round, rounds=job.rounds))
-    try:
-        for rows in strategy.run(federation, job.rounds, config):
-            if len(info.clients) != len(state.progress.clients):
-                info = directory.update_info(clients=_facts(checkpoint))
-            if checkpoint.is_finished(job.rounds):
-                checkpoints.save_model(directory, state.model)
-            checkpoints.save_checkpoint(directory, checkpoint, rows)
-            for row in rows:
-                _announce(directory, row, job.rounds)
-                track(row)
-            emit(directory, Event(kind="trained", round=state.progress.round, rounds=job.rounds))
-    except RunError:
-        last = state.progress.pending
-        if last and last.skipped:
-            checkpoints.show_unscored(directory, last)
-        raise
-
-
-def _introduce(settings: RunSettings, spec: DataSpec, done: int, versions: dict[str, str]) -> None:
-    job = settings.job
-    span = f"{job.rounds} round{'s' * (job.rounds > 1)}"
-    if 0 < done < job.rounds:
-        span = f"rounds {done + 1} to {job.rounds}"
-    data = settings.split.dataset if settings.split else spec.name or "the sites' data"
-    if spec.name is None:
-        log.info("%s", spec.sentence())
-    log.info("%s with %s on %s, %s.", Path(job.algorithm).name, Path(job.model).name, data, span)
-    if settings.training.local_seconds:
-        log.info("With local-seconds, the steps depend on the clock: this run is not repeatable.")
-    now = installed_versions()
-    old = ", ".join(f"{name} {was}" for name, was in versions.items() if now.get(name) != was)
-    if old:
-        log.warning("This run began with %s, so its weights may differ in the last bits.", old)
-
-
-def _facts(checkpoint: Checkpoint) -> dict[str, ClientFacts]:
-    records = checkpoint.state.progress.clients
-    return {c: ClientFacts(**records[c].model_dump()) for c in sorted(records, key=id_order)}
-
-
-def _announce(directory: RunDirectory, row: RoundMetrics, rounds: int) -> None:
-    log.info("%s", row.summary(rounds), extra={"quiet": True})
-    figures = row.model_dump(include={"round", "global_accuracy", "personal_accuracy"})
-    emit(directory, Event(kind="row", text=row.summary(rounds), rounds=rounds, **figures))

@@ -3,7 +3,7 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
@@ -62,24 +62,19 @@ class Aggregator(ABC, Generic[SettingsT]):
 class PartsAggregator(Aggregator[Any]):
     """Carries out an algorithm's weighing, combiner and server step.
 
-    The tensors in `averaged` are neither normalised nor stepped. `clients` counts all there are.
+    The `plain` tensors are neither normalised nor stepped. `clients` counts all there are.
     """
 
     def __init__(
-        self,
-        algorithm: Algorithm,
-        model: Tensors,
-        averaged: Collection[str],
-        memory: Tensors,
-        clients: int,
+        self, parts: Algorithm, model: Tensors, plain: Iterable[str], memory: Tensors, clients: int
     ) -> None:
         self.model, self.memory = model, memory
-        self.scalars = algorithm.weighing.scalars
-        self.takes_masks = algorithm.encodes(Feature.MASKS)
-        self.takes_patches = algorithm.combiner.takes_rows
-        self.takes_weights = not algorithm.encodes(Feature.CHANGES)
-        self._parts, self._combiner = algorithm, copy.deepcopy(algorithm.combiner)
-        self._averaged, self._clients = frozenset(averaged), clients
+        self.scalars = parts.weighing.scalars
+        self.takes_masks = parts.encodes(Feature.MASKS)
+        self.takes_patches = parts.combiner.takes_rows
+        self.takes_weights = not parts.encodes(Feature.CHANGES)
+        self._parts, self._combiner = parts, copy.deepcopy(parts.combiner)
+        self._plain, self._clients = frozenset(plain), clients
         self._received: set[str] = set()
         self._count = self._sum_w = self._sum_wa = 0.0
 
@@ -94,7 +89,7 @@ class PartsAggregator(Aggregator[Any]):
         w = self._parts.weighing.weight(samples, scalars)
         a = self._parts.weighing.normaliser(scalars)
         for name, tensor in tensors.items():
-            self._combiner.add(name, tensor, w, 1.0 if name in self._averaged else a)
+            self._combiner.add(name, tensor, w, 1.0 if name in self._plain else a)
         self._received.update(tensors)
         self._count += 1
         self._sum_w += w
@@ -105,31 +100,16 @@ class PartsAggregator(Aggregator[Any]):
         are_changes = not self.takes_weights
         means, values = {}, {}
         for name, x in self.model.items():
-            if name in self._received and name in self._averaged:
+            if name in self._received and name in self._plain:
                 means[name] = self._combiner.result(name, 1.0, x)
             elif name in self._received:
                 values[name] = self._combiner.result(name, tau, np.zeros(()) if are_changes else x)
         parameters = {name: self.model[name] for name in values}
         combined = Combined(parameters, self._count / self._clients, values, are_changes)
-        stepped, memory = self._parts.server_step.apply(combined, self.memory)
+        step = self._parts.server_step
+        stepped, memory = step.apply(combined, self.memory) if parameters else ({}, self.memory)
         model = self.model | in_dtypes_of(self.model, means | stepped)
         return Aggregate(model, memory, {"tau_eff": tau} if "a" in self.scalars else {})
-
-
-class AuxiliaryAggregator:
-    """Weighs and combines the clients' auxiliary tensors with the algorithm's own parts."""
-
-    def __init__(self, algorithm: Algorithm) -> None:
-        self._parts, self._combiner = algorithm, copy.deepcopy(algorithm.combiner)
-        self.expected = algorithm.auxiliary.expected
-
-    def add(self, samples: int, tensors: Tensors, scalars: Mapping[str, float]) -> None:
-        for name, tensor in tensors.items():
-            self._combiner.add(name, tensor, self._parts.weighing.weight(samples, scalars), 1.0)
-
-    def finish(self, current: Tensors, participation: float) -> Tensors:
-        combined = {n: self._combiner.result(n, 1.0, t) for n, t in self.expected(current).items()}
-        return in_dtypes_of(current, self._parts.auxiliary.update(current, combined, participation))
 
 
 def in_dtypes_of(like: Tensors, tensors: Tensors) -> Tensors:

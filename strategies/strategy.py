@@ -99,7 +99,7 @@ class FederatedStrategy(Strategy):
                 result.evaluate_metrics_serverapp[state.progress.round] = metrics
 
         evaluate_centrally()
-        federation = Federation(Network(grid), self.reference(), settings, state, config)
+        federation = Federation(Network(grid), settings, state).join(self.reference(), config)
         for rows in self.run(federation, num_rounds, config, last_config):
             trained = state.progress.pending
             if trained is not None:
@@ -159,9 +159,8 @@ class FederatedStrategy(Strategy):
         federation, model = self._federation, unpack_model(arrays)
         if federation is None or (server_round == 1 and federation.last_round is None):
             # Another loop than `run` has started to call the hooks.
-            federation = self._federation = Federation(
-                Network(grid), self.reference(), self.settings, ServerState(model), config
-            )
+            federation = Federation(Network(grid), self.settings, ServerState(model))
+            self._federation = federation.join(self.reference(), config)
         federation.state.model = model
         aggregator = self._aggregator(federation)
         self._round = Round(federation, server_round, self._algorithm, aggregator, self._select)

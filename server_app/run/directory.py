@@ -6,7 +6,6 @@ import secrets
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -16,6 +15,7 @@ import filelock
 import tomli_w
 from pydantic import BaseModel, Field
 
+from strategies.engine.state import ClientFacts
 from strategies.settings.paths import CODE_SETTINGS, resolve_paths
 from task.common.errors import DamagedFileError, NovalayerError, SettingsError
 from task.common.names import CLIENTS_FOLDER, SAMPLES_FOLDER
@@ -26,14 +26,10 @@ from task.data.spec import DataSpec
 FORMAT = 1
 
 _PACKAGES = ("novalayer", "flwr", "ray", "torch", "torchvision", "numpy")
-_LOCK_PATIENCE_SECONDS = 5.0
 
 
-class ClientFacts(BaseModel):
-    name: str
-    samples: int
-    test_samples: int
-    label_counts: tuple[int, ...] | None = None
+class BusyError(NovalayerError):
+    pass
 
 
 class RunInfo(BaseModel):
@@ -52,9 +48,16 @@ class RunInfo(BaseModel):
     clients: dict[str, ClientFacts] = {}
 
 
-@dataclass(frozen=True)
 class RunDirectory:
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.metrics = path / "metrics.jsonl"
+        self.model = path / "model.safetensors"
+        self.report = path / "report.html"
+        self.checkpoints = path / "checkpoints"
+        self.clients = path / CLIENTS_FOLDER
+        self.samples = path / SAMPLES_FOLDER
+        self.logs = path / "logs"
 
     @classmethod
     def create(cls, path: Path, settings: Mapping[str, object]) -> Self:
@@ -63,11 +66,12 @@ class RunDirectory:
         with writing(directory.path):
             directory.path.mkdir(parents=True, exist_ok=True)
             try:
-                (directory.path / "logs").mkdir()  # Of two that race for the folder, one wins.
+                directory.logs.mkdir()  # Of two that race for the folder, one wins.
             except FileExistsError:
                 raise NovalayerError(f"Another run has just taken {directory.path}.") from None
         directory.write_config(directory._with_own_code(resolve_paths(settings)))
-        directory.write_info(RunInfo(versions=installed_versions()))
+        info = RunInfo(versions=installed_versions())
+        write_json(directory.path / "run.json", info.model_dump(mode="json"))
         return directory
 
     @classmethod
@@ -77,34 +81,6 @@ class RunDirectory:
             raise NovalayerError(f"{directory.path} is not a run directory: it has no run.json.")
         directory.info()
         return directory
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def model(self) -> Path:
-        return self.path / "model.safetensors"
-
-    @property
-    def report(self) -> Path:
-        return self.path / "report.html"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def clients(self) -> Path:
-        return self.path / CLIENTS_FOLDER
-
-    @property
-    def samples(self) -> Path:
-        return self.path / SAMPLES_FOLDER
-
-    @property
-    def logs(self) -> Path:
-        return self.path / "logs"
 
     def config(self) -> dict[str, Any]:
         return resolve_paths(read_settings_file(self.path / "config.toml"), self.path)
@@ -146,12 +122,9 @@ class RunDirectory:
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise DamagedFileError(f"{path} is damaged: it cannot be parsed.") from error
 
-    def write_info(self, info: RunInfo) -> None:
-        write_json(self.path / "run.json", info.model_dump(mode="json"))
-
     def update_info(self, **changes: object) -> RunInfo:
         info = self.info().model_copy(update=changes)
-        self.write_info(info)
+        write_json(self.path / "run.json", info.model_dump(mode="json"))
         return info
 
     def rows(self) -> list[dict[str, Any]]:
@@ -165,33 +138,21 @@ class RunDirectory:
             ) from error
 
     @contextmanager
-    def locked(self, role: str) -> Iterator[None]:
+    def locked(self, role: str, patience: float = 5.0) -> Iterator[None]:
         """Be the only `launcher` or `server` on this run. The system frees a dead holder's lock."""
-        lock = self._lock(role)
-        try:
-            with writing(self.logs):
-                self.logs.mkdir(exist_ok=True)
-                acquired = _try(lock, _LOCK_PATIENCE_SECONDS)
-            if not acquired:
-                raise NovalayerError(f"Another process is working on {self.path}.")
+        with writing(self.logs):
+            self.logs.mkdir(exist_ok=True)
+            try:
+                held = filelock.FileLock(self.logs / f"{role}.lock").acquire(patience)
+            except filelock.Timeout:
+                raise BusyError(f"Another process is working on {self.path}.") from None
+        with held:
             yield
-        finally:
-            lock.release()
 
     def is_locked(self, role: str) -> bool:
-        lock = self._lock(role)
-        free = _try(lock, 0)
-        lock.release()
-        return not free
-
-    def _lock(self, role: str) -> filelock.BaseFileLock:
-        return filelock.FileLock(self.logs / f"{role}.lock")
-
-
-def _try(lock: filelock.BaseFileLock, seconds: float) -> bool:
-    with suppress(filelock.Timeout):
-        lock.acquire(timeout=seconds)
-    return lock.is_locked
+        with suppress(BusyError), self.locked(role, patience=0):
+            return False
+        return True
 
 
 def refuse_if_used(path: Path) -> None:

@@ -6,6 +6,7 @@ import os
 import secrets
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Self
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
@@ -19,6 +20,7 @@ from strategies.protocol import wire
 from strategies.protocol.messages import Instruction, Report, Stamp
 from strategies.protocol.reasons import BadMessageError, Cause, Reason
 from strategies.protocol.wire import Records, Reply
+from strategies.settings.job import MachineSettings
 from strategies.settings.training import SITE_ROUND_TIMEOUT, TrainingSettings
 
 # A timeout cancels nothing in Flower, so messages expire shortly after their deadline.
@@ -33,18 +35,8 @@ class Federation:
     """Known unless Flower's own loop drives the strategy."""
 
     def __init__(
-        self,
-        network: Network,
-        algorithm: str,
-        settings: TrainingSettings,
-        state: ServerState,
-        config: ConfigRecord,
-        *,
-        attempt: int = 1,
-        simulated: bool = False,
-        workers: int | None = None,
+        self, network: Network, settings: TrainingSettings, state: ServerState, attempt: int = 1
     ) -> None:
-        """Join the clients. Unless it is known already, they say whether they are `simulated`."""
         for name, tensor in state.model.items():
             if not np.isfinite(tensor).all():
                 raise RunError(
@@ -53,16 +45,26 @@ class Federation:
                 )
         self.network, self.settings, self.state = network, settings, state
         self._attempt, self._nonce = attempt, secrets.token_hex(4)
-        self._workers = workers or os.cpu_count() or 1
         self._uncollected = 0
+
+    def join(
+        self, algorithm: str, config: ConfigRecord, machine: MachineSettings | None = None
+    ) -> Self:
+        """Wait for the clients. Without a `machine`, they say whether they are simulated."""
+        self._workers = (machine and machine.workers) or os.cpu_count() or 1
+        flat, seconds = self.settings.flat(), self.settings.join_timeout
         self._instruction = Instruction(
-            stamp=self.stamp(0),
-            algorithm=algorithm,
-            settings=settings.flat(),
-            seconds=settings.join_timeout,
+            stamp=self.stamp(0), algorithm=algorithm, settings=flat, seconds=seconds
         )
         join = RecordDict({wire.HEADER: wire.pack_header(self._instruction), wire.CONFIG: config})
-        self.roster = Roster(network, join, settings, state, simulated=simulated)
+        self.roster = Roster(self.network, join, self.settings, self.state)
+        self.roster.simulated = machine is not None
+        try:
+            self.roster.assemble()
+        except BaseException:
+            self.roster.close()
+            raise
+        return self
 
     def stamp(self, round: int) -> Stamp:
         run = self.state.progress.run

@@ -2,19 +2,25 @@
 
 import math
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from contextlib import suppress
-from typing import Generic, TypeVar
+from contextlib import closing, suppress
+from typing import Generic, TypeVar, cast
 
 from flwr.app import Error, Message, RecordDict
 from pydantic import ValidationError
 
 from strategies.engine.failures import RunError, reason_for
 from strategies.engine.network import Inbox, Network
-from strategies.protocol.messages import Identity, QueryError, plain_text
+from strategies.protocol import messages
+from strategies.protocol.messages import Identity, NodeInfo, QueryError, TaskConfig
 from strategies.protocol.reasons import BadMessageError, Cause
-from strategies.protocol.wire import unpack_header
+from strategies.protocol.wire import CONFIG, pack_header, unpack_header
+from strategies.settings.schema import split_list
+from strategies.settings.training import TrainingSettings
+from task.common.errors import SettingsError
 from task.common.log import log
+from task.data.agreement import Summary
 
 AnswerT = TypeVar("AnswerT", bound=Identity)
 
@@ -24,44 +30,37 @@ _REMIND_SECONDS = 15.0
 _MOST_SITES_AT_ONCE = 200
 
 
-class NodeQuery(Generic[AnswerT]):
-    def __init__(
-        self,
-        network: Network,
-        message_type: str,
-        question: RecordDict,
-        answer_type: type[AnswerT],
-        admit: Callable[[int, AnswerT], None],
-        timeout: float,
-        simulated: bool = False,
-    ) -> None:
-        """`admit` takes each node's answer, and raises `BadMessageError` to refuse it."""
-        self._network, self._message_type, self._question = network, message_type, question
-        self._answer_type, self._admit, self._timeout = answer_type, admit, timeout
+class NodeQuery(ABC, Generic[AnswerT]):
+    message_type: str
+    answer_type: type[AnswerT]
+    simulated = False
+    at_most: int | None = None
+    """How many nodes are asked, if not all."""
+
+    def __init__(self, network: Network, question: RecordDict, timeout: float) -> None:
+        self._network, self._question, self._timeout = network, question, timeout
         self._inbox = Inbox(network, poll_seconds=0.1)
         self._asked: dict[str, int] = {}
         self._next_question: dict[int, float] = {}
         self._registered: dict[int, str] = {}
-        self.simulated = simulated
         self.connected: set[int] = set()
         self.refused: dict[str, str] = {}
 
-    @property
-    def busy(self) -> bool:
-        """Whether a connected node has yet to answer."""
-        return not self.connected.isdisjoint(self._asked.values())
+    @abstractmethod
+    def admit(self, node: int, answer: AnswerT, /) -> None:
+        """Take a node's answer, or raise `BadMessageError` to refuse it."""
 
-    def poll(self, wait: float = 0.0, at_most: int | None = None) -> None:
+    def poll(self, wait: float = 0.0) -> None:
         """Ask the nodes that are new, and take the answers that have come."""
         self.connected = self._network.nodes()
         now = time.monotonic()
         new = [node for node in self.connected if self._next_question.get(node, 0) <= now]
-        if at_most is not None:
-            new = new[: max(at_most - len(self._next_question), 0)]
+        if self.at_most is not None:
+            new = new[: max(self.at_most - len(self._next_question), 0)]
         if new:
             self._registered |= self._network.registered_names()
             ttl = self._timeout
-            questions = [Message(self._question, n, self._message_type, ttl=ttl) for n in new]
+            questions = [Message(self._question, n, self.message_type, ttl=ttl) for n in new]
             may_be_sites = not self.simulated and len(new) <= _MOST_SITES_AT_ONCE
             self._inbox.send(questions, separately=may_be_sites)
             self._asked |= {q.metadata.message_id: q.metadata.dst_node_id for q in questions}
@@ -69,27 +68,22 @@ class NodeQuery(Generic[AnswerT]):
         for reply in self._inbox.collect(wait):
             self._take(self._asked.pop(reply.metadata.reply_to_message_id), reply)
 
-    def wait_for(
-        self,
-        missing: Callable[[], str | None],
-        *,
-        required: Collection[str] | None,
-        at_most: int | None = None,
-    ) -> None:
+    def wait_for(self, missing: Callable[[], str | None], required: Collection[str] | None) -> None:
         """Poll until nobody is `missing`, and every connected node has answered.
 
         The refusal of a `required` node ends the wait. `None` requires every node.
         """
         started = reminded = time.monotonic()
-        self.poll(at_most=at_most)
+        self.poll()
         while True:
             who, now = missing(), time.monotonic()
             late = now - started > self._timeout
+            busy = not self.connected.isdisjoint(self._asked.values())
             fatal = {n: why for n, why in self.refused.items() if required is None or n in required}
-            if fatal and (late or self.simulated or not self.busy):
+            if fatal and (late or self.simulated or not busy):
                 lines = [f"Client {name} cannot take part: {why}" for name, why in fatal.items()]
                 raise RunError("\n".join(lines[:1] if self.simulated else lines))
-            if who is None and (late or not self.busy):
+            if who is None and (late or not busy):
                 return
             if late:
                 refusals = "".join(f" Refused {name}: {why}" for name, why in self.refused.items())
@@ -97,13 +91,13 @@ class NodeQuery(Generic[AnswerT]):
             if who and not self.simulated and now - reminded > _REMIND_SECONDS:
                 log.info("Waiting for %s.", who)
                 reminded = now
-            self.poll(wait=0.1, at_most=at_most)
+            self.poll(wait=0.1)
 
     def close(self) -> None:
         self._inbox.close()
 
     def _take(self, node: int, reply: Message) -> None:
-        registered = plain_text(self._registered.get(node, ""))
+        registered = messages.plain_text(self._registered.get(node, ""))
         name = registered or f"on node {node}"
         try:
             if reply.has_error():
@@ -116,11 +110,11 @@ class NodeQuery(Generic[AnswerT]):
                     self._next_question[node] = time.monotonic() + 1
                     return
                 raise BadMessageError(str(reason))
-            answer = unpack_header(reply.content, self._answer_type)
+            answer = unpack_header(reply.content, self.answer_type)
             name = registered or answer.name
             if answer.name != name:
                 raise BadMessageError(f"it has the key of {name}, but calls itself {answer.name}")
-            self._admit(node, answer)
+            self.admit(node, answer)
             self.refused.pop(name, None)
         except BadMessageError as refusal:
             text = str(refusal).rstrip(".") + "."
@@ -128,3 +122,39 @@ class NodeQuery(Generic[AnswerT]):
                 log.warning("Refused %s: %s", name, text)
             self.refused[name] = text
             self._next_question[node] = time.monotonic() + _ASK_AGAIN_SECONDS
+
+
+class Survey(NodeQuery[NodeInfo]):
+    """What the server asks the nodes before it can build a model."""
+
+    message_type, answer_type = messages.DESCRIBE, NodeInfo
+
+    def __init__(self, network: Network, config: TaskConfig, settings: TrainingSettings) -> None:
+        super().__init__(network, RecordDict({CONFIG: pack_header(config)}), settings.join_timeout)
+        self._sites = split_list(settings.expected_sites)
+        self._answers: dict[str, NodeInfo] = {}
+
+    def admit(self, node: int, answer: NodeInfo) -> None:
+        if self._sites and answer.summary is None:
+            raise BadMessageError("the run lists sites, but this federation is a simulation")
+        self._answers[answer.name] = answer
+
+    def simulated_node(self) -> NodeInfo:
+        """Ask one node for the federation's size and the device. Flower's list may be partial."""
+        self.simulated, self.at_most = True, 1
+        with closing(self):
+            self.wait_for(lambda: None if self._answers else "every node", required=None)
+        [node] = self._answers.values()
+        if not node.simulated:
+            raise SettingsError(
+                f"This federation has real sites, such as {node.name}. "
+                'List the ones to wait for: expected-sites="a,b,c".'
+            )
+        return node
+
+    def summaries(self) -> dict[str, Summary]:
+        """Return what each of the expected sites says of its data."""
+        sites, answers = self._sites, self._answers
+        with closing(self):
+            self.wait_for(lambda: ", ".join(s for s in sites if s not in answers) or None, sites)
+        return {site: cast(Summary, answers[site].summary) for site in sites}

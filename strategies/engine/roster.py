@@ -1,7 +1,7 @@
 """Which client is on which node, and whether it may take part."""
 
 from collections import Counter
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from flwr.app import RecordDict
 
@@ -17,48 +17,32 @@ from task.common.errors import SettingsError
 from task.common.log import log
 
 
-@dataclass(frozen=True)
-class Member:
+class Member(NamedTuple):
     node: int
     info: ClientInfo
 
 
-class Roster:
+class Roster(NodeQuery[ClientInfo]):
+    message_type, answer_type = JOIN, ClientInfo
+
     def __init__(
-        self,
-        network: Network,
-        question: RecordDict,
-        settings: TrainingSettings,
-        state: ServerState,
-        *,
-        simulated: bool,
+        self, network: Network, question: RecordDict, settings: TrainingSettings, state: ServerState
     ) -> None:
-        """Wait until the expected clients have joined."""
+        super().__init__(network, question, settings.join_timeout)
         self._settings, self._progress = settings, state.progress
         self._expected_sites = split_list(settings.expected_sites)
         self._signature = signature(state.model)
         self._members: dict[str, Member] = {}
         self._announces = bool(self._expected_sites)
-        self._query = NodeQuery(
-            network, JOIN, question, ClientInfo, self._admit, settings.join_timeout, simulated
-        )
-        try:
-            self._assemble()
-        except BaseException:
-            self.close()
-            raise
-
-    @property
-    def simulated(self) -> bool:
-        return self._query.simulated
 
     @property
     def first(self) -> ClientInfo:
         """The first client to join. All the others' models are laid out as its is."""
         return next(iter(self._members.values())).info
 
-    def _assemble(self) -> None:
-        self._query.wait_for(self._missing, required=self._expected_sites or None)
+    def assemble(self) -> None:
+        """Wait until the expected clients have joined."""
+        self.wait_for(self._missing, required=self._expected_sites or None)
         self._announces = True
         self._progress.has_global_model = not self.first.private
         if not self._expected_sites:
@@ -73,37 +57,34 @@ class Roster:
         """Let newcomers in, and return who is connected. Waits if they are too few."""
 
         def too_few() -> str | None:
-            connected = self._connected()
+            connected = self._online()
             if len(connected) >= self._settings.min_clients:
                 return None
             absent = [m.info.name for c, m in self._members.items() if c not in connected]
             return ", ".join(absent) or "more clients"
 
-        self._query.poll()
+        self.poll()
         if too_few():
-            self._query.wait_for(too_few, required=())
-        return self._connected()
+            self.wait_for(too_few, required=())
+        return self._online()
 
-    def close(self) -> None:
-        self._query.close()
-
-    def _connected(self) -> dict[str, Member]:
+    def _online(self) -> dict[str, Member]:
         ordered = sorted(self._members.items(), key=lambda item: id_order(item[0]))
-        return {client: m for client, m in ordered if m.node in self._query.connected}
+        return {client: m for client, m in ordered if m.node in self.connected}
 
     def _missing(self) -> str | None:
         if self._expected_sites:
-            joined = {member.info.name for member in self._connected().values()}
+            joined = {member.info.name for member in self._online().values()}
             return ", ".join(site for site in self._expected_sites if site not in joined) or None
         size = self.first.federation_size if self._members else None
         expected = size or self._settings.min_clients
         short = expected - len(self._members)
         return f"{short} of {expected} clients" if short > 0 else None
 
-    def _admit(self, node: int, info: ClientInfo) -> None:
+    def admit(self, node: int, info: ClientInfo) -> None:
         client = info.client
         holder, record = self._members.get(client), self._progress.clients.get(client)
-        if holder and holder.node != node and holder.node in self._query.connected:
+        if holder and holder.node != node and holder.node in self.connected:
             raise BadMessageError(f"its client id {client} is in use by {holder.info.name}")
         if record and record.name != info.name:
             raise BadMessageError(f"its client id {client} belongs to {record.name}")
@@ -122,11 +103,10 @@ class Roster:
             raise BadMessageError(str(error)) from None
 
         if not self._members and not self._expected_sites:
-            self._query.simulated |= info.simulated
+            self.simulated |= info.simulated
         self._members[client] = Member(node, info)
         if record is None:
-            facts = info.model_dump(include={"name", "samples", "test_samples", "label_counts"})
-            self._progress.clients[client] = ClientRecord(**facts)
+            self._progress.clients[client] = ClientRecord(**info.model_dump())
         if self._announces:
             joined = f"{info.name} joined as client {client}"
             log.info("%s with %d samples, on %s.", joined, info.samples, info.device)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message
 
-from strategies.aggregator import Aggregator, AuxiliaryAggregator
+from strategies.aggregator import Aggregator, PartsAggregator, in_dtypes_of
 from strategies.algorithm import Algorithm
 from strategies.engine.failures import DivergedError
 from strategies.engine.federation import Federation
@@ -38,9 +38,8 @@ class Round:
         self.state, self._clients = federation.state, federation.state.progress.clients
         # The scores of the round before ride on this one's first exchange.
         self._scoring = Scoring(federation)
-        self._online = federation.roster.online()
-        self._selection = Selection(self._settings, number, self._clients, self._online, select)
-        self.dropped = self._selection.dropped
+        self._selection = Selection(federation, number, select)
+        self._online, self.dropped = self._selection.online, self._selection.dropped
         self.row = RoundMetrics(round=number, lr=self._settings.rate(number))
         self.row.selected = sorted(self._selection.chosen, key=id_order)
 
@@ -61,8 +60,9 @@ class Round:
         )
         parameters = {name: t for name, t in shared.items() if name not in first.buffers}
         self.state.auxiliary = self.state.auxiliary or algorithm.auxiliary.initial(parameters)
-        self._aggregator = aggregator
-        self._auxiliary = AuxiliaryAggregator(algorithm)
+        self._aggregator, self._auxiliary = aggregator, algorithm.auxiliary
+        expected = algorithm.auxiliary.expected(self.state.auxiliary)
+        self._auxiliary_sums = PartsAggregator(algorithm, expected, expected, {}, clients=1)
         self._reports: dict[str, TrainingReport] = {}
         self._accepted: list[str] = []
 
@@ -116,9 +116,9 @@ class Round:
     def take_update(self, client: str, reply: Reply) -> None:
         training = self._reports[client]
         tensors = self._codec.unpack(reply.content)
-        auxiliary = unpack_auxiliary(reply.content, self._auxiliary.expected(self.state.auxiliary))
+        auxiliary = unpack_auxiliary(reply.content, self._auxiliary_sums.model)
         self._aggregator.add(training.samples, tensors, training.scalars)
-        self._auxiliary.add(training.samples, auxiliary, training.scalars)
+        self._auxiliary_sums.add(training.samples, auxiliary, training.scalars)
         self._accepted.append(client)
 
     def _address(self, exchange: Exchange, deadline: float) -> dict[str, Message]:
@@ -173,7 +173,9 @@ class Round:
             return
         result = self._aggregator.finish()
         participation = len(self._accepted) / len(self._clients)
-        auxiliary = self._auxiliary.finish(state.auxiliary, participation)
+        combined = self._auxiliary_sums.finish().model
+        updated = self._auxiliary.update(state.auxiliary, combined, participation)
+        auxiliary = in_dtypes_of(state.auxiliary, updated)
         for tensors in (result.model, result.memory, auxiliary):
             if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
                 raise self._diverged("the aggregate is")

@@ -1,13 +1,13 @@
-"""Who trains in a round."""
+"""Who trains in a round, and which simulated faults await them."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from strategies.engine.faults import Faults
-from strategies.engine.state import ClientRecord, id_order
+from strategies.engine.federation import Federation
+from strategies.engine.state import id_order
 from strategies.protocol.reasons import Cause, Reason
 from strategies.settings.training import TrainingSettings
 from task.common.errors import SettingsError
@@ -68,24 +68,49 @@ SELECTORS: dict[str, Selector] = {
 }
 
 
+@dataclass(frozen=True)
+class Faults:
+    """Simulated faults, drawn from the seed alone, so that all algorithms meet the same ones."""
+
+    settings: TrainingSettings
+    round: int
+
+    def is_available(self, client: str) -> bool:
+        return self._happens(self.settings.availability, "available", client)
+
+    def link_is_bad(self, client: str, was_bad: bool) -> bool:
+        """Take one step of the client's Gilbert-Elliott chain."""
+        if was_bad:
+            return not self._happens(self.settings.burst_end, "burst", client)
+        return self._happens(self.settings.burst_start, "burst", client)
+
+    def first_loss(self, client: str, bad_link: bool) -> str | None:
+        """Return the first of the round's messages that is lost, if any is."""
+        for message, rate in self.settings.drop_rates().items():
+            if self._happens(self.settings.burst_drop if bad_link else rate, message, client):
+                return message
+        return None
+
+    def _happens(self, chance: float, purpose: str, client: str) -> bool:
+        if chance in (0, 1):
+            return bool(chance)
+        rng = derive_rng(self.settings.seed, f"fault: {purpose}", self.round, client)
+        return rng.random() < chance
+
+
 class Selection:
     """One round's choice of clients, and the simulated faults that await them."""
 
-    def __init__(
-        self,
-        settings: TrainingSettings,
-        round: int,
-        clients: Mapping[str, ClientRecord],
-        online: Collection[str],
-        select: Selector,
-    ) -> None:
+    def __init__(self, federation: Federation, round: int, select: Selector) -> None:
+        settings, clients = federation.settings, federation.state.progress.clients
         self._clients = clients
+        self.online = federation.roster.online()
         self.dropped: dict[str, Reason] = {}
         faults, candidates = Faults(settings, round), []
         for client in sorted(clients, key=id_order):
             record = clients[client]
             record.bad_link = faults.link_is_bad(client, record.bad_link)
-            if client not in online:
+            if client not in self.online:
                 self.dropped[client] = Reason(Cause.NOT_CONNECTED)
             elif not record.samples:
                 self.dropped[client] = Reason(Cause.NO_SAMPLES)

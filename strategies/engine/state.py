@@ -57,11 +57,14 @@ class RoundMetrics(BaseModel):
         return "  ".join([*parts, *(["skipped"] if self.skipped else []), f"{self.seconds:.1f} s"])
 
 
-class ClientRecord(BaseModel):
+class ClientFacts(BaseModel):
     name: str
     samples: int
     test_samples: int
     label_counts: tuple[int, ...] | None = None
+
+
+class ClientRecord(ClientFacts):
     version: str | None = None
     """The stored state that counts."""
     previous_version: str | None = None

@@ -13,7 +13,7 @@ from task.data.agreement import Summary
 from task.data.client_data import Name
 from task.data.samples import ReadOptions
 from task.data.spec import DataSpec
-from task.training.plan import Plan
+from task.training.plan import Plan, Score
 
 PROTOCOL = 2
 
@@ -167,15 +167,10 @@ class TrainingReport(Header):
             raise BadMessageError("its details are too many, or not finite")
 
 
-class Result(Header):
-    loss: float
-    accuracy: Annotated[float, Field(ge=0, le=1)] | None
-
-
 class Scores(Header):
     samples: Count
-    of_global: Result | None
-    of_personal: Result
+    of_global: Score | None
+    of_personal: Score
 
 
 class Report(Header):

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+from numpy.random import Generator
 from torch import nn
 
 from task.common.errors import RefusalError
@@ -15,7 +16,7 @@ CPU = torch.device("cpu")
 
 
 @contextmanager
-def seeded_torch(rng: np.random.Generator, device: torch.device = CPU) -> Iterator[None]:
+def seeded_torch(rng: Generator, device: torch.device = CPU) -> Iterator[None]:
     """Drive torch's global generators from `rng`, and leave them as they were."""
     accelerators = [] if device.type == "cpu" else [device]
     with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"):
@@ -39,9 +40,7 @@ def weights_of(model: nn.Module, names: Iterable[str] | None = None) -> Tensors:
 
 
 class DeviceModel:
-    def __init__(
-        self, build: Callable[[], object], device: torch.device, rng: np.random.Generator
-    ) -> None:
+    def __init__(self, build: Callable[[], object], device: torch.device, rng: Generator) -> None:
         with seeded_torch(rng):
             model = build()
         if not isinstance(model, nn.Module):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.random import Generator
 
 from task.common.storage import Tensors
 from task.objectives.objective import Objective
@@ -21,14 +22,12 @@ class Evaluator:
         self._held, self._objective, self._fast = held, objective, fast
         self._inputs, self._targets = map(held.on_device, samples)
 
-    def score(self, rng: np.random.Generator) -> Score:
+    def score(self, rng: Generator) -> Score:
         self._held.model.eval()
         with seeded_torch(rng, self._held.device):
             return self._score(self._whole_forward(), [self._inputs])
 
-    def score_both(
-        self, one: Tensors, other: Tensors, rng: np.random.Generator
-    ) -> tuple[Score, Score]:
+    def score_both(self, one: Tensors, other: Tensors, rng: Generator) -> tuple[Score, Score]:
         held = self._held
         held.load(one)
         held.model.eval()

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
 
-import numpy as np
 import torch
+from numpy.random import Generator as Rng
 from torch import nn
 
 from task.common.storage import Tensor, Tensors
@@ -25,28 +25,23 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 class Learner(DeviceModel):
     """What a client rule trains with. With `mixed`, it computes in bfloat16 where that is safe."""
 
+    optimizer_type: type[LocalOptimizer] = Sgd
+
     def __init__(
-        self,
-        task: Task,
-        device: torch.device,
-        rng: np.random.Generator,
-        *,
-        mixed: bool = False,
-        fast: bool = True,
-        optimizer: type[LocalOptimizer] = Sgd,
+        self, task: Task, device: torch.device, rng: Rng, *, mixed: bool = False, fast: bool = True
     ) -> None:
         super().__init__(task.model, device, rng)
         self.task = task
         self.objective = Objective(task.loss, task.score)
         self.samples = len(task.train[1])
         self.test_samples = 0 if task.test is None else len(task.test[1])
-        self._is_mixed, self._optimizer_type = mixed, optimizer
+        self._is_mixed = mixed
         self._fast = choose_paths(enabled=fast, mixed=mixed)
 
     def fit(
         self,
         plan: Plan,
-        rng: np.random.Generator,
+        rng: Rng,
         rates: RatePolicy | None = None,
         anchor: Mapping[str, Tensor] | None = None,
         *,
@@ -71,7 +66,7 @@ class Learner(DeviceModel):
         with seeded_torch(rng, self.device), self._allowing_lone_samples(plan):
             return train(step, optimizer, [targets, inputs], objective.score, rng, rates, shift)
 
-    def fit_head(self, head: Collection[str], plan: Plan, rng: np.random.Generator) -> None:
+    def fit_head(self, head: Collection[str], plan: Plan, rng: Rng) -> None:
         """Train the parameters in `head` on a base that is frozen and in eval mode."""
         parameters = dict(self.model.named_parameters())
         trained = {n: p for n, p in parameters.items() if n in head and p.requires_grad}
@@ -95,13 +90,11 @@ class Learner(DeviceModel):
             optimizer = self._optimizer(trained, plan, None)
             train(step, optimizer, [targets, *features], self.objective.score, rng)
 
-    def score(self, rng: np.random.Generator) -> Score:
+    def score(self, rng: Rng) -> Score:
         """Score the model on every held-out sample. There must be one at least."""
         return self._evaluator.score(rng)
 
-    def score_both(
-        self, one: Tensors, other: Tensors, rng: np.random.Generator
-    ) -> tuple[Score, Score]:
+    def score_both(self, one: Tensors, other: Tensors, rng: Rng) -> tuple[Score, Score]:
         """Score two sets of weights. What lies before their first difference runs only once."""
         return self._evaluator.score_both(one, other, rng)
 
@@ -122,7 +115,7 @@ class Learner(DeviceModel):
             x = {name: self.on_device(anchor[name]) for name in parameters}
         else:
             x = {name: y.clone() for name, y in parameters.items() if plan.prox_mu}
-        return self._optimizer_type(parameters, plan, x)
+        return self.optimizer_type(parameters, plan, x)
 
     def _autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, torch.bfloat16) if self._is_mixed else nullcontext()

@@ -4,8 +4,8 @@ import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
 import torch
+from numpy.random import Generator
 
 from task.objectives.objective import Measure
 from task.training.gradients import Differentiate, Gradient
@@ -22,7 +22,7 @@ def train(
     optimizer: LocalOptimizer,
     samples: Sequence[torch.Tensor],
     score: Measure | None,
-    rng: np.random.Generator,
+    rng: Generator,
     rate_policy: RatePolicy | None = None,
     correction: Mapping[str, torch.Tensor] | None = None,
 ) -> Fit:
@@ -55,7 +55,7 @@ def _norms(gradients: Mapping[str, Gradient]) -> dict[str, float]:
 
 
 def _batches(
-    tensors: Sequence[torch.Tensor], plan: Plan, rng: np.random.Generator
+    tensors: Sequence[torch.Tensor], plan: Plan, rng: Generator
 ) -> Iterator[tuple[bool, list[torch.Tensor]]]:
     """Yield batches without end, each with whether it is an epoch's first."""
     samples = len(tensors[0])

@@ -3,8 +3,10 @@
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field
 
 from task.common.storage import Tensor
 
@@ -68,4 +70,4 @@ class Score:
     """The means over the held-out samples."""
 
     loss: float
-    accuracy: float | None
+    accuracy: Annotated[float, Field(ge=0, le=1)] | None

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from novalayer import FLAYER, Candidate, FedAvg, FedNova, SettingsError, Task
-from strategies.engine.faults import Faults
-from strategies.engine.selection import SELECTORS
+from strategies.engine.selection import SELECTORS, Faults
 from strategies.settings.training import FedNovaSettings
 from tests.support.grid import lost, round_of
 from tests.support.toys import blob_tasks, mlp, same_bytes, train

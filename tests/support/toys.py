@@ -86,9 +86,8 @@ class Outcome:
 
 def rounds_of(strategy, grid, state, rounds):
     """Yield the finished rows at each point where `state` can be saved."""
-    federation = Federation(
-        Network(grid), strategy.reference(), strategy.settings, state, ConfigRecord()
-    )
+    federation = Federation(Network(grid), strategy.settings, state)
+    federation.join(strategy.reference(), ConfigRecord())
     yield from strategy.run(federation, rounds, ConfigRecord())
 
 
