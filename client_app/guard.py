@@ -1,5 +1,7 @@
 """Wraps a handler so that it ends in time, and so that its failures reveal no data."""
 
+import ctypes
+import errno
 import signal
 import sys
 import threading
@@ -46,15 +48,17 @@ def time_limit(seconds: float | None) -> Iterator[None]:
 def answer(work: Work, is_simulated: IsSimulated, message: Message, context: Context) -> Message:
     """Reply with the result of `work`, or with an error that is safe to send."""
     simulated = is_simulated()
+    c_errno = ctypes.c_int.in_dll(ctypes.CDLL(None), "errno")
+    c_errno.value = 0
     try:
         return Message(work(message, context, simulated), reply_to=message)
     except (RefusalError, BadMessageError, SettingsError) as error:
         code, reason = Failure.REFUSED, str(error)
         log.warning("Refused the server's %s message: %s", message.metadata.message_type, reason)
     except Exception as error:
+        code = Failure.MACHINE if _is_machine_failure(error, c_errno.value) else Failure.RAISED
         explained = isinstance(error, StorageError | DataError)
         log.error("%s", error, exc_info=not explained)
-        code = Failure.MACHINE if _is_machine_failure(error) else Failure.RAISED
         in_full = str(error) if explained else describe_error(error)
         reason = in_full if simulated else _without_details(error)
     name = context.node_config.get("name", context.node_config.get("partition-id"))
@@ -63,13 +67,14 @@ def answer(work: Work, is_simulated: IsSimulated, message: Message, context: Con
     return Message(Error(int(code), reason), reply_to=message)
 
 
-def _is_machine_failure(error: Exception) -> bool:
+def _is_machine_failure(error: Exception, c_errno: int) -> bool:
     """Tell a full disk, a lack of memory or a GPU's failure from a fault of the client's."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(error, RuntimeError):
-        # cuBLAS and cuDNN fail with a plain RuntimeError, so on a GPU every one counts.
+        # Torch's CPU allocator, cuBLAS and cuDNN raise a plain RuntimeError. The first leaves
+        # C's errno behind, and on a GPU every RuntimeError counts.
         is_typed = isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError)
-        return is_typed or bool(torch.cuda.is_initialized())
+        return is_typed or c_errno == errno.ENOMEM or bool(torch.cuda.is_initialized())
     return isinstance(error, StorageError | MemoryError)
 
 

@@ -1,7 +1,7 @@
 """All the settings of one run, resolved from one flat mapping."""
 
-import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -127,7 +127,9 @@ def _has_momentum(values: Mapping[str, object], strategy: type[FederatedStrategy
     if declared is None:
         return False
     value = values["momentum"] if is_given(values, "momentum") else declared.default
-    return re.fullmatch(r"[0.]*|auto|None", str(value)) is None
+    with suppress(ValueError):  # Reading the section refuses such a value.
+        return float(str(value)) > 0
+    return False
 
 
 def _named_dataset(values: Mapping[str, object]) -> str | None:

@@ -39,7 +39,7 @@ class Round:
         # The scores of the round before ride on this one's first exchange.
         self._scoring = Scoring(federation)
         self._selection = Selection(federation, number, select)
-        self._online, self.dropped = self._selection.online, self._selection.dropped
+        self.online, self.dropped = self._selection.online, self._selection.dropped
         self.row = RoundMetrics(round=number, lr=self._settings.rate(number))
         self.row.selected = sorted(self._selection.chosen, key=id_order)
 
@@ -130,14 +130,14 @@ class Round:
             copies = len(kinds) + (self._count(Cause.SIMULATED) if is_first else 0)
             size = payload_bytes(federation.without_private(broadcast).values())
             self.row.bytes_down += copies * size
-        scorers = set(filter(self._scoring.wants, self._online)) if is_first else set()
+        scorers = set(filter(self._scoring.wants, self.online)) if is_first else set()
         for client in self._selection.largest_first(scorers):
             kinds.setdefault(client, EVALUATE)
         common = (self.row.round, deadline, self._config, broadcast)
         request = partial(
             federation.request, exchange=exchange.name, of_weights=self._aggregator.takes_weights
         )
-        return {c: request(self._online[c], kinds[c], *common, score=c in scorers) for c in kinds}
+        return {c: request(self.online[c], kinds[c], *common, score=c in scorers) for c in kinds}
 
     def _receive(self, exchange: Exchange, replies: Iterable[Message]) -> None:
         is_first = exchange is self._exchanges[0]

@@ -41,10 +41,12 @@ class Exchange(Part, ABC):
         return server.remaining()
 
     @abstractmethod
-    def answer(self, client: ClientSide) -> tuple[TrainingReport | None, Records]: ...
+    def answer(self, client: ClientSide) -> tuple[TrainingReport | None, Records]:
+        """Do the client's part, and return its report and the tensors that it sends."""
 
     @abstractmethod
-    def receive(self, server: ServerSide, client: str, reply: Reply) -> None: ...
+    def receive(self, server: ServerSide, client: str, reply: Reply) -> None:
+        """Take one reply, or raise `BadMessageError` to drop its client."""
 
     def finish(self, server: ServerSide) -> None:
         """Called after the last reply."""

@@ -8,7 +8,7 @@ from flwr.app import Array, ArrayRecord, RecordDict
 
 from strategies.protocol import wire
 from strategies.protocol.messages import plain_text
-from strategies.protocol.reasons import BadMessageError
+from strategies.protocol.reasons import BadMessageError, Cause
 from strategies.protocol.sparse import Masked, SparseRows, Upload
 from strategies.protocol.wire import AUXILIARY, MASKS, ROWS, VALUES, Records, expect_array
 from task.common.storage import Tensor, Tensors
@@ -98,17 +98,19 @@ class UploadCodec:
         values = expect_array(name, array, np.dtype(np.float16) if is_half else like.dtype, shape)
         if is_half:
             values = np.asarray(values.astype(like.dtype) + self._origin(name, sent))
-        return wire.expect_finite(name, values)
+        return _finite(name, values)
 
 
 def unpack_auxiliary(content: RecordDict, expected: Tensors) -> Tensors:
     """Return the auxiliary tensors in `content`, after checking them against `expected`."""
     record = content.array_records.get(AUXILIARY, ArrayRecord())
-    _expect_names(expected, record, ())
-    return {
-        name: wire.expect_finite(name, expect_array(name, record[name], like.dtype, like.shape))
-        for name, like in expected.items()
-    }
+    try:
+        _expect_names(expected, record, ())
+        found = {n: expect_array(n, record[n], t.dtype, t.shape) for n, t in expected.items()}
+        return {name: _finite(name, tensor) for name, tensor in found.items()}
+    except BadMessageError as error:
+        detail = f"among its auxiliary tensors, {error.reason.detail}"
+        raise BadMessageError(detail, error.reason.cause) from None
 
 
 def _expect_names(known: Collection[str], whole: Collection[str], more: Collection[str]) -> None:
@@ -123,3 +125,9 @@ def _expect_names(known: Collection[str], whole: Collection[str], more: Collecti
 def _unpack_bits(what: str, array: Array, count: int) -> Tensor:
     bits = expect_array(what, array, np.dtype(np.uint8), (-(-count // 8),))
     return np.unpackbits(bits, count=count).view(bool)
+
+
+def _finite(name: str, tensor: Tensor) -> Tensor:
+    if not np.isfinite(tensor).all():
+        raise BadMessageError(name, Cause.NOT_FINITE)
+    return tensor

@@ -13,7 +13,7 @@ from numpy.lib import format as npy
 from pydantic import ValidationError
 
 from strategies.protocol.messages import PROTOCOL, Header, Report, plain_text
-from strategies.protocol.reasons import BadMessageError, Cause
+from strategies.protocol.reasons import BadMessageError
 from task.common.storage import Tensor, Tensors
 
 HEADER, MODEL, CONFIG = "novalayer", "arrays", "config"
@@ -92,12 +92,6 @@ def payload_bytes(records: Iterable[ArrayRecord]) -> int:
 def signature(tensors: Mapping[str, Tensor]) -> str:
     shapes = sorted((name, tensor.dtype.name, tensor.shape) for name, tensor in tensors.items())
     return hashlib.sha256(repr(shapes).encode()).hexdigest()
-
-
-def expect_finite(name: str, tensor: Tensor) -> Tensor:
-    if not np.isfinite(tensor).all():
-        raise BadMessageError(name, Cause.NOT_FINITE)
-    return tensor
 
 
 def expect_array(name: str, array: Array, dtype: np.dtype, shape: tuple[int, ...]) -> Tensor:

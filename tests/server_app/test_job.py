@@ -1,7 +1,9 @@
 import time
 
+import numpy as np
 import pytest
 import safetensors.torch
+from safetensors.numpy import load_file
 
 from novalayer import NovalayerError, SettingsError
 from strategies.run_settings import RunSettings
@@ -83,11 +85,12 @@ def model_that_raises(folder, error):
 
 
 @pytest.mark.parametrize(
-    "kind", ["torch.OutOfMemoryError", "torch.AcceleratorError", "MemoryError"]
+    "error",
+    ["torch.OutOfMemoryError()", "torch.AcceleratorError()", "MemoryError", "torch.empty(10**15)"],
 )
-def test_a_machines_failure_in_simulation_is_no_dropout(kind, tmp_path):
-    with pytest.raises(NovalayerError, match=r"could not run: \w+Error: anything"):
-        run_job(tmp_path / "run", **model_that_raises(tmp_path, f"{kind}('anything')"))
+def test_a_machines_failure_in_simulation_is_no_dropout(error, tmp_path):
+    with pytest.raises(NovalayerError, match=r"could not run: \w+Error"):
+        run_job(tmp_path / "run", **model_that_raises(tmp_path, error))
 
 
 def test_an_errors_words_decide_nothing(tmp_path, monkeypatch):
@@ -97,3 +100,19 @@ def test_an_errors_words_decide_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_initialized", lambda: True)
     with pytest.raises(NovalayerError, match="could not run: RuntimeError"):
         run_job(tmp_path / "gpu", **job)
+
+
+def test_fast_paths_can_be_turned_off(tmp_path, monkeypatch):
+    (tmp_path / "data").mkdir()
+    pixels = np.random.default_rng(0).integers(256, size=(60, 16, 16), dtype=np.uint8)
+    np.savez(tmp_path / "data/images.npz", x=pixels, y=np.arange(60) % 2)
+    job = {"dataset": str(tmp_path / "data/images.npz"), "partition": "iid", "rounds": 2}
+    on = run_job(tmp_path / "on", 2, **job)
+    for path in ("CachedFeatures.split", "CpuPaths.split", "CpuPaths.differentiate"):
+        monkeypatch.setattr(f"task.training.fast.paths.{path}", None)
+    off = run_job(tmp_path / "off", 2, **job, fast_paths="off")
+    assert rows_of(off.path)[-1]["aggregated"] == ["0", "1"]
+    for name, tensor in load_file(on.model).items():
+        np.testing.assert_allclose(load_file(off.model)[name], tensor, atol=1e-5)
+    with pytest.raises(NovalayerError, match="rounds in a row were skipped"):
+        run_job(tmp_path / "on again", 2, **job | {"rounds": 3})

@@ -1,6 +1,7 @@
 """A user's own model, starting weights and algorithm."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from novalayer import SettingsError
 from server_app.initial_model import initial_model
 from server_app.run.checkpoints import load_checkpoint
 from strategies.run_settings import RunSettings
+from task.common.plugins import load_reference
 from task.data.spec import DataSpec
 from task.models import cnn
 from tests.support.jobs import resume_job, rows_of, run_job, weights_files
@@ -143,18 +145,28 @@ def test_augmentation_is_seeded_and_has_an_effect(tmp_path):
     assert plain != one == two
 
 
-def test_the_example_algorithm_is_short_learns_and_resumes(tmp_path):
-    example = REPOSITORY / "examples/own_algorithm.py"
-    settings = {
-        "algorithm": f"{example}:FedAdam",
-        "model": "mlp",
-        "partition": "iid",
-        "fedadam_lr": 0.02,
-    }
+@pytest.mark.parametrize(
+    ("example", "own", "kept"),
+    [
+        ("own_algorithm.py:FedAdam", {"fedadam_lr": 0.02}, "memory"),
+        ("scaffold.py:Scaffold", {"drop_upload": 0.2, "fraction": 0.75, "lr": 0.1}, "auxiliary"),
+    ],
+)
+def test_an_example_algorithm_is_short_learns_and_resumes(example, own, kept, tmp_path):
+    reference = f"{REPOSITORY}/examples/{example}"
+    settings = {"algorithm": reference, "model": "mlp", "partition": "iid", **own}
     whole = run_job(tmp_path / "whole", rounds=6, **settings)
     run_job(tmp_path / "parts", rounds=3, **settings)
     resume_job(tmp_path / "parts", rounds=6)
-    assert len(example.read_text().splitlines()) < 60
+    assert len(Path(reference.partition(":")[0]).read_text().splitlines()) < 60
     assert rows_of(whole.path)[-1]["global_accuracy"] > 0.7
-    assert load_checkpoint(whole).state.memory
+    assert getattr(load_checkpoint(whole).state, kept)
     assert weights_files(whole.path) == weights_files(tmp_path / "parts")
+
+
+def test_a_file_is_loaded_as_it_is_now_and_nothing_is_written_beside_it(tmp_path):
+    file = tmp_path / "quick.py"
+    for value in (1, 2):
+        file.write_text(f"def make():\n    return {value}, __file__\n")
+        assert load_reference(f"{file}:make")() == (value, str(file))
+    assert list(tmp_path.iterdir()) == [file]

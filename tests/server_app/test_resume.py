@@ -8,6 +8,7 @@ import pytest
 
 from novalayer import NovalayerError, SettingsError
 from novalayer.launch.runs import reopen
+from novalayer.trained.export import open_model
 from server_app.run.directory import RunDirectory
 from strategies.registry import ALGORITHMS
 from task.common.errors import DamagedFileError
@@ -189,3 +190,22 @@ def test_the_last_exchange_can_be_repeated(absent, unbroken, tmp_path):
     resume_job(tmp_path)
     assert weights_files(tmp_path) == weights_files(unbroken["flayer"])
     assert [row["round"] for row in rows_of(tmp_path)] == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_setting_that_is_given_back_its_default_is_applied_or_refused(tmp_path):
+    run_job(tmp_path, 2, rounds=2, local_steps=1, eval_every=0, seed=3, max_samples=100)
+    with pytest.raises(SettingsError, match="seed cannot change"):
+        resume_job(tmp_path, 2, rounds=5, seed=0)
+    resume_job(tmp_path, 2, rounds=5, eval_every=1, drop_upload=0, fast_paths="on")
+    assert [row["round"] for row in rows_of(tmp_path) if row["evaluated"]] == [2, 3, 4, 5]
+
+
+def test_reading_a_run_with_a_damaged_checkpoint_changes_nothing(tmp_path):
+    newest = run_until(tmp_path, "fednova", 4) / "checkpoints/round-000004.safetensors"
+    newest.write_bytes(b"")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    assert open_model(tmp_path).card.round == 3
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
+    reopen(RunDirectory.open(tmp_path), {})
+    assert not newest.exists()
+    assert newest.with_suffix(".damaged").exists()

@@ -226,3 +226,28 @@ def test_a_site_without_the_models_module_is_refused_on_joining(sites, tmp_path,
         NovalayerError, match=r"c cannot take part.*server_only, which is not installed"
     ):
         submit(tmp_path / "run", LocalGrid(app, sites.values(), network), model="server_only:mlp")
+
+
+def test_one_sites_damaged_answer_does_not_make_the_others_answer_again(sites, tmp_path):
+    damaged = []
+
+    class Spoiling(LocalGrid):
+        def pull_messages(self, message_ids):
+            replies = super().pull_messages(message_ids)
+            if set(message_ids) & set(damaged[:1]):
+                raise ValueError("cannot decode")
+            return replies
+
+    def network(client, request, deliver):
+        damaged.extend([request.metadata.message_id] if client == "b" else [])
+        return deliver()
+
+    grid = Spoiling(app, sites.values(), network)
+    submit(tmp_path / "run", grid, join_timeout=30)
+    assert sorted(site for site, kind, _ in grid.sent if kind == "query.describe") == list("abbc")
+
+
+def test_a_new_algorithm_with_auxiliary_tensors_runs_at_sites(sites, tmp_path):
+    job = {"algorithm": "examples.scaffold:Scaffold", "rounds": 3, "local_steps": 2}
+    run = submit(tmp_path / "run", LocalGrid(app, sites.values()), **job)
+    assert run.model.read_bytes() == run_job(tmp_path / "simulated", 3, **job).model.read_bytes()

@@ -1,4 +1,4 @@
-"""What every registered algorithm must do."""
+"""What every algorithm must do: the registered ones, and the example of a new one."""
 
 import copy
 
@@ -9,6 +9,7 @@ from flwr.app import Array
 from flwr.serverapp.strategy import Strategy
 from torch import nn
 
+from examples.scaffold import Scaffold
 from novalayer import FedPer, Local, NovalayerError, Task
 from strategies.engine.state import ServerState
 from strategies.registry import ALGORITHMS
@@ -33,9 +34,9 @@ from tests.support.toys import (
 TASKS = blob_tasks((30, 20, 25, 20), batch_norm_mlp)
 
 
-@pytest.fixture(params=ALGORITHMS)
+@pytest.fixture(params=[*ALGORITHMS.values(), Scaffold], ids=lambda algorithm: algorithm.name)
 def algorithm(request):
-    return ALGORITHMS[request.param]
+    return request.param
 
 
 def test_learns_through_start(algorithm, tmp_path):
@@ -165,7 +166,16 @@ def test_tiny_clients_with_batch_norm(algorithm, tmp_path):
     outcome = train(algorithm(batch_size=32), blob_tasks((1, 5, 33), batch_norm_mlp), tmp_path)
     row = outcome.rows[-1]
     assert row.aggregated == ["0", "1", "2"]
-    assert [(c["steps"], c.get("a", 1)) for c in row.clients.values()] == [(1, 1)] * 3
+    a = 1 if algorithm.name == "fednova" else None
+    assert [(c["steps"], c.get("a")) for c in row.clients.values()] == [(1, a)] * 3
+
+    # A lone sample has no batch statistics: it trains on the running ones, and leaves them.
+    start = first_weights(batch_norm_mlp)
+    alone = train(algorithm(), blob_tasks((1,), batch_norm_mlp), tmp_path / "alone", start=start)
+    [file] = tmp_path.glob("alone/*/0/personal.safetensors")
+    learned = alone.model | load_tensors(file)[0]
+    assert learned["1.running_var"].tolist() == [1] * 8
+    assert not np.array_equal(learned["0.weight"], start["0.weight"])
 
 
 def test_divergence_stops_the_run_and_names_the_rate(algorithm, tmp_path):
@@ -199,10 +209,10 @@ def test_16_bit_transfers_send_half_and_learn_nearly_the_same(algorithm, tmp_pat
         train(algorithm(transfer_precision=precision), blob_tasks(model=wide), tmp_path, 3)
         for precision in ("full", "float16")
     )
+    share = 3 / 4 if algorithm is Scaffold else 1 / 2  # Auxiliary tensors go whole.
     for field in ("bytes_up", "bytes_down"):
-        assert getattr(half.rows[-1], field) == pytest.approx(
-            getattr(full.rows[-1], field) / 2, 0.03
-        )
+        expected = getattr(full.rows[-1], field) * share
+        assert getattr(half.rows[-1], field) == pytest.approx(expected, 0.03)
     assert half.rows[-1].personal_loss == pytest.approx(full.rows[-1].personal_loss, 0.01)
     assert {tensor.dtype.name for tensor in half.model.values()} == {"float32"}
 

@@ -141,3 +141,31 @@ def test_a_dead_worker_is_no_dropout_and_gets_one_plain_line():
         reason_for(died, client="3", simulated=True)
     assert str(error.value) == "A Ray worker died, or could not load the code."
     assert "ActorDiedError" in str(reason_for(died, client="3", simulated=False))
+
+
+class Spoiling(LocalGrid):
+    """A pull raises while `fails(ids)` says so. Over HTTP, it has deleted the replies by then."""
+
+    def __init__(self, fails, deletes):
+        super().__init__(lambda request, _: Message(RecordDict(), reply_to=request), 3)
+        self.fails, self.deletes = fails, deletes
+        self.requests = [Message(RecordDict(), node, "train") for node in self.nodes]
+
+    def pull_messages(self, message_ids):
+        if self.fails(message_ids):
+            super().pull_messages(message_ids if self.deletes else [])
+            raise ValueError("cannot decode")
+        return super().pull_messages(message_ids)
+
+    def losses(self, window):
+        replies = delivery.deliver(Network(self), self.requests, time.monotonic() + 20, window)
+        return [reply.has_error() for reply in replies]
+
+
+@pytest.mark.parametrize("window", [None, Window(workers=2, model_bytes=1)])
+def test_a_failed_pull_is_retried_and_loses_only_the_damaged_reply(window):
+    failures = iter([True] * 5)
+    assert Spoiling(lambda _: next(failures, False), deletes=False).losses(window) == [False] * 3
+
+    grid = Spoiling(lambda ids: grid.requests[1].metadata.message_id in ids, deletes=not window)
+    assert grid.losses(window) == [False, True, False]

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file
 from torch import nn
 
@@ -35,27 +36,88 @@ def test_with_every_part_off_it_is_fedavg(tmp_path):
     assert same_bytes(ours, theirs)
 
 
+def test_the_mixing_weight_is_the_chosen_accuracy_of_the_round_before(tmp_path):
+    def second_weight(mixing):
+        rows = train(FLAYER(lr=0.3, flayer_mixing=mixing), [task], tmp_path, 2).rows
+        assert rows[0].clients["0"]["mixing_weight"] == 0
+        return rows[1].clients["0"]["mixing_weight"]
+
+    def score(outputs, targets):
+        return torch.full((len(targets),), 0.25 if len(targets) == 7 else 0.5)
+
+    task = Task(mlp, blobs(30, 0), blobs(7, 1), score=score)
+    assert [second_weight(m) for m in ("train-accuracy", "test-accuracy", "none")] == [0.5, 0.25, 0]
+
+
+@pytest.mark.parametrize(("steps", "expected"), [(2, 0.5), (3, 1 / 3), (4, 1 / 3), (8, 1 / 3)])
+def test_the_mixing_weight_rests_on_the_last_epochs_worth_of_steps(steps, expected, tmp_path):
+    # Of the three batches, only the first scores. Step 4 starts an epoch with that one.
+    data = blobs(30, 0)[0], np.arange(30) // 10
+    task = Task(mlp, data, score=lambda _, targets: targets == 0)
+    rows = train(FLAYER(local_steps=steps, batch_order="file"), [task], tmp_path, 2).rows
+    assert rows[1].clients["0"]["mixing_weight"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("epochs", "layers", "own"), [(0, 1, ""), (1, 1, "4"), (2, 2, "24")])
+def test_a_personal_model_is_the_global_one_after_the_head_epochs(epochs, layers, own, tmp_path):
+    settings = {"flayer_head_epochs": epochs, "flayer_head_layers": layers, "flayer_mixing": "none"}
+    [task] = tasks = blob_tasks((20,))
+    shared = train(FLAYER(lr=0.5, batch_size=20, **settings), tasks, tmp_path, 1).model
+
+    model = mlp()
+    model.load_state_dict({name: torch.tensor(tensor) for name, tensor in shared.items()})
+    head = {name: p for name, p in model.named_parameters() if name[0] in own}
+    for _ in range(epochs):
+        model.zero_grad()
+        inputs, labels = map(torch.tensor, task.train)
+        nn.functional.cross_entropy(model(inputs), labels).backward()
+        torch.optim.SGD(head.values(), 0.5 / 5).step()
+    personal = load_file(*tmp_path.glob("*/0/personal.safetensors"))
+    assert personal.keys() == head.keys()
+    for name, parameter in head.items():
+        np.testing.assert_allclose(personal[name], parameter.detach(), atol=1e-6)
+
+
 @pytest.mark.parametrize(
-    "option",
-    [
-        {"flayer_mixing": "none"},
-        {"flayer_mixing": "test-accuracy"},
-        {"flayer_head_epochs": 0},
-        {"flayer_head_epochs": 2},
-        {"flayer_head_layers": 2},
-        {"flayer_rates": "uniform"},
-        {"flayer_blocks": "0,4,2"},
-        {"flayer_gain": 3},
-        {"flayer_mask": "all"},
-        {"flayer_mask": "none"},
-        {"batch_order": "file"},
-        {"last_batch": "drop"},
-    ],
+    ("option", "order"),
+    [({}, "024"), ({"flayer_gain": 3}, "024"), ({"flayer_blocks": "0,4,2"}, "042")],
     ids=str,
 )
-def test_each_option_has_an_effect(option, tmp_path):
-    usual, changed = (train(FLAYER(**o), blob_tasks(), tmp_path, 3).model for o in ({}, option))
-    assert not same_bytes(usual, changed)
+def test_each_block_steps_at_its_own_rate(option, order, tmp_path):
+    strategy = FLAYER(lr=0.1, batch_size=20, flayer_head_epochs=0, flayer_mask="none", **option)
+    [task] = tasks = blob_tasks((20,))
+    start, trained = first_weights(mlp), train(strategy, tasks, tmp_path, 1).model
+
+    model = mlp()
+    model.load_state_dict({name: torch.tensor(tensor) for name, tensor in start.items()})
+    inputs, labels = map(torch.tensor, task.train)
+    nn.functional.cross_entropy(model(inputs), labels).backward()
+    boosts = [1 + np.log1p(1 / p.grad.norm().item()) / 2 for p in model[int(order[1])].parameters()]
+    middle = option.get("flayer_gain", 1) * 0.1 * np.mean(boosts)
+    rates = dict(zip(order, (0.1, middle, 0.02), strict=True))
+    for name, parameter in model.named_parameters():
+        expected = start[name] - rates[name[0]] * parameter.grad.numpy()
+        np.testing.assert_allclose(trained[name], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("option", "sizes"),
+    [({}, [10, 10, 5]), ({"batch_order": "file"}, [10, 10, 5]), ({"last_batch": "drop"}, [10, 10])],
+    ids=str,
+)
+def test_the_batches_follow_their_settings(option, sizes, tmp_path):
+    batches = []
+
+    def loss(outputs, targets):
+        batches.append(targets.tolist())
+        return outputs.sum()
+
+    task = Task(mlp, (blobs(25, 0)[0], np.arange(25)), loss=loss)
+    train(FLAYER(flayer_head_epochs=0, **option), [task], tmp_path, 1)
+    seen = [row for batch in batches for row in batch]
+    assert list(map(len, batches)) == sizes
+    assert len(set(seen)) == len(seen)
+    assert (seen == sorted(seen)) == ("batch_order" in option)
 
 
 @pytest.mark.parametrize(

@@ -76,3 +76,14 @@ def test_the_flower_app_lists_every_setting_with_its_default():
     assert (config.pop("out"), config.pop("resume")) == ("auto", "")
     assert config == {name: found.default for name, found in all_declarations().items()}
     assert without_defaults(config) == {}
+
+
+def test_a_setting_is_judged_with_the_presets_that_it_depends_on():
+    assert resolved(dataset="cifar10", model="vgg11", lr_decay=0.5)["lr-milestones"] == "50,75"
+    assert resolved(model="vgg11", algorithm="fednova", momentum="0.9")["lr"] == 0.02
+    assert resolved(model="vgg11", algorithm="fednova", momentum="0.0")["lr"] == 0.05
+
+
+def test_one_reading_lists_every_setting_that_would_be_ignored():
+    given = {"momentum": 0.5, "partition": "iid", "alpha": 1, "lr-decay": 0.5, "decimal": "comma"}
+    assert RunSettings.read(given).ignored.keys() == given.keys() - {"partition"}

@@ -5,6 +5,7 @@ import json
 from client_app.app import build_app
 from server_app.app import serve
 from strategies.engine.network import Network
+from strategies.run_settings import all_declarations
 from tests.support.grid import LocalGrid
 
 
@@ -19,10 +20,11 @@ def run_job(out, nodes=4, *, network=None, **settings):
 
 
 def resume_job(folder, nodes=4, *, network=None, **changes):
+    """As under `flwr run`, the run config holds every setting, whether it was typed or not."""
     grid = LocalGrid(build_app(lambda: True), nodes, network, seed=1)
-    return serve(
-        Network(grid), flower_config({"resume": str(folder), **changes}), lambda directory: None
-    )
+    typed = flower_config({"resume": str(folder), **changes})
+    config = {name: declared.default for name, declared in all_declarations().items()} | typed
+    return serve(Network(grid), config, lambda directory: None, typed)
 
 
 def rows_of(folder):

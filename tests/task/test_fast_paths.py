@@ -1,4 +1,6 @@
-"""Each shortcut gives what plain PyTorch gives."""
+"""Each tuned path gives what plain PyTorch gives."""
+
+import sys
 
 import numpy as np
 import pytest
@@ -10,9 +12,11 @@ from task.task import Task
 from task.training.augment import crop_and_flip
 from task.training.device_model import CPU, weights_of
 from task.training.fast.cnn import CnnKernels
+from task.training.fast.cnn_kernels import second_pool
 from task.training.fast.paths import _cnn_kernels, is_transparent
 from task.training.learner import Learner
 from task.training.plan import Plan
+from tests.support.processes import REPOSITORY, environment, run
 from tests.support.toys import blobs, mlp
 
 PLANS = [{}, {"weight_decay": 0.1}, {"momentum": 0.5, "weight_decay": 0.1}]
@@ -178,3 +182,24 @@ def test_mixed_precision_computes_in_16_bits_and_keeps_whole_weights():
     assert torch.bfloat16 in kinds
     assert mixed.dtype == np.float32
     assert 0 < np.abs(mixed - whole).max() < 0.01
+
+
+@pytest.mark.parametrize("corner", range(4))
+def test_pooling_passes_a_nan_on_as_torch_does(corner):
+    maps = torch.randn(1, 64, 4, 4)
+    maps[0, 5, corner // 2, corner % 2] = torch.nan
+    pooled, _ = second_pool(maps.permute(0, 2, 3, 1).contiguous().numpy(), np.zeros(64, np.float32))
+    expected = nn.functional.max_pool2d(maps, 2).relu().permute(0, 2, 3, 1)
+    assert expected.isnan().sum() == 1
+    np.testing.assert_array_equal(pooled, expected)
+
+
+@pytest.mark.slow
+def test_the_compiled_loops_stay_within_their_arrays(tmp_path):
+    # With a cache of its own, or Numba would load the loops that check nothing.
+    variables = environment(NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=str(tmp_path))
+    tests = [__file__, "-k", "cnns or fasttext or pooling", "-p", "no:cacheprovider"]
+    assert " passed" in run(sys.executable, "-m", "pytest", *tests, env=variables, cwd=REPOSITORY)
+    assert {"cnn_kernels", "fasttext"} <= {
+        p.name.partition(".")[0] for p in tmp_path.rglob("*.nbi")
+    }

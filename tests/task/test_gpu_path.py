@@ -1,5 +1,7 @@
 """Training away from the host. Without a GPU, torch's `meta` device stands in for one."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 import torch
@@ -18,14 +20,20 @@ aten = torch.ops.aten
 
 
 class Border(TorchDispatchMode):
-    """Counts the crossings between host and device, and refuses an operation that needs both."""
+    """Counts the crossings between host and device, and notes an operation that needs both.
 
-    crossings = 0
+    The device holds no values, so a comparison on it gives `equal`, and a number read from it is 1.
+    """
+
+    def __init__(self, equal=True):
+        super().__init__()
+        self.equal, self.crossings, self.work, self.mixed = equal, 0, 0, []
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
         on_device = any(tensor.is_meta for tensor in tensors)
+        self.work += on_device
         if operation is aten._to_copy.default and kwargs.get("device") not in (
             None,
             args[0].device,
@@ -35,11 +43,21 @@ class Border(TorchDispatchMode):
                 return torch.ones(args[0].shape, dtype=args[0].dtype)
         elif on_device and operation in (aten._local_scalar_dense.default, aten.equal.default):
             self.crossings += 1
-            return True if operation is aten.equal.default else 1.0
+            return self.equal if operation is aten.equal.default else 1.0
         elif on_device and any(tensor.is_cpu and tensor.dim() for tensor in tensors):
-            assert operation is aten.copy_.default, f"{operation} mixes devices"
             self.crossings += 1
+            # Noted and not raised, because tracing a model swallows every exception.
+            self.mixed += [] if operation is aten.copy_.default else [operation]
         return operation(*args, **kwargs)
+
+
+def test_the_border_sees_a_wait_and_a_mix_of_devices():
+    there = torch.ones(3, device="meta")
+    with Border() as border, suppress(RuntimeError):
+        there.sum().item()
+        there.tolist()
+        there + torch.ones(3)
+    assert (border.crossings, border.mixed) == (3, [aten.add.Tensor])
 
 
 def rng():
@@ -47,8 +65,9 @@ def rng():
 
 
 @pytest.mark.parametrize("factory", [cnn, resnet18, fasttext])
-def test_crossings_do_not_grow_with_the_steps(factory):
-    def crossings(batch_size, held_out):
+@pytest.mark.parametrize("is_split", [True, False])
+def test_crossings_do_not_grow_with_the_steps(factory, is_split):
+    def watched(batch_size, held_out):
         is_text = factory is fasttext
         inputs = np.ones((held_out, 5), np.int64) if is_text else np.ones((held_out, 3, 8, 8))
         labels = np.zeros(held_out, np.int64)
@@ -60,15 +79,18 @@ def test_crossings_do_not_grow_with_the_steps(factory):
         )
         learner = Learner(task, torch.device("meta"), rng())
         plan = Plan(lr=1, batch_size=batch_size, epochs=1, momentum=0.5, prox_mu=1, weight_decay=1)
-        with Border() as border:
+        with Border(equal=is_split) as border:
             start = learner.weights()
             learner.load(start)
             learner.fit_head(learner.layout.head(1), plan, rng())
             learner.fit(plan, rng(), rates=dict, anchor=start)
             learner.score_both(start, start | {"fc.bias": start["fc.bias"] + 1}, rng())
-        return border.crossings
+        return border
 
-    assert 0 < crossings(12, 12) == crossings(4, 600)
+    short, long = watched(12, 12), watched(4, 600)
+    assert short.mixed == long.mixed == []
+    assert 0 < short.crossings == long.crossings
+    assert long.work > short.work
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="Needs a GPU.")

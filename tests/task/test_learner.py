@@ -7,6 +7,7 @@ from torch import nn
 
 from task.common.errors import DataError, RefusalError
 from task.models import cnn, fasttext, resnet18, vgg11
+from task.objectives.classes import top1_correct
 from task.task import Task
 from task.training.augment import crop_and_flip
 from task.training.device_model import CPU
@@ -108,3 +109,35 @@ def test_crop_and_flip_gives_shifted_and_mirrored_copies():
     assert {
         tuple(c.flatten().tolist()) for c in crop_and_flip(image.expand(400, 2, 8, 8))
     } == expected
+
+
+def test_a_model_that_tracing_would_change_is_not_split():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls, self.base, self.head = 0, nn.Linear(4, 4), nn.Linear(4, 3)
+
+        def forward(self, inputs):
+            self.calls += 1
+            return self.head(self.base(inputs) * self.calls)
+
+    assert CachedFeatures().split(mlp(), ["4.weight"], torch.ones(5, 4))
+    assert CachedFeatures().split(Counting(), ["head.weight"], torch.ones(5, 4)) is None
+
+
+@pytest.mark.parametrize("reshape", [lambda y: y[:, None], lambda y: np.eye(3)[y]])
+@pytest.mark.parametrize("count", [3, 20])
+def test_labels_in_a_column_or_one_hot_score_as_plain_ones_do(reshape, count):
+    def course(inputs, labels):
+        learner = Learner(Task(mlp, (inputs, labels), (inputs, labels)), CPU, rng())
+        fit, score = learner.fit(Plan(lr=0.5, batch_size=5, epochs=2), rng()), learner.score(rng())
+        return fit.accuracy, fit.loss, score.accuracy, score.loss
+
+    inputs, labels = blobs(count, 0)
+    assert course(inputs, reshape(labels)) == pytest.approx(course(inputs, labels), 1e-5)
+
+
+def test_a_label_for_each_pixel_scores_as_the_share_that_is_right():
+    outputs = torch.tensor([[[1.0, 1, 1, 0], [0, 0, 0, 1]]])
+    for labels in (torch.zeros(1, 4), torch.zeros(1, 1, 4)):
+        assert top1_correct(outputs, labels).tolist() == [0.75]

@@ -1,0 +1,1 @@
+"""FedNova and FLAYER inside a Flower app of your own."""

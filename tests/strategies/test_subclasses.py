@@ -1,0 +1,224 @@
+"""Strategies of one's own: through `novalayer.provisional`, Flower's hooks and new settings."""
+
+import sys
+from typing import Literal
+
+import numpy as np
+import pytest
+from flwr.app import ConfigRecord
+from flwr.serverapp.strategy import Strategy
+from pydantic import Field, field_validator, model_validator
+
+from novalayer import FLAYER, FedAvg, FedNova, SettingsError, build_client_app
+from novalayer.provisional import (
+    Aggregate,
+    Aggregator,
+    ClientRule,
+    FedAvgRule,
+    FederatedStrategy,
+    MeanAggregator,
+    TrainingSettings,
+    Update,
+    setting,
+)
+from strategies.registry import ALGORITHMS
+from tests.support.grid import LocalGrid
+from tests.support.toys import (
+    as_record,
+    batch_norm_mlp,
+    blob_tasks,
+    first_weights,
+    grid_of,
+    mlp,
+    same_bytes,
+    train,
+)
+
+TASKS = blob_tasks(model=batch_norm_mlp)
+START = as_record(first_weights(mlp))
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS.values(), ids=ALGORITHMS)
+def test_a_subclass_with_a_name_of_its_own_runs_as_its_base(algorithm, tmp_path):
+    class Mine(algorithm):
+        name = "mine"
+
+    ours, theirs = (train(kind(), TASKS, tmp_path) for kind in (Mine, algorithm))
+    assert same_bytes(ours.learned, theirs.learned)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS.values(), ids=ALGORITHMS)
+def test_a_built_in_can_be_put_together_from_its_three_classes(algorithm, tmp_path, monkeypatch):
+    class Rebuilt(FederatedStrategy):
+        settings_type, two_uploads = algorithm.settings_type, algorithm.two_uploads
+        rule_type = type("Rule", (algorithm.rule_type,), {})
+        aggregator_type = type("Sums", (algorithm.aggregator_type,), {})
+
+    Rebuilt.__qualname__ = "Rebuilt"
+    monkeypatch.setattr(sys.modules[__name__], "Rebuilt", Rebuilt, raising=False)
+    settings = {"local_epochs": "1..3"} | ({"server_momentum": 0.5} if algorithm is FedNova else {})
+    ours, theirs = (train(kind(**settings), TASKS, tmp_path, 3) for kind in (Rebuilt, algorithm))
+    assert same_bytes(ours.learned, theirs.learned)
+    assert Rebuilt.two_uploads == (algorithm is FedNova)
+
+
+class ChangesByHand(ClientRule):
+    def train(self):
+        self.learner.load(self.model)
+        fit = self.learner.fit(self.plan, self.rng("train"))
+        upload = self.learner.weights()
+        upload |= {name: self.model[name] - upload[name] for name in self.learner.layout.positions}
+        return Update(fit, upload, {"a": float(fit.steps)})
+
+
+class FedNovaWithOwnRule(FedNova):
+    rule_type = ChangesByHand
+
+
+class FedNovaInOneUpload(FedNova):
+    two_uploads = False
+
+
+@pytest.mark.parametrize("variant", [FedNovaWithOwnRule, FedNovaInOneUpload])
+def test_one_of_the_three_classes_can_be_replaced(variant, tmp_path):
+    kinds = set()
+
+    def network(client, request, deliver):
+        kinds.add(request.metadata.message_type)
+        return deliver()
+
+    ours = train(variant(local_epochs="1..3"), TASKS, tmp_path, network=network)
+    assert same_bytes(ours.model, train(FedNova(local_epochs="1..3"), TASKS, tmp_path).model)
+    assert ("train.upload" in kinds) == variant.two_uploads
+
+
+def test_an_aggregator_of_ones_own_sees_what_the_built_in_one_would(tmp_path):
+    seen = []
+
+    class Spy(Aggregator):
+        scalars = ("a",)
+
+        def add(self, samples, tensors, scalars):
+            seen.append((scalars, tensors["0.weight"], self.buffers))
+
+        def finish(self):
+            return Aggregate(self.model)
+
+    class Spying(FedNova):
+        aggregator_type = Spy
+
+    train(Spying(), TASKS[:1], tmp_path, 1)
+    [(scalars, change, buffers)] = seen
+    trained = train(FedAvg(), TASKS[:1], tmp_path, 1).model["0.weight"]
+    np.testing.assert_array_equal(change, first_weights(batch_norm_mlp)["0.weight"] - trained)
+    assert (scalars, len(buffers)) == ({"a": 3}, 3)
+
+
+def test_start_goes_through_flowers_hooks(tmp_path):
+    calls = []
+
+    class Logged(FLAYER):
+        def configure_train(self, server_round, arrays, config, grid):
+            calls.append(("configure", server_round))
+            return super().configure_train(server_round, arrays, config, grid)
+
+        def aggregate_train(self, server_round, replies):
+            arrays, metrics = super().aggregate_train(server_round, list(replies)[:2])
+            calls.append(("aggregated", metrics["aggregated"]))
+            return arrays, metrics
+
+    strategy = Logged()
+    for start in (Logged.start, Strategy.start, Logged.start):
+        start(strategy, grid_of(blob_tasks(), tmp_path), START, 2)
+    assert calls == [("configure", 1), ("aggregated", 2), ("configure", 2), ("aggregated", 2)] * 3
+
+
+def test_train_config_reaches_the_clients_run_config(tmp_path):
+    seen = []
+
+    def load_task(context):
+        seen.append(dict(context.run_config))
+        return blob_tasks()[0]
+
+    grid = LocalGrid(build_client_app(load_task, state_dir=tmp_path, device="cpu"), 1)
+    training, scoring = ConfigRecord({"fold": 2, "lr": 0.5}), ConfigRecord({"last": True})
+    FedAvg(lr=0.5).start(grid, START, 1, train_config=training, evaluate_config=scoring)
+    assert seen == [dict(training)] * 2 + [{**training, **scoring}]
+
+
+@pytest.mark.parametrize("start", [FedAvg.start, Strategy.start])
+@pytest.mark.parametrize("config", ["train_config", "evaluate_config"])
+def test_a_config_cannot_pass_for_a_setting(start, config, tmp_path):
+    given = {config: ConfigRecord({"local-epochs": 3})}
+    with pytest.raises(SettingsError, match="Give it to the strategy instead, as local_epochs=3"):
+        start(FedAvg(), grid_of(blob_tasks(), tmp_path), START, 1, **given)
+
+
+class OwnSettings(TrainingSettings):
+    nesterov: bool = setting(False, "A switch.")
+    beta: float = 0.5
+    tag: str = Field("x", description="Plain pydantic.")
+    mode: Literal["a", "b"] = "a"
+    window: int = 2
+
+    @field_validator("window")
+    @classmethod
+    def _even(cls, value):
+        if value % 2:
+            raise ValueError("it must be even")
+        return value
+
+    @model_validator(mode="after")
+    def _together(self):
+        if self.nesterov and not self.beta:
+            raise ValueError("nesterov needs a beta above 0.")
+        return self
+
+
+class Reporting(FedAvgRule):
+    def train(self):
+        update = super().train()
+        seen = [float(self.settings.nesterov), self.settings.beta, float(self.settings.window)]
+        return Update(update.fit, update.tensors, details={"seen": seen})
+
+
+class Own(FederatedStrategy):
+    settings_type, rule_type, aggregator_type = OwnSettings, Reporting, MeanAggregator
+
+
+@pytest.mark.parametrize("switch", [True, "true"])
+def test_any_plain_setting_reaches_the_clients(switch, tmp_path):
+    [row] = train(Own(nesterov=switch, beta="0.25", window=4), TASKS[:1], tmp_path, 1).rows
+    assert row.clients["0"]["seen"] == [1, 0.25, 4]
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"nesterov": "perhaps"}, "nesterov must be true or false; got 'perhaps'."),
+        ({"beta": True}, "beta must be a number; got True."),
+        ({"tag": 3}, "tag must be text; got 3."),
+        ({"mode": "c"}, "mode must be one of a, b; got 'c'."),
+        ({"window": 3}, "window cannot be 3: it must be even"),
+        ({"nesterov": True, "beta": 0}, "nesterov needs a beta above 0."),
+    ],
+    ids=str,
+)
+def test_a_bad_value_of_ones_own_setting_gets_its_cause(given, message):
+    with pytest.raises(SettingsError) as error:
+        Own(**given)
+    assert str(error.value) == message
+
+
+def test_a_setting_without_a_default_or_of_another_type_is_explained():
+    class Needy(TrainingSettings):
+        rho: float
+
+    class Listed(TrainingSettings):
+        sizes: list[int] | None = None
+
+    assert Needy.parse({"rho": "2"}).rho == 2
+    with pytest.raises(SettingsError, match="rho must be given"):
+        Needy.parse({})
+    with pytest.raises(SettingsError, match="sizes must be a bool, a number or text"):
+        Listed.parse({})
