@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from task.common.errors import DataError, StorageError
-from task.data.named.download import fetch
+from task.data.named.download import PUBLISHED, fetch
 from tests.support.web import serving, skip_retry_pauses
 
 CONTENT = np.random.default_rng(0).bytes(2**16)
@@ -20,11 +20,13 @@ HALF = len(CONTENT) // 2
 @pytest.fixture(autouse=True)
 def _published(tmp_path, monkeypatch):
     skip_retry_pauses(monkeypatch)
+    monkeypatch.setitem(PUBLISHED, "set", {})
     (tmp_path / "set.bin").write_bytes(CONTENT)
 
 
 def fetch_from(url, tmp_path):
-    [path] = fetch("set", {f"{url}set.bin": hashlib.md5(CONTENT).hexdigest()}, tmp_path / "data")
+    PUBLISHED["set"] = {f"{url}set.bin": hashlib.md5(CONTENT).hexdigest()}
+    [path] = fetch("set", tmp_path / "data")
     assert path.read_bytes() == CONTENT
     return path
 
@@ -104,8 +106,8 @@ def test_only_a_terminal_gets_a_progress_bar(is_terminal, tmp_path, capsys, monk
 
 def test_pooch_is_not_imported_for_files_that_are_there(tmp_path):
     code = (
-        "import pathlib, sys; from task.data.named.download import fetch;"
-        f"fetch('', {{'unused/set.bin': ''}}, pathlib.Path({str(tmp_path)!r}));"
+        "import pathlib, sys; from task.data.named.download import PUBLISHED, fetch;"
+        f"PUBLISHED[''] = {{'unused/set.bin': ''}}; fetch('', pathlib.Path({str(tmp_path)!r}));"
         "assert 'pooch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -5,7 +5,6 @@ import io
 import os
 import pickle
 import shutil
-from dataclasses import replace
 from functools import partial
 from importlib.metadata import PathDistribution
 
@@ -15,10 +14,8 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from task.common.errors import DataError
-from task.data.named.ag_news import AG_NEWS
 from task.data.named.catalog import load_named
-from task.data.named.cifar import CIFAR10, CIFAR100
-from task.data.named.tiny_imagenet import TINY_IMAGENET
+from task.data.named.download import PUBLISHED
 from tests.support.web import serving, skip_retry_pauses
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 3072), dtype=np.uint8)
@@ -31,6 +28,13 @@ def write(path, content):
 
 def md5(path):
     return hashlib.md5(path.read_bytes()).hexdigest()
+
+
+@pytest.fixture(autouse=True)
+def _unpublished(monkeypatch):
+    """Keep every test off the real addresses, and undo what it publishes."""
+    for name in PUBLISHED:
+        monkeypatch.setitem(PUBLISHED, name, {"unused:": ""})
 
 
 def png(pixels):
@@ -79,24 +83,25 @@ def cifar_python(folder, classes, pickled=pickled):
     write(folder / ("batches.meta" if classes == 10 else "meta"), pickled(meta | {"num_vis": 3072}))
 
 
-@pytest.mark.parametrize(("source", "tests"), [(CIFAR10, 1), (CIFAR100, 3)], ids=["10", "100"])
-def test_cifar_is_downloaded_or_found(source, tests, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("classes", "tests"), [(10, 1), (100, 3)], ids=["10", "100"])
+def test_cifar_is_downloaded_or_found(classes, tests, tmp_path, monkeypatch):
     skip_retry_pauses(monkeypatch)
-    folder = f"cifar-{source.classes}-python"
-    cifar_python(tmp_path / "unpacked" / folder, source.classes)
+    name = f"cifar{classes}"
+    folder = f"cifar-{classes}-python"
+    cifar_python(tmp_path / "unpacked" / folder, classes)
     archive = shutil.make_archive(tmp_path / "web" / folder, "gztar", tmp_path / "unpacked")
     with serving(tmp_path / "web") as url:
-        source = replace(source, url=f"{url}{folder}.tar.gz", md5=md5(tmp_path / archive))
-        downloaded = source.load(tmp_path / "cache")
+        PUBLISHED[name] = {f"{url}{folder}.tar.gz": md5(tmp_path / archive)}
+        downloaded = load_named(name, tmp_path / "cache")
     for samples in (
         downloaded,
-        *(source.load(tmp_path / at) for at in ("cache", "web", "unpacked")),
+        *(load_named(name, tmp_path / at) for at in ("cache", "web", "unpacked")),
     ):
         np.testing.assert_array_equal(samples.inputs.reshape(6, -1), PIXELS)
         assert samples.labels.codes.tolist() == [3, 4, 5, 6, 7, 8]
         assert (samples.labels.names[3], samples.is_test.sum()) == ("c3", tests)
-    with pytest.raises(DataError, match=rf"put {folder}\.tar\.gz in .*empty/{source.name}"):
-        source.load(tmp_path / "empty")
+    with pytest.raises(DataError, match=rf"put {folder}\.tar\.gz in .*empty/{name}"):
+        load_named(name, tmp_path / "empty")
 
 
 @pytest.mark.parametrize("encoding", ["latin1", "bytes"])
@@ -104,7 +109,7 @@ def test_cifar_is_downloaded_or_found(source, tests, tmp_path, monkeypatch):
 def test_cifar_saved_again_by_python_3_reads_the_same(protocol, encoding, tmp_path):
     cifar_python(tmp_path / "official/cifar-10", 10)
     cifar_python(tmp_path / "resaved/cifar-10", 10, partial(resaved, protocol, encoding))
-    official, copy = (CIFAR10.load(tmp_path / form) for form in ("official", "resaved"))
+    official, copy = (load_named("cifar10", tmp_path / form) for form in ("official", "resaved"))
     assert copy.spec == official.spec
     np.testing.assert_array_equal(copy.inputs, official.inputs)
     np.testing.assert_array_equal(copy.labels.codes, official.labels.codes)
@@ -124,7 +129,7 @@ def test_a_cifar_pickle_that_names_code_is_refused(function, file, tmp_path):
     cifar_python(tmp_path / "cifar-10", 10)
     write(tmp_path / "cifar-10" / file, pickle.dumps(Call(function, str(tmp_path / "ran"))))
     with pytest.raises(DataError, match=rf"{file}.*refused.*\.{function.__name__} could run code"):
-        CIFAR10.load(tmp_path)
+        load_named("cifar10", tmp_path)
     assert not (tmp_path / "ran").exists()
 
 
@@ -133,7 +138,7 @@ def test_a_cifar_pickle_cannot_forge_an_array_of_objects(tmp_path):
     forged = Call(np.ndarray, (1,), np.dtype(object), b"\1" * 8)
     write(tmp_path / "cifar-10/test_batch", pickle.dumps({"labels": forged, "data": forged}))
     with pytest.raises(DataError, match="test_batch is not a whole batch"):
-        CIFAR10.load(tmp_path)
+        load_named("cifar10", tmp_path)
 
 
 def test_a_cut_cifar_batch_or_archive_is_named(tmp_path):
@@ -143,7 +148,7 @@ def test_a_cut_cifar_batch_or_archive_is_named(tmp_path):
         path = tmp_path / name
         os.truncate(path, path.stat().st_size // 2)
         with pytest.raises(DataError, match=f"{path.name}.* whole"):
-            CIFAR10.load(path.parent)
+            load_named("cifar10", path.parent)
 
 
 def test_cifars_binary_version(tmp_path):
@@ -153,7 +158,7 @@ def test_cifars_binary_version(tmp_path):
             b"".join(b"\1\x63" + row.tobytes() for row in rows),
         )
     write(tmp_path / "cifar-100-binary/fine_label_names.txt", "\n".join(map(str, range(100))))
-    samples = CIFAR100.load(tmp_path)
+    samples = load_named("cifar100", tmp_path)
     np.testing.assert_array_equal(samples.inputs.reshape(6, -1), PIXELS)
     assert set(samples.labels.codes) == {99}
 
@@ -162,11 +167,11 @@ def test_cifar_as_folders_of_images(tmp_path):
     for split in ("train", "test"):
         for label in "abcdefghij":
             write(tmp_path / split / label / "0.png", png(PIXELS[0].reshape(32, 32, 3)))
-    samples = replace(CIFAR10, url="unused:").load(tmp_path)
+    samples = load_named("cifar10", tmp_path)
     assert samples.labels.codes.tolist() == [*range(10)] * 2
     assert samples.is_test.tolist() == [False] * 10 + [True] * 10
     with pytest.raises(DataError, match="has 10 classes, and cifar100 has 100"):
-        replace(CIFAR100, url="unused:").load(tmp_path)
+        load_named("cifar100", tmp_path)
 
 
 def test_tiny_imagenet(tmp_path):
@@ -181,14 +186,9 @@ def test_tiny_imagenet(tmp_path):
     write(root / "val/val_annotations.txt", "v.JPEG\tn2\t0\t0\t9\t9\n")
     archive = shutil.make_archive(tmp_path / "web/tiny-imagenet-200", "zip", root.parent)
     with serving(tmp_path / "web") as url:
-        source = replace(
-            TINY_IMAGENET, url=f"{url}tiny-imagenet-200.zip", md5=md5(tmp_path / archive)
-        )
-        for samples in (
-            source.load(tmp_path / "cache"),
-            source.load(root.parent),
-            source.load(root),
-        ):
+        PUBLISHED["tiny-imagenet"] = {f"{url}tiny-imagenet-200.zip": md5(tmp_path / archive)}
+        for data_dir in (tmp_path / "cache", root.parent, root):
+            samples = load_named("tiny-imagenet", data_dir)
             assert samples.inputs[:, 2, 0, 0].tolist() == [1, 2, 9]
             assert samples.labels.codes.tolist() == [0, 1, 1]
             assert samples.is_test.tolist() == [False, False, True]
@@ -197,9 +197,10 @@ def test_tiny_imagenet(tmp_path):
 def test_ag_news(tmp_path):
     write(tmp_path / "web/train.csv", '"3","Oil up","Oil, again"\n"1","","Storm"\n')
     write(tmp_path / "web/test.csv", '"4","OIL","chips"\n')
-    md5s = tuple(md5(tmp_path / f"web/{name}.csv") for name in ("train", "test"))
     with serving(tmp_path / "web") as url:
-        samples = replace(AG_NEWS, url=url, md5s=md5s).load(tmp_path / "cache")
+        files = ("train.csv", "test.csv")
+        PUBLISHED["ag-news"] = {f"{url}{file}": md5(tmp_path / "web" / file) for file in files}
+        samples = load_named("ag-news", tmp_path / "cache")
     assert samples.labels.codes.tolist() == [2, 0, 3]
     assert np.count_nonzero(samples.inputs, axis=1).tolist() == [4, 1, 2]
     assert samples.inputs[0, 0] == samples.inputs[0, 2] == samples.inputs[2, 0]

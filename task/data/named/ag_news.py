@@ -2,7 +2,6 @@
 
 import csv
 import io
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -25,23 +24,17 @@ _SPEC = DataSpec(
 )
 
 
-@dataclass(frozen=True)
-class AgNewsSource:
-    url: str = "https://raw.githubusercontent.com/mhjabreel/CharCnn_Keras/master/data/ag_news_csv/"
-    md5s: tuple[str, str] = ("b1a00f826fdfbd249f79597b59e1dc12", "d52ea96a97a2d943681189a97654912d")
-
-    def load(self, data_dir: Path) -> Prepared:
-        files = {f"{self.url}train.csv": self.md5s[0], f"{self.url}test.csv": self.md5s[1]}
-        train, test = map(_read, _find(data_dir) or fetch("ag-news", files, data_dir))
-        tokens = np.zeros((len(train) + len(test), MAX_TOKENS), np.uint16)
-        for row, (_, text) in zip(tokens, train + test, strict=True):
-            ids = token_ids(words(text)[:MAX_TOKENS])
-            row[: len(ids)] = ids
-        return Prepared(_SPEC, tokens, np.array([label for label, _ in train + test]), len(train))
+def load(name: str, data_dir: Path) -> Prepared:
+    train, test = map(_read, _find(name, data_dir) or fetch(name, data_dir))
+    tokens = np.zeros((len(train) + len(test), MAX_TOKENS), np.uint16)
+    for row, (_, text) in zip(tokens, train + test, strict=True):
+        ids = token_ids(words(text)[:MAX_TOKENS])
+        row[: len(ids)] = ids
+    return Prepared(_SPEC, tokens, np.array([label for label, _ in train + test]), len(train))
 
 
-def _find(data_dir: Path) -> list[Path]:
-    for folder in candidate_folders(data_dir, "ag-news"):
+def _find(name: str, data_dir: Path) -> list[Path]:
+    for folder in candidate_folders(data_dir, name):
         trains = sorted(folder.glob("train*.csv"))
         if trains and (folder / "test.csv").is_file():
             if trains[0].name != "train.csv":
@@ -61,6 +54,3 @@ def _read(path: Path) -> list[tuple[int, str]]:
             place = f"{path}, line {reader.line_num}"
             raise DataError(f"{place}: not a label (1 to 4), title and description.")
     return rows
-
-
-AG_NEWS = AgNewsSource()

@@ -9,12 +9,12 @@ from task.data.samples import Prepared
 from task.data.spec import DataSpec
 
 _READERS = {
-    "mnist": "idx:MNIST",
-    "fashion-mnist": "idx:FASHION_MNIST",
-    "cifar10": "cifar:CIFAR10",
-    "cifar100": "cifar:CIFAR100",
-    "tiny-imagenet": "tiny_imagenet:TINY_IMAGENET",
-    "ag-news": "ag_news:AG_NEWS",
+    "mnist": "idx",
+    "fashion-mnist": "idx",
+    "cifar10": "cifar",
+    "cifar100": "cifar",
+    "tiny-imagenet": "tiny_imagenet",
+    "ag-news": "ag_news",
 }
 DATASETS = ("digits", *_READERS)
 HUB_PREFIX = "hf:"
@@ -23,8 +23,7 @@ HUB_PREFIX = "hf:"
 def load_named(name: str, data_dir: Path) -> Prepared:
     if name == "digits":
         return _digits()
-    module, source = _READERS[name].split(":")
-    samples: Prepared = getattr(import_module(f"task.data.named.{module}"), source).load(data_dir)
+    samples: Prepared = import_module(f"task.data.named.{_READERS[name]}").load(name, data_dir)
     return samples
 
 

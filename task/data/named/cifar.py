@@ -4,8 +4,7 @@ import io
 import pickle
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -20,91 +19,86 @@ from task.data.spec import DataSpec
 
 _SHAPE = (3, 32, 32)
 _PIXELS = 3072
+_CLASSES = {"cifar10": 10, "cifar100": 100}
 _BATCH = re.compile(r"(data_batch_\d|test_batch|train|test)(\.bin)?")
 _ARRAY_CONSTRUCTORS = re.compile(
     r"numpy\.(ndarray|dtype|_?core\.multiarray\._reconstruct|_?core\.numeric\._frombuffer)"
 )
 
 
-@dataclass(frozen=True)
-class CifarSource:
-    name: str
-    classes: int
-    url: str
-    md5: str
+def load(name: str, data_dir: Path) -> Prepared:
+    places = _find(name, data_dir) or fetch(name, data_dir)
+    names: Sequence[str] = []
+    batches = {}
+    pictures = {}
+    for place in places:
+        with archives.reading(place):
+            for path, read in archives.members(place):
+                if is_image(path) and len(path.parts) > 2:
+                    split, label, file = path.parts[-3:]
+                    picture = (f"{path} in {place.parent}", read())
+                    pictures[split == "test", label, file] = decode(picture, _SHAPE)
+                elif _BATCH.fullmatch(path.name):
+                    batches[path.stem] = _batch(name, path, read())
+                elif path.name in ("batches.meta", "meta"):
+                    names = _class_names(name, path, read())
+                elif path.name in ("batches.meta.txt", "fine_label_names.txt"):
+                    names = read().decode().split()
 
-    def load(self, data_dir: Path) -> Prepared:
-        places = self._find(data_dir) or fetch(self.name, {self.url: self.md5}, data_dir)
-        names: Sequence[str] = []
-        batches = {}
-        pictures = {}
-        for place in places:
-            with archives.reading(place):
-                for path, read in archives.members(place):
-                    if is_image(path) and len(path.parts) > 2:
-                        split, label, file = path.parts[-3:]
-                        picture = (f"{path} in {place.parent}", read())
-                        pictures[split == "test", label, file] = decode(picture, _SHAPE)
-                    elif _BATCH.fullmatch(path.name):
-                        batches[path.stem] = self._batch(str(path), read())
-                    elif path.name in ("batches.meta", "meta"):
-                        names = self._class_names(str(path), read())
-                    elif path.name in ("batches.meta.txt", "fine_label_names.txt"):
-                        names = read().decode().split()
+    if batches:
+        order = sorted(batches, key=lambda stem: (stem.startswith("test"), stem))
+        if len(order) != (6 if name == "cifar10" else 2):
+            present = ", ".join(order)
+            raise DataError(f"{places[0]} is incomplete: it has only the batches {present}.")
+        inputs = np.concatenate([batches[stem][0] for stem in order])
+        labels = np.concatenate([batches[stem][1] for stem in order])
+        train_count = sum(len(batches[stem][1]) for stem in order if not stem.startswith("test"))
+    else:
+        keys = sorted(pictures)
+        found = Labels.of([label for _, label, _ in keys])
+        names, labels = found.names, found.codes
+        inputs = np.array([pictures.pop(key) for key in keys])
+        train_count = sum(not is_test for is_test, _, _ in keys)
+    if len(names) != _CLASSES[name] or labels.max() >= len(names):
+        raise DataError(f"{places[0]} has {len(names)} classes, and {name} has {_CLASSES[name]}.")
+    spec = DataSpec(name=name, input_shape=_SHAPE, classes=tuple(names), pixel_max=255)
+    return Prepared(spec, inputs, labels, train_count)
 
-        where = places[0]
-        if batches:
-            order = sorted(batches, key=lambda name: (name.startswith("test"), name))
-            if len(order) != (6 if self.classes == 10 else 2):
-                present = ", ".join(order)
-                raise DataError(f"{where} is incomplete: it has only the batches {present}.")
-            inputs = np.concatenate([batches[name][0] for name in order])
-            labels = np.concatenate([batches[name][1] for name in order])
-            train_count = sum(len(batches[n][1]) for n in order if not n.startswith("test"))
-        else:
-            keys = sorted(pictures)
-            found = Labels.of([label for _, label, _ in keys])
-            names, labels = found.names, found.codes
-            inputs = np.array([pictures.pop(key) for key in keys])
-            train_count = sum(not is_test for is_test, _, _ in keys)
-        count = len(names)
-        if count != self.classes or labels.max() >= self.classes:
-            raise DataError(f"{where} has {count} classes, and {self.name} has {self.classes}.")
-        spec = DataSpec(name=self.name, input_shape=_SHAPE, classes=tuple(names), pixel_max=255)
-        return Prepared(spec, inputs, labels, train_count)
 
-    def _find(self, data_dir: Path) -> list[Path]:
-        for folder in archives.candidate_folders(data_dir, self.name):
-            if (folder / "train").is_dir() and (folder / "test").is_dir():
-                return [folder / "train", folder / "test"]
-            for inner in archives.candidate_folders(folder, self.name):
-                batches = (f for f in inner.glob("*") if _BATCH.fullmatch(f.name) and f.is_file())
-                if archives.is_named(inner, self.name) and any(batches):
-                    return [inner]
-            found = archives.archives_in(folder, self.name)
-            if found:
-                official = [file for file in found if re.search("python|binary", file.name)]
-                return official[:1] or found
-        return []
+def _find(name: str, data_dir: Path) -> list[Path]:
+    for folder in archives.candidate_folders(data_dir, name):
+        if (folder / "train").is_dir() and (folder / "test").is_dir():
+            return [folder / "train", folder / "test"]
+        for inner in archives.candidate_folders(folder, name):
+            batches = (f for f in inner.glob("*") if _BATCH.fullmatch(f.name) and f.is_file())
+            if archives.is_named(inner, name) and any(batches):
+                return [inner]
+        found = archives.archives_in(folder, name)
+        if found:
+            official = [file for file in found if re.search("python|binary", file.name)]
+            return official[:1] or found
+    return []
 
-    def _batch(self, name: str, content: bytes) -> tuple[Tensor, Tensor]:
-        try:
-            if name.endswith(".bin"):
-                label_bytes = 1 if self.classes == 10 else 2
-                rows = np.frombuffer(content, np.uint8).reshape(-1, label_bytes + _PIXELS)
-                return rows[:, label_bytes:].reshape(-1, *_SHAPE), rows[:, label_bytes - 1]
-            batch = _unpickle(content)
-            labels = np.fromiter(batch["labels" if self.classes == 10 else "fine_labels"], np.int64)
-            return batch["data"].pixels().reshape(len(labels), *_SHAPE), labels
-        except Exception as error:  # A damaged pickle can raise any kind of error.
-            raise DataError(f"{name} is not a whole batch of {self.name}: {error}.") from error
 
-    def _class_names(self, name: str, content: bytes) -> list[str]:
-        key = "label_names" if self.classes == 10 else "fine_label_names"
-        try:
-            return [_text(label) for label in _unpickle(content).get(key, [])]
-        except Exception as error:
-            raise DataError(f"Cannot read {name}: {error}.") from error
+def _batch(name: str, path: PurePath, content: bytes) -> tuple[Tensor, Tensor]:
+    try:
+        if path.suffix == ".bin":
+            label_bytes = 1 if name == "cifar10" else 2
+            rows = np.frombuffer(content, np.uint8).reshape(-1, label_bytes + _PIXELS)
+            return rows[:, label_bytes:].reshape(-1, *_SHAPE), rows[:, label_bytes - 1]
+        batch = _unpickle(content)
+        labels = np.fromiter(batch["labels" if name == "cifar10" else "fine_labels"], np.int64)
+        return batch["data"].pixels().reshape(len(labels), *_SHAPE), labels
+    except Exception as error:  # A damaged pickle can raise any kind of error.
+        raise DataError(f"{path} is not a whole batch of {name}: {error}.") from error
+
+
+def _class_names(name: str, path: PurePath, content: bytes) -> list[str]:
+    key = "label_names" if name == "cifar10" else "fine_label_names"
+    try:
+        return [_text(label) for label in _unpickle(content).get(key, [])]
+    except Exception as error:
+        raise DataError(f"Cannot read {path}: {error}.") from error
 
 
 class _PickledArray:
@@ -138,8 +132,3 @@ def _unpickle(content: bytes) -> dict[str, Any]:
 def _text(value: str | bytes) -> str:
     """A copy that was saved again by Python 3 may have bytes where the original has text."""
     return value if isinstance(value, str) else value.decode("latin-1")
-
-
-_URL = "https://www.cs.toronto.edu/~kriz/cifar-{}-python.tar.gz"
-CIFAR10 = CifarSource("cifar10", 10, _URL.format(10), "c58f30108f718f92721af3b95e74349a")
-CIFAR100 = CifarSource("cifar100", 100, _URL.format(100), "eb9058c3a382ffc7106e4002c42a8d85")

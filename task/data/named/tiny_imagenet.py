@@ -1,6 +1,5 @@
 """Tiny-ImageNet in its own layout. Its test images have no labels, so `val` is the test set."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,52 +11,43 @@ from task.data.readers.images import decode, is_image
 from task.data.samples import Labels, Prepared
 from task.data.spec import DataSpec
 
-_NAME = "tiny-imagenet"
 _SHAPE = (3, 64, 64)
 
 
-@dataclass(frozen=True)
-class TinyImageNetSource:
-    url: str = "http://cs231n.stanford.edu/tiny-imagenet-200.zip"
-    md5: str = "90528d7ca1a48142e341f4ef8d21d0de"
-
-    def load(self, data_dir: Path) -> Prepared:
-        place = _find(data_dir) or fetch(_NAME, {self.url: self.md5}, data_dir)[0]
-        pictures = {}
-        annotations = {}
-        with archives.reading(place):
-            for path, read in archives.members(place):
-                if path.name == "val_annotations.txt":
-                    rows = (line.split() for line in read().decode().splitlines())
-                    annotations = {row[0]: row[1] for row in rows if len(row) > 1}
-                elif is_image(path) and len(path.parts) > 2:
-                    _, split, folder, *_ = path.parts
-                    if split in ("train", "val"):
-                        picture = (f"{path} in {place}", read())
-                        pictures[split == "val", folder, path.name] = decode(picture, _SHAPE)
-        keys = sorted(pictures)
-        names = []
-        for _, folder, file in keys:
-            if folder == "images" and file not in annotations:
-                raise DataError(f"{place}: val_annotations.txt has no line for {file}.")
-            names.append(annotations[file] if folder == "images" else folder)
-        labels = Labels.of(names)
-        if len(labels.names) < 2:
-            raise DataError(f"{place} has no train folder with the classes of {_NAME}.")
-        spec = DataSpec(name=_NAME, input_shape=_SHAPE, classes=labels.names, pixel_max=255)
-        inputs = np.array([pictures.pop(key) for key in keys])
-        return Prepared(spec, inputs, labels.codes, sum(not is_test for is_test, _, _ in keys))
+def load(name: str, data_dir: Path) -> Prepared:
+    place = _find(name, data_dir) or fetch(name, data_dir)[0]
+    pictures = {}
+    annotations = {}
+    with archives.reading(place):
+        for path, read in archives.members(place):
+            if path.name == "val_annotations.txt":
+                rows = (line.split() for line in read().decode().splitlines())
+                annotations = {row[0]: row[1] for row in rows if len(row) > 1}
+            elif is_image(path) and len(path.parts) > 2:
+                _, split, folder, *_ = path.parts
+                if split in ("train", "val"):
+                    picture = (f"{path} in {place}", read())
+                    pictures[split == "val", folder, path.name] = decode(picture, _SHAPE)
+    keys = sorted(pictures)
+    classes = []
+    for _, folder, file in keys:
+        if folder == "images" and file not in annotations:
+            raise DataError(f"{place}: val_annotations.txt has no line for {file}.")
+        classes.append(annotations[file] if folder == "images" else folder)
+    labels = Labels.of(classes)
+    if len(labels.names) < 2:
+        raise DataError(f"{place} has no train folder with the classes of {name}.")
+    spec = DataSpec(name=name, input_shape=_SHAPE, classes=labels.names, pixel_max=255)
+    inputs = np.array([pictures.pop(key) for key in keys])
+    return Prepared(spec, inputs, labels.codes, sum(not is_test for is_test, _, _ in keys))
 
 
-def _find(data_dir: Path) -> Path | None:
-    for folder in archives.candidate_folders(data_dir, _NAME):
-        for inner in archives.candidate_folders(folder, _NAME):
+def _find(name: str, data_dir: Path) -> Path | None:
+    for folder in archives.candidate_folders(data_dir, name):
+        for inner in archives.candidate_folders(folder, name):
             if (inner / "train").is_dir() and (inner / "val").is_dir():
                 return inner
-        found = archives.archives_in(folder, _NAME)
+        found = archives.archives_in(folder, name)
         if found:
             return found[0]
     return None
-
-
-TINY_IMAGENET = TinyImageNetSource()
