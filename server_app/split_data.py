@@ -17,12 +17,12 @@ from task.common.log import log
 from task.common.names import client_id, list_few
 from task.common.seeds import derive_rng
 from task.common.storage import Tensor
+from task.data import splits
 from task.data.agreement import agree
 from task.data.client_data import ClientData, Manifest
 from task.data.named.catalog import DATASETS, load_named
 from task.data.samples import Samples
 from task.data.spec import DataSpec
-from task.data.splits import deal_test_set, own_split, split_samples
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class SplitData:
         holders = found if isinstance(found, dict) else {_split(settings).dataset: found}
         moved = 0
         if isinstance(found, dict) or found.owners:
-            shares = _natural_shares(holders, settings, by_holder=isinstance(found, dict))
+            shares = _natural_shares(holders, settings)
             values = _as_natural(values, len(shares))
         else:
             own_test = found.is_test is not None and _split(settings).dataset not in DATASETS
@@ -59,9 +59,7 @@ class SplitData:
             shares, moved = _dealt_shares(found, RunSettings.resolve(values))
 
         trained = {h: [s.train for s in shares.values() if s.holder == h] for h in holders}
-        summaries = {
-            h: samples.summarise(np.concatenate(trained[h])) for h, samples in holders.items()
-        }
+        summaries = {h: holders[h].summarise(np.concatenate(trained[h])) for h in holders}
         model = settings.job.model if is_given(values, "model") else None
         spec = agree(summaries, model=model, image_size=settings.reading.image_size)
         settings = RunSettings.resolve(values, spec)
@@ -96,28 +94,25 @@ def _read(settings: RunSettings, *, chose_partition: bool) -> Samples | dict[str
 
     natural = split.partition == "natural" if chose_partition else None
     options = settings.reading.options(split.client_column).model_copy(update={"natural": natural})
-    return read_own(split.dataset, options)
+    found = read_own(split.dataset, options)
+    if isinstance(found, dict) and any(samples.owners for samples in found.values()):
+        raise SettingsError("client-column would be ignored: each client has its own file.")
+    return found
 
 
-def _natural_shares(
-    holders: Mapping[str, Samples], settings: RunSettings, *, by_holder: bool
-) -> dict[str, _Share]:
+def _natural_shares(holders: Mapping[str, Samples], settings: RunSettings) -> dict[str, _Share]:
     """Give each client what it brought, held out exactly as it would be at a site."""
     shares = {}
     for holder, samples in holders.items():
         rows = {holder: np.arange(len(samples.labels.codes))}
-        owners = samples.owners
-        if owners:
-            if by_holder:
-                raise SettingsError("client-column would be ignored: each client has its own file.")
-            order = np.argsort(owners.codes, kind="stable")
-            parts = np.split(order, np.bincount(owners.codes).cumsum()[:-1])
-            rows = dict(zip(map(client_id, owners.names), parts, strict=True))
+        if samples.owners:
+            order = np.argsort(samples.owners.codes, kind="stable")
+            parts = np.split(order, np.bincount(samples.owners.codes).cumsum()[:-1])
+            rows = dict(zip(map(client_id, samples.owners.names), parts, strict=True))
         seed, fraction = settings.training.seed, settings.reading.test_fraction
         for client, own in rows.items():
-            shares[client] = _Share(
-                holder, *own_split(samples.is_test, own, client, seed, fraction)
-            )
+            train, test = splits.own_split(samples.is_test, own, client, seed, fraction)
+            shares[client] = _Share(holder, train, test)
     return dict(sorted(shares.items(), key=lambda item: id_order(item[0])))
 
 
@@ -146,27 +141,35 @@ def _dealt_shares(samples: Samples, settings: RunSettings) -> tuple[dict[str, _S
             raise SettingsError(f"test-set is central, but {split.dataset} has no test set.")
         rows, central = rows[~samples.is_test[rows]], rows[samples.is_test[rows]]
 
-    dealt = split_samples(
-        labels[rows],
-        split.clients,
-        seed=seed,
-        partition=split.partition,
-        alpha=split.alpha,
-        classes_per_client=split.classes_per_client,
-        test_fraction=settings.reading.test_fraction if central is None else 0,
-    )
-    if dealt.moved:
-        log.info(
-            "No Dirichlet draw gave every client enough samples, so %d were moved from the "
-            "largest clients to the smallest.",
-            dealt.moved,
-        )
-    train, test = ([rows[part] for part in parts] for parts in (dealt.train, dealt.test))
+    fraction = settings.reading.test_fraction if central is None else 0
+    dealt, moved = split_samples(labels[rows], split, seed, fraction)
+    train, test = [rows[own] for own, _ in dealt], [rows[own] for _, own in dealt]
     if central is not None:
-        parts = deal_test_set([labels[own] for own in train], labels[central], seed)
+        parts = splits.deal_test_set([labels[own] for own in train], labels[central], seed)
         test = [central[part] for part in parts]
-    pairs = enumerate(zip(train, test, strict=True))
-    return {str(i): _Share(split.dataset, *pair) for i, pair in pairs}, dealt.moved
+    return {str(i): _Share(split.dataset, train[i], test[i]) for i in range(split.clients)}, moved
+
+
+def split_samples(
+    labels: Tensor, split: SplitSettings, seed: int, test_fraction: float
+) -> tuple[list[tuple[Tensor, Tensor]], int]:
+    """Return each client's training and test rows, and how many were moved to small clients."""
+    clients = split.clients
+    fewest = 2 if test_fraction else 1
+    if len(labels) < fewest * clients:
+        raise SettingsError(
+            f"{len(labels)} samples are too few for {clients} clients, who need {fewest} each: "
+            f"clients can be at most {len(labels) // fewest}."
+        )
+    rng = derive_rng(seed, "partition")
+    moved = 0
+    if split.partition == "iid":
+        shares = np.array_split(rng.permutation(len(labels)), clients)
+    elif split.partition == "dirichlet":
+        shares, moved = splits.dirichlet_shares(labels, clients, split.alpha, fewest, rng)
+    else:
+        shares = splits.few_classes_shares(labels, clients, split.classes_per_client, fewest, rng)
+    return [splits.hold_out(rng.permutation(share), test_fraction) for share in shares], moved
 
 
 def _encode(holder: str, samples: Samples, spec: DataSpec) -> tuple[Tensor, Tensor]:

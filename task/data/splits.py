@@ -4,12 +4,12 @@ Each scheme first decides on a table of counts, clients by classes, which is che
 """
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.random import Generator
 
 from task.common.errors import SettingsError
+from task.common.log import log
 from task.common.seeds import derive_rng
 from task.common.storage import Tensor
 
@@ -17,52 +17,15 @@ _DIRICHLET_DRAWS = 100
 _DIRICHLET_FLOOR = 40
 
 
-@dataclass(frozen=True, eq=False)
-class Split:
-    train: list[Tensor]
-    test: list[Tensor]
-    moved: int
-    """How many samples went to small clients because no Dirichlet draw gave them enough."""
+def dirichlet_shares(
+    labels: Tensor, clients: int, alpha: float, fewest: int, rng: Generator
+) -> tuple[list[Tensor], int]:
+    """Repeat PFLlib's draw until every client has enough samples, or else move some to them.
 
-
-def split_samples(
-    labels: Tensor,
-    clients: int,
-    *,
-    seed: int,
-    partition: str,
-    alpha: float = 0.1,
-    classes_per_client: int = 2,
-    test_fraction: float = 0.25,
-) -> Split:
-    """Give every sample to exactly one client, and hold out a share of each client's."""
-    fewest = 2 if test_fraction else 1
-    if len(labels) < fewest * clients:
-        raise SettingsError(
-            f"{len(labels)} samples are too few for {clients} clients, who need {fewest} each: "
-            f"clients can be at most {len(labels) // fewest}."
-        )
-    rng = derive_rng(seed, "partition")
-    moved = 0
+    Return each client's rows, and how many samples were moved.
+    """
     _, sizes = np.unique(labels, return_counts=True)
-    if partition == "iid":
-        shares = np.array_split(rng.permutation(len(labels)), clients)
-    elif partition == "dirichlet":
-        floor = max(fewest, min(_DIRICHLET_FLOOR, len(labels) // (2 * clients)))
-        counts = _dirichlet_counts(sizes, clients, alpha, floor, rng)
-        moved = _top_up(counts, floor)
-        shares = _deal(labels, counts, rng)
-    else:
-        counts = _few_classes_counts(sizes, clients, classes_per_client, fewest, rng)
-        shares = _deal(labels, counts, rng)
-    parts = [hold_out(rng.permutation(share), test_fraction) for share in shares]
-    return Split([train for train, _ in parts], [test for _, test in parts], moved)
-
-
-def _dirichlet_counts(
-    sizes: Tensor, clients: int, alpha: float, floor: int, rng: Generator
-) -> Tensor:
-    """PFLlib's draw, repeated until every client has `floor` samples or the tries run out."""
+    floor = max(fewest, min(_DIRICHLET_FLOOR, len(labels) // (2 * clients)))
     fair_share = sizes.sum() / clients
     for _ in range(_DIRICHLET_DRAWS):
         counts = np.zeros((clients, len(sizes)), np.int64)
@@ -76,14 +39,16 @@ def _dirichlet_counts(
             counts[not_full, label] = np.diff(edges, prepend=0, append=size)
             held += counts[:, label]
         if held.min() >= floor:
-            break
-    return counts
+            return _deal(labels, counts, rng), 0
+    moved = int(np.maximum(floor - held, 0).sum())
+    _top_up(counts, held, floor)
+    cause = "No Dirichlet draw gave every client enough samples"
+    log.info("%s, so %d were moved from the largest clients to the smallest.", cause, moved)
+    return _deal(labels, counts, rng), moved
 
 
-def _top_up(counts: Tensor, floor: int) -> int:
-    """Raise small clients to `floor` from the largest, and return how many samples moved."""
-    held = counts.sum(axis=1)
-    moved = 0
+def _top_up(counts: Tensor, held: Tensor, floor: int) -> None:
+    """Raise small clients to `floor` from the largest. `held` is each client's total."""
     for client in np.flatnonzero(held < floor):
         while held[client] < floor:
             donor = held.argmax()
@@ -93,14 +58,13 @@ def _top_up(counts: Tensor, floor: int) -> int:
             counts[client, label] += amount
             held[donor] -= amount
             held[client] += amount
-            moved += int(amount)
-    return moved
 
 
-def _few_classes_counts(
-    sizes: Tensor, clients: int, per_client: int, fewest: int, rng: Generator
-) -> Tensor:
+def few_classes_shares(
+    labels: Tensor, clients: int, per_client: int, fewest: int, rng: Generator
+) -> list[Tensor]:
     """Give each client `per_client` classes, and each class in equal parts to its holders."""
+    _, sizes = np.unique(labels, return_counts=True)
     least = math.ceil(len(sizes) / clients)
     if not least <= per_client <= len(sizes):
         raise SettingsError(
@@ -122,7 +86,7 @@ def _few_classes_counts(
             f"The smallest class has {sizes.min()} samples, too few to give {clients} clients "
             f"{per_client} classes each. Use fewer clients."
         )
-    return counts
+    return _deal(labels, counts, rng)
 
 
 def _deal(labels: Tensor, counts: Tensor, rng: Generator) -> list[Tensor]:

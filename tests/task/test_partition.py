@@ -1,10 +1,21 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from server_app import split_data
+from strategies.settings.job import SplitSettings
 from task.common.errors import SettingsError
-from task.data.splits import deal_test_set, split_samples
+from task.data.splits import deal_test_set
+
+
+def split_samples(labels, clients, seed, test_fraction=0.25, **scheme):
+    settings = SplitSettings.model_validate({"clients": clients, **scheme}, by_name=True)
+    parts, moved = split_data.split_samples(labels, settings, seed, test_fraction)
+    train, test = zip(*parts, strict=True)
+    return SimpleNamespace(train=train, test=test, moved=moved)
 
 
 def shares(split):
