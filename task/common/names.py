@@ -28,9 +28,7 @@ def value_key(text: str) -> str:
 
 
 def column_key(text: str) -> str:
-    return " ".join(
-        re.split(r"[\s_-]+", unicodedata.normalize("NFKC", tidy(text)).casefold())
-    ).strip()
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", tidy(text)).casefold()).strip()
 
 
 def value_order(text: str) -> tuple[bool, float, str]:

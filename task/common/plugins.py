@@ -1,7 +1,6 @@
 """Loads the code that a user names as `module:name` or `file.py:name`."""
 
 import hashlib
-import importlib.abc
 import importlib.util
 import sys
 import traceback
@@ -66,28 +65,15 @@ def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {error} ({Path(place.filename).name}, line {place.lineno})"
 
 
-class _Loader(importlib.abc.SourceLoader):
-    """Loads a file without a bytecode cache, which would miss a quick edit of the same size."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-
-    def get_filename(self, fullname: str) -> str:
-        return str(self._path)
-
-    def get_data(self, path: str) -> bytes:
-        return Path(path).read_bytes()
-
-
 def _load_file(path: Path) -> ModuleType:
     name = bundled_module(path)
     if name not in sys.modules:
-        loader = _Loader(path)
-        spec = importlib.util.spec_from_file_location(name, path, loader=loader)
-        assert spec is not None  # It has a loader.
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None  # Its name ends in .py.
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
-            loader.exec_module(module)
+            # The usual loader's bytecode cache would miss a quick edit of the same size.
+            exec(compile(path.read_bytes(), path, "exec"), vars(module))
         except BaseException:
             del sys.modules[name]
             raise

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
@@ -18,6 +17,7 @@ from task.common.errors import DamagedFileError, StorageError
 
 Tensor = NDArray[Any]
 Tensors = dict[str, Tensor]
+_Info = Mapping[str, Any]
 
 PARTIAL_SUFFIX = ".partial"
 # One key only: safetensors writes several in a random order, and the bytes must repeat.
@@ -57,19 +57,14 @@ def write_json(path: Path, value: object) -> None:
 
 
 def save_tensors(
-    path: Path,
-    tensors: Mapping[str, Tensor],
-    info: Mapping[str, Any] | None = None,
-    *,
-    durable: bool = True,
+    path: Path, tensors: Mapping[str, Tensor], info: _Info | None = None, *, durable: bool = True
 ) -> None:
     """Write a plain safetensors file whose metadata holds `info` and a checksum."""
     arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
     facts = dict(info or {})
     metadata = json.dumps({"info": facts, "sha256": checksum(arrays, facts)})
-    write_atomically(
-        path, safetensors.numpy.save(arrays, {_METADATA_KEY: metadata}), durable=durable
-    )
+    content = safetensors.numpy.save(arrays, {_METADATA_KEY: metadata})
+    write_atomically(path, content, durable=durable)
 
 
 def load_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
@@ -88,7 +83,7 @@ def load_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
     return tensors, info
 
 
-def checksum(tensors: Mapping[str, Tensor], info: Mapping[str, Any]) -> str:
+def checksum(tensors: Mapping[str, Tensor], info: _Info) -> str:
     digest = hashlib.sha256(json.dumps(info).encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(json.dumps([name, tensor.dtype.name, tensor.shape]).encode())
