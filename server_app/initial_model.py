@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError
 
 from strategies.provisional import overridden
 from strategies.registry import find_algorithm
@@ -40,9 +39,8 @@ def initial_model(settings: RunSettings, spec: DataSpec) -> Tensors:
         weights = learner.weights()
         shape, wanted = learner.outputs(blank[0]).shape, (_TRIAL_ROWS, len(spec.classes))
         if shape != wanted:
-            raise RefusalError(
-                f"its output for {_TRIAL_ROWS} samples has the shape {shape}, not {wanted}"
-            )
+            output = f"its output for {_TRIAL_ROWS} samples"
+            raise RefusalError(f"{output} has the shape {shape}, not {wanted}")
         algorithm.client_rule(settings.training, learner, "", 0, {}, {}).describe()
     except RefusalError as error:
         raise SettingsError(f"Cannot train {job.model}: {error}.") from None
@@ -63,7 +61,7 @@ def _read_weights(path: Path, model: Tensors, layout: Layout) -> Tensors:
 
     try:
         stored = safetensors.torch.load_file(path)
-    except (OSError, SafetensorError) as error:
+    except (OSError, safetensors.SafetensorError) as error:
         raise SettingsError(
             f"init-weights must be a safetensors file, and {path} cannot be read as one: {error}. "
             "safetensors.torch.save_model(model, FILE) writes one."
@@ -80,12 +78,9 @@ def _read_weights(path: Path, model: Tensors, layout: Layout) -> Tensors:
     loaded = {layout.positions.get(name, name) for name in fitting}  # Tied tensors count once.
     lacking = [name for name in model if layout.positions.get(name, name) not in loaded]
     lacking = [name for name in lacking if not name.endswith("num_batches_tracked")]
+    listed = list_few(lacking)
     if not fitting or not set(lacking) <= set(layout.head(1)):
-        raise SettingsError(
-            f"{path} lacks these tensors, or has them in other shapes: {list_few(lacking)}."
-        )
+        raise SettingsError(f"{path} lacks these tensors, or has them in other shapes: {listed}.")
     if lacking:
-        log.warning(
-            "%s has no %s of this model's shape, so those start afresh.", path, list_few(lacking)
-        )
+        log.warning("%s has no %s of this model's shape, so those start afresh.", path, listed)
     return fitting

@@ -14,9 +14,7 @@ from task.models.builtin import cnn, fasttext, mlp, resnet18, vgg11
 
 ModelFactory = Callable[[tuple[int, ...], int], nn.Module]
 
-MODELS: dict[str, ModelFactory] = {
-    factory.__name__: factory for factory in (cnn, resnet18, vgg11, mlp, fasttext)
-}
+MODELS = {factory.__name__: factory for factory in (cnn, resnet18, vgg11, mlp, fasttext)}
 
 
 def find_model(name: str) -> ModelFactory:
@@ -24,10 +22,8 @@ def find_model(name: str) -> ModelFactory:
     if is_reference(name):
         return cast(ModelFactory, load_reference(name))
     if name not in MODELS:
-        raise SettingsError(
-            f"model must be one of {', '.join(MODELS)}, or file.py:factory; got {name!r}."
-            + suggestion(name, MODELS)
-        )
+        allowed = f"one of {', '.join(MODELS)}, or file.py:factory"
+        raise SettingsError(f"model must be {allowed}; got {name!r}.{suggestion(name, MODELS)}")
     return MODELS[name]
 
 

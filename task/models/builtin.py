@@ -1,7 +1,6 @@
 """The built-in models."""
 
 import math
-from collections import OrderedDict
 from typing import cast
 
 import torch
@@ -30,8 +29,7 @@ class Cnn(nn.Module):
         # Pooling before ReLU gives the same values for a quarter of ReLU's work.
         hidden = functional.max_pool2d(self.conv1(images), 2).relu()
         hidden = functional.max_pool2d(self.conv2(hidden), 2).relu()
-        logits: torch.Tensor = self.fc(self.fc1(hidden.flatten(1)).relu())
-        return logits
+        return cast(torch.Tensor, self.fc(self.fc1(hidden.flatten(1)).relu()))
 
 
 def cnn(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
@@ -74,39 +72,34 @@ def vgg11(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
 
 
 def mlp(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
-    return nn.Sequential(
-        OrderedDict(
-            flatten=nn.Flatten(),
-            fc1=nn.Linear(math.prod(input_shape), 128),
-            relu1=nn.ReLU(),
-            fc2=nn.Linear(128, 64),
-            relu2=nn.ReLU(),
-            fc=nn.Linear(64, num_classes),
-        )
-    )
+    model = nn.Sequential()
+    model.flatten = nn.Flatten()
+    model.fc1 = nn.Linear(math.prod(input_shape), 128)
+    model.relu1 = nn.ReLU()
+    model.fc2 = nn.Linear(128, 64)
+    model.relu2 = nn.ReLU()
+    model.fc = nn.Linear(64, num_classes)
+    return model
 
 
 def fasttext(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
     """The mean of the real tokens' embeddings, and two linear layers."""
+    model = nn.Sequential()
     # Sparse gradients let a step touch only the rows of its own words.
-    embedding = nn.EmbeddingBag(VOCABULARY, 32, mode="mean", padding_idx=0, sparse=True)
-    with torch.no_grad():
-        embedding.weight.mul_(0.3)  # At torch's own scale, it learns half as fast.
-    return nn.Sequential(
-        OrderedDict(embedding=embedding, fc1=nn.Linear(32, 32), fc=nn.Linear(32, num_classes))
-    )
+    model.embedding = nn.EmbeddingBag(VOCABULARY, 32, mode="mean", padding_idx=0, sparse=True)
+    model.embedding.weight.detach().mul_(0.3)  # At torch's own scale, it learns half as fast.
+    model.fc1 = nn.Linear(32, 32)
+    model.fc = nn.Linear(32, num_classes)
+    return model
 
 
 def _image_shape(model: str, shape: tuple[int, ...], smallest: int) -> tuple[int, ...]:
     if len(shape) != 3 or min(shape[1:]) < smallest:
-        raise SettingsError(
-            f"model {model} takes images of at least {smallest}x{smallest} pixels, "
-            f"but each sample has the shape {shape}."
-        )
+        wanted = f"images of at least {smallest}x{smallest} pixels"
+        raise SettingsError(f"model {model} takes {wanted}, but each sample has the shape {shape}.")
     return shape
 
 
 def _channels_last(model: nn.Module) -> nn.Module:
     """Store the kernels in the order that the CPU's convolutions are fastest with."""
-    model.to(memory_format=torch.channels_last)
-    return model
+    return model.to(memory_format=torch.channels_last)
