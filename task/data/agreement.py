@@ -89,14 +89,10 @@ def _columns(summaries: Mapping[str, Summary]) -> tuple[Column, ...]:
     for site, summary in summaries.items():
         for column in summary.columns:
             by_name.setdefault(column.name, {})[site] = column
-    ids = []
-    dates = []
-    for name, by_site in sorted(by_name.items()):
-        kinds = {column.kind for column in by_site.values()}
-        if "id" in kinds or all(column.counts_rows for column in by_site.values()):
-            ids.append(name)
-        if "date" in kinds:
-            dates.append(name)
+    kinds = {name: {part.kind for part in by_name[name].values()} for name in sorted(by_name)}
+    counters = {name for name in kinds if all(part.counts_rows for part in by_name[name].values())}
+    ids = [name for name in kinds if "id" in kinds[name] or name in counters]
+    dates = [name for name in kinds if "date" in kinds[name]]
     # Identifiers and dates are left out anyway, so a site need not have them.
     used = by_name.keys() - {*ids, *dates}
     names = {site: frozenset(n for n in used if site in by_name[n]) for site in summaries}
@@ -143,11 +139,9 @@ def _merge(name: str, by_site: Mapping[str, ColumnSummary]) -> Column | None:
         values = tuple(sorted({value for part in parts for value in part.categories}))
         return Column(name=name, kind="categorical", categories=values) if any(values) else None
 
-    facts = {
-        site: f"has {'numbers' if part.kind == 'numeric' else 'words'} in the column {name}"
-        for site, part in by_site.items()
-        if part.kind != "empty"
-    }
+    content = {"numeric": "numbers", "categorical": "words", "text": "words"}
+    held = {site: content[part.kind] for site, part in by_site.items() if part.kind != "empty"}
+    facts = {site: f"has {held[site]} in the column {name}" for site in held}
     _require_same(facts, advice=" If it holds categories, list it in categorical-columns.")
     count = max(sum(part.count for part in parts), 1)
     mean = math.fsum(part.count * part.mean for part in parts) / count
@@ -177,7 +171,6 @@ def _require_same(facts: Mapping[str, str], advice: str = "") -> None:
 
 
 def _refuse(reasons: Mapping[str, str | None], advice: str = "") -> None:
-    unfit = [site for site in reasons if reasons[site]]
+    unfit = [f"{site} does not fit: {reason}" for site, reason in reasons.items() if reason]
     if unfit:
-        lines = [f"The data of {site} does not fit: {reasons[site]}.{advice}" for site in unfit]
-        raise DataError("\n".join(lines[:10]))
+        raise DataError("\n".join(f"The data of {line}.{advice}" for line in unfit[:10]))

@@ -17,8 +17,6 @@ from task.common.storage import Tensor
 from task.data.agreement import Summary
 from task.data.spec import DataSpec, FrozenModel
 
-_MEMORY_SHARE = 0.25
-
 
 class ReadOptions(FrozenModel):
     """How to read a table. Columns are named by `column_key`."""
@@ -110,7 +108,7 @@ class Prepared(Samples):
 
 
 def check_fits_in_memory(what: object, size: int, advice: str) -> None:
-    limit = int(psutil.virtual_memory().total * _MEMORY_SHARE)
+    limit = psutil.virtual_memory().total // 4
     if size > limit:
         raise DataError(
             f"{what} would take {size / 1e9:.1f} GB, and the limit is a quarter of this machine's "

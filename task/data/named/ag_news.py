@@ -15,13 +15,7 @@ from task.data.samples import Prepared
 from task.data.spec import Column, DataSpec
 from task.data.tokens import MAX_TOKENS, token_ids, words
 
-_SPEC = DataSpec(
-    name="ag-news",
-    kind="tokens",
-    input_shape=(MAX_TOKENS,),
-    classes=("World", "Sports", "Business", "Sci/Tech"),
-    columns=(Column(name="text", kind="text"),),
-)
+_CLASSES = ("World", "Sports", "Business", "Sci/Tech")
 
 
 def load(name: str, data_dir: Path) -> Prepared:
@@ -30,7 +24,10 @@ def load(name: str, data_dir: Path) -> Prepared:
     for row, (_, text) in zip(tokens, train + test, strict=True):
         ids = token_ids(words(text)[:MAX_TOKENS])
         row[: len(ids)] = ids
-    return Prepared(_SPEC, tokens, np.array([label for label, _ in train + test]), len(train))
+    columns = (Column(name="text", kind="text"),)
+    shape = tokens.shape[1:]
+    spec = DataSpec(name=name, kind="tokens", input_shape=shape, classes=_CLASSES, columns=columns)
+    return Prepared(spec, tokens, np.array([label for label, _ in train + test]), len(train))
 
 
 def _find(name: str, data_dir: Path) -> list[Path]:

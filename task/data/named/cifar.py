@@ -3,7 +3,6 @@
 import io
 import pickle
 import re
-from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -21,14 +20,12 @@ _SHAPE = (3, 32, 32)
 _PIXELS = 3072
 _CLASSES = {"cifar10": 10, "cifar100": 100}
 _BATCH = re.compile(r"(data_batch_\d|test_batch|train|test)(\.bin)?")
-_ARRAY_CONSTRUCTORS = re.compile(
-    r"numpy\.(ndarray|dtype|_?core\.multiarray\._reconstruct|_?core\.numeric\._frombuffer)"
-)
+_ARRAY_MAKERS = r"numpy\.(ndarray|dtype|_?core\.(multiarray\._reconstruct|numeric\._frombuffer))"
 
 
 def load(name: str, data_dir: Path) -> Prepared:
     places = _find(name, data_dir) or fetch(name, data_dir)
-    names: Sequence[str] = []
+    names: list[str] = []
     batches = {}
     pictures = {}
     for place in places:
@@ -56,7 +53,7 @@ def load(name: str, data_dir: Path) -> Prepared:
     else:
         keys = sorted(pictures)
         found = Labels.of([label for _, label, _ in keys])
-        names, labels = found.names, found.codes
+        names, labels = list(found.names), found.codes
         inputs = np.array([pictures.pop(key) for key in keys])
         train_count = sum(not is_test for is_test, _, _ in keys)
     if len(names) != _CLASSES[name] or labels.max() >= len(names):
@@ -117,7 +114,7 @@ class _PickledArray:
 
 class _ArrayUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if _ARRAY_CONSTRUCTORS.fullmatch(f"{module}.{name}"):
+        if re.fullmatch(_ARRAY_MAKERS, f"{module}.{name}"):
             return _PickledArray
         if (module, name) == ("_codecs", "encode"):  # Protocol 2 stores bytes as Latin-1 text.
             return lambda text, encoding: text

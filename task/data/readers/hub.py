@@ -13,16 +13,11 @@ from task.data.readers.table import Table
 from task.data.readers.table_file import TableFile
 from task.data.samples import ReadOptions, Samples
 
-_NO_TELEMETRY = {
-    "FLWR_TELEMETRY_ENABLED": "0",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
-}
-
 
 def read_hub(location: str, options: ReadOptions) -> Samples:
     # This cannot be scoped: the libraries read these once, on import, and keep them for good.
-    os.environ.update(_NO_TELEMETRY)
+    os.environ.update(FLWR_TELEMETRY_ENABLED="0")
+    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
     try:
         import datasets
         from flwr_datasets import FederatedDataset

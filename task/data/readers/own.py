@@ -38,11 +38,7 @@ def read_own(location: str, options: ReadOptions) -> Samples | dict[str, Samples
         # Archives often wrap everything in one folder.
         while _is_wrapper(path, files):
             path /= files[0].parts[len(path.parts)]
-        clients = _clients(path, files, options)
-        if clients:
-            log.info("%s holds %d clients: %s.", path, len(clients), list_few(clients))
-            return {name: _read_holder(*where, options) for name, where in clients.items()}
-        return _read_holder(path, files, options)
+        return _read_clients(path, files, options) or _read_holder(path, files, options)
     except OSError as error:
         raise DataError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
 
@@ -118,8 +114,7 @@ def _read_images(folder: Path, files: Sequence[Path]) -> Images:
     # A class may be called "train" too, but then it has no folders in it.
     tops = {f.parts[depth] for f in files if len(f.parts) > depth + 2 and is_image(f)}
     train, test = _divide({folder / top: top for top in tops})
-    pictures = []
-    labels = []
+    labels = {}
     is_test = []
     skipped = []
     for file in files:
@@ -130,17 +125,14 @@ def _read_images(folder: Path, files: Sequence[Path]) -> Images:
         elif len(from_class) < 2:
             raise DataError(f"{file} is in no class's folder. Move it into one, or delete it.")
         else:
-            pictures.append((str(file), file))
-            labels.append(from_class[0])
+            labels[file] = from_class[0]
             is_test.append(bool(train) and top not in train)
     note_skipped(folder, skipped)
-    return Images(pictures, labels, is_test)
+    return Images([(str(file), file) for file in labels], list(labels.values()), is_test)
 
 
-def _clients(
-    folder: Path, files: Sequence[Path], options: ReadOptions
-) -> dict[str, tuple[Path, list[Path]]]:
-    """Return each client's place and files, or nothing if the folder is one holder's."""
+def _read_clients(folder: Path, files: Sequence[Path], options: ReadOptions) -> dict[str, Samples]:
+    """Return each client's samples, or nothing if the folder is one holder's."""
     depth = len(folder.parts)
     has_images = _holds_images(files, options)
     groups = defaultdict(list)
@@ -153,11 +145,12 @@ def _clients(
         return {}
     if has_images and not _are_clients(groups, options.natural):
         return {}
-    clients = {client_id(names[top]): (top, group) for top, group in groups.items()}
+    clients = {client_id(names[top]): top for top in groups}
     if len({name.lower() for name in clients}) < len(groups):
         found = list_few([top.name for top in groups])
         raise DataError(f"Two clients in {folder} have the same name: {found}.")
-    return clients
+    log.info("%s holds %d clients: %s.", folder, len(clients), list_few(clients))
+    return {name: _read_holder(top, groups[top], options) for name, top in clients.items()}
 
 
 def _are_clients(groups: Mapping[Path, Sequence[Path]], natural: bool | None) -> bool:

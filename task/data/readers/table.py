@@ -11,7 +11,6 @@ from task.common.log import log
 from task.common.names import list_few, value_key, value_order
 from task.common.storage import Tensor
 from task.data.agreement import ColumnSummary, Summary, feature_count
-from task.data.readers.column_kinds import guess_kind
 from task.data.readers.table_file import USUAL_LABELS, TableFile
 from task.data.samples import Labels, ReadOptions, Samples, check_fits_in_memory, expect_kind
 from task.data.spec import MAX_CLASSES, Column, DataSpec
@@ -89,10 +88,9 @@ class Table(Samples):
         if spec.kind == "tokens":
             self._encode_tokens(spec.columns, encoded)
             return encoded
-        start = 0
-        for column in spec.columns:
-            self._encode_features(column, encoded[:, start : start + feature_count(column)])
-            start += feature_count(column)
+        ends = np.cumsum([feature_count(column) for column in spec.columns])
+        for column, end in zip(spec.columns, ends, strict=True):
+            self._encode_features(column, encoded[:, end - feature_count(column) : end])
         return encoded
 
     def _encode_features(self, column: Column, out: Tensor) -> None:
@@ -153,7 +151,7 @@ class Table(Samples):
     def _summarise(self, name: str, rows: Tensor) -> ColumnSummary:
         for file in self._files[1:]:
             file.require(name, "the training table")
-        kind = self._options.kinds.get(name) or guess_kind(self._train, name)
+        kind = self._options.kinds.get(name) or self._train.guess_kind(name)
         guessed = name not in self._options.kinds
         if kind == "numeric":
             values = self._numbers(name)[rows]

@@ -12,9 +12,11 @@ import pyarrow.parquet
 from task.common.errors import DataError, suggestion
 from task.common.names import column_key, list_few
 from task.common.storage import Tensor
+from task.data.agreement import ColumnKind
 from task.data.readers.delimited import Cells, read_delimited, read_text
 from task.data.readers.numbers import NumberColumn
 from task.data.samples import ReadOptions, check_fits_in_memory
+from task.data.tokens import UNSPACED
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".parquet", ".pq")
 USUAL_LABELS = ("label", "labels", "class", "target")
@@ -22,6 +24,16 @@ UNNAMED = "(unnamed first column)"
 MAX_COLUMNS = 5000
 
 _WORKING_COPIES = 4
+_ID_NAME = re.compile(r"(.* )?(id|uuid|guid)|id .*")
+_ROW_NAME = re.compile(r"index( level \d)?|idx|row( number)?|unnamed: 0|nr|no\.?|#")
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
+_DATE = re.compile(
+    rf"(\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](\d\d){{1,2}}"
+    rf"|\d\d?[ .-]+{_MONTH}[ ,-]+(\d\d){{1,2}}"
+    rf"|{_MONTH} \d\d?(st|nd|rd|th)?,? \d{{4}})([ t,]+\d\d?:\d\d.{{0,20}})?",
+    re.IGNORECASE,
+)
+_KIND_SAMPLE = 2000
 
 
 class TableFile:
@@ -32,7 +44,7 @@ class TableFile:
         self._decimal = options.decimal
         self._numbers: dict[str, NumberColumn] = {}
         names = [column_key(name) for name in cells.header]
-        self.spellings = dict(zip(names, cells.header, strict=True))
+        self._spellings = dict(zip(names, cells.header, strict=True))
         if len(names) > MAX_COLUMNS:
             raise DataError(f"{origin} has {len(names)} columns, and the limit is {MAX_COLUMNS}.")
         if not cells.lines:
@@ -108,6 +120,28 @@ class TableFile:
                 "cell, or list the column in categorical-columns or ignore-columns."
             )
         return column.readings[convention or "point"]
+
+    def guess_kind(self, name: str) -> ColumnKind:
+        cells = self.cells(name)
+        if cells.is_missing.all():
+            return "empty"
+        spelling = self._spellings.get(name, name)
+        in_words = column_key(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", spelling))  # As in CustomerID.
+        counts_rows = _ROW_NAME.fullmatch(name) and len(set(self.texts(name))) == len(self.lines)
+        is_measure = cells.looks_numeric and any((v % 1 > 0).any() for v in cells.readings.values())
+        if name == UNNAMED or (not is_measure and (_ID_NAME.fullmatch(in_words) or counts_rows)):
+            return "id"
+        if cells.looks_numeric:
+            return "numeric"
+        texts = [text for text in self.texts(name) if text.strip()]
+        texts = texts[:: len(texts) // _KIND_SAMPLE + 1]
+        if sum(bool(_DATE.fullmatch(text.strip())) for text in texts) > len(texts) / 2:
+            return "date"
+        whole = " ".join(texts)
+        mean_words = (len(whole.split()) + len(re.findall(f"[{UNSPACED}]", whole)) / 4) / len(texts)
+        has_letters = sum(bool(re.search(r"[^\W\d]{2}", text)) for text in texts) > len(texts) / 2
+        fewest_words = 2 if len(set(texts)) > len(texts) / 2 else 6  # Categories recur.
+        return "text" if has_letters and mean_words >= fewest_words else "categorical"
 
     def _quote(self, name: str, row: int) -> str:
         return f"{self.place(row)}: {self.texts(name)[row]!r} in the column {name}"
