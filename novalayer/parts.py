@@ -16,7 +16,7 @@ from strategies.protocol.sparse import Masked
 from strategies.settings.schema import setting
 from strategies.settings.training import TrainingSettings
 from strategies.strategy import FederatedStrategy
-from task.objectives.objective import Objective
+from task.objectives import Objective
 from task.training.optimizers import LocalOptimizer, Sgd
 
 __all__ = ["Algorithm", "Feature", "FederatedStrategy", "TrainingSettings", "setting"]

@@ -118,7 +118,7 @@ class Job:
         federation.join(self._for_clients(job.algorithm), config, self._settings.machine)
         emit(directory, Event(kind="trained", round=progress.round, rounds=job.rounds))
         try:
-            for rows in strategy.run(federation, job.rounds, config):
+            for rows in strategy.run(federation, job.rounds, config, config):
                 if len(info.clients) != len(progress.clients):
                     ids = sorted(progress.clients, key=id_order)
                     facts = {c: ClientFacts(**progress.clients[c].model_dump()) for c in ids}
@@ -135,7 +135,7 @@ class Job:
                 emit(directory, Event(kind="trained", round=progress.round, rounds=job.rounds))
         except RunError:
             if progress.pending and progress.pending.skipped:
-                checkpoints.show_unscored(directory, progress.pending)
+                checkpoints.append_rows(directory, [progress.pending])
             raise
 
     def _introduce(self, spec: DataSpec, done: int) -> None:

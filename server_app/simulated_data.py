@@ -7,7 +7,7 @@ from server_app.split_data import SplitData
 from task.common.errors import DataError
 from task.common.storage import write_atomically
 
-_READY = "ready"
+_READY = ".ready"
 
 
 def check_unchanged(directory: RunDirectory, data: SplitData) -> None:
@@ -24,14 +24,14 @@ def lay_out(directory: RunDirectory, data: SplitData) -> None:
     for partition_id, (_, share) in enumerate(data.clients()):
         share.save(directory.samples / str(partition_id), durable=False)
     directory.update_info(spec=data.spec, data_checksum=data.checksum, samples_moved=data.moved)
-    write_atomically(directory.samples / f".{_READY}", b"", durable=False)
+    write_atomically(directory.samples / _READY, b"", durable=False)
 
 
 def is_laid_out(directory: RunDirectory) -> bool:
-    return (directory.samples / f".{_READY}").exists()
+    return (directory.samples / _READY).exists()
 
 
 def clear(directory: RunDirectory) -> None:
     """Remove the samples, so that a run directory can be shared without them."""
-    (directory.samples / f".{_READY}").unlink(missing_ok=True)
+    (directory.samples / _READY).unlink(missing_ok=True)
     shutil.rmtree(directory.samples, ignore_errors=True)

@@ -16,7 +16,7 @@ from strategies.engine.federation import Federation
 from strategies.engine.network import Network
 from strategies.engine.round import Round
 from strategies.engine.scoring import Evaluation
-from strategies.engine.selection import SELECTORS, Selector
+from strategies.engine.selection import SELECTORS, Selection, Selector
 from strategies.engine.state import RoundMetrics, ServerState
 from strategies.protocol.wire import pack_model, unpack_model
 from strategies.settings.training import TrainingSettings
@@ -113,13 +113,9 @@ class FederatedStrategy(Strategy):
         return result
 
     def run(
-        self,
-        federation: Federation,
-        last_round: int,
-        config: ConfigRecord,
-        evaluate_config: ConfigRecord | None = None,
+        self, federation: Federation, last_round: int, config: ConfigRecord, final: ConfigRecord
     ) -> Iterator[list[RoundMetrics]]:
-        """Advance the federation's state to `last_round`, and score that round.
+        """Advance the federation's state to `last_round`, and score that with the config `final`.
 
         Yields the newly scored rows at each point where the state can be saved. It goes through
         Flower's four hooks, so that a subclass can extend them.
@@ -141,8 +137,8 @@ class FederatedStrategy(Strategy):
             watchdog.check_progress(progress)
 
             previous, started = progress.pending, time.monotonic()
-            model, config = pack_model(state.model), evaluate_config or config
-            requests = list(self.configure_evaluate(progress.round, model, config, grid))
+            model = pack_model(state.model)
+            requests = list(self.configure_evaluate(progress.round, model, final, grid))
             self.aggregate_evaluate(progress.round, federation.deliver(requests))
             if previous:
                 previous.seconds += time.monotonic() - started
@@ -162,8 +158,8 @@ class FederatedStrategy(Strategy):
             federation = Federation(Network(grid), self.settings, ServerState(model))
             self._federation = federation.join(self.reference(), config)
         federation.state.model = model
-        aggregator = self._aggregator(federation)
-        self._round = Round(federation, server_round, self._algorithm, aggregator, self._select)
+        selection = Selection(federation, server_round, self._select)
+        self._round = Round(selection, self._algorithm, self._aggregator(federation))
         return self._round.start(arrays, config)
 
     def aggregate_train(

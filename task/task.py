@@ -11,8 +11,8 @@ import numpy as np
 from task.common.errors import DataError
 from task.common.storage import Tensor
 from task.data.splits import hold_out
+from task.objectives import Measure
 from task.objectives.classes import cross_entropy, top1_correct
-from task.objectives.objective import Measure
 
 if TYPE_CHECKING:
     import torch

@@ -2,7 +2,7 @@
 
 import gzip
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,6 +20,8 @@ from task.common.storage import Tensors, write_atomically
 # Clients keep two versions of their state, to match.
 _KEPT = 2
 
+Verify = Callable[["Checkpoint"], None]
+
 
 @dataclass
 class Checkpoint:
@@ -35,11 +37,8 @@ class Checkpoint:
         return not self.is_finished(rounds) or bool(self.state.progress.without_final_model)
 
 
-Verify = Callable[[Checkpoint], None]
-
-
 def save_checkpoint(
-    directory: RunDirectory, checkpoint: Checkpoint, new_rows: Iterable[RoundMetrics] = ()
+    directory: RunDirectory, checkpoint: Checkpoint, new_rows: Sequence[RoundMetrics] = ()
 ) -> None:
     """Write the checkpoint with `new_rows` in it, and then show them in `metrics.jsonl`."""
     state, lines = checkpoint.state, _lines(new_rows)
@@ -54,7 +53,7 @@ def save_checkpoint(
     storage.save_tensors(path, tensors, info)
     for old in _newest_first(directory)[_KEPT:]:
         old.unlink(missing_ok=True)
-    _append(directory, lines)
+    append_rows(directory, new_rows)
 
 
 def recover_checkpoint(directory: RunDirectory, verify: Verify | None = None) -> Checkpoint | None:
@@ -98,9 +97,10 @@ def rewind_to(directory: RunDirectory, checkpoint: Checkpoint) -> None:
             partial.unlink(missing_ok=True)
 
 
-def show_unscored(directory: RunDirectory, row: RoundMetrics) -> None:
-    """Add a row to `metrics.jsonl` alone. A resume takes it out, and scores it."""
-    _append(directory, _lines([row]))
+def append_rows(directory: RunDirectory, rows: Iterable[RoundMetrics]) -> None:
+    """Add rows to `metrics.jsonl`. A resume takes out any that no checkpoint holds."""
+    with storage.writing(directory.metrics), directory.metrics.open("ab") as file:
+        file.write(_lines(rows))
 
 
 def save_model(directory: RunDirectory, model: Tensors) -> None:
@@ -132,8 +132,3 @@ def _round_of(path: Path) -> int:
 
 def _lines(rows: Iterable[RoundMetrics]) -> bytes:
     return b"".join(row.model_dump_json().encode() + b"\n" for row in rows)
-
-
-def _append(directory: RunDirectory, lines: bytes) -> None:
-    with storage.writing(directory.metrics), directory.metrics.open("ab") as file:
-        file.write(lines)

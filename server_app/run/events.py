@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -38,11 +38,8 @@ def recording(directory: RunDirectory) -> Iterator[None]:
     class Recorder(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             if not getattr(record, "quiet", False):
-                serious = record.levelno >= logging.WARNING
-                emit(
-                    directory,
-                    Event(kind="warning" if serious else "note", text=record.getMessage()),
-                )
+                kind: Any = "warning" if record.levelno >= logging.WARNING else "note"
+                emit(directory, Event(kind=kind, text=record.getMessage()))
 
     recorder = Recorder(logging.INFO)
     log.addHandler(recorder)

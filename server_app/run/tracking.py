@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from importlib.util import find_spec
 
 from server_app.run.directory import RunDirectory
-from strategies.engine.state import RoundMetrics
+from strategies.engine.state import SCORES, RoundMetrics
 from task.common.errors import SettingsError
 
 Track = Callable[[RoundMetrics], None]
@@ -14,9 +14,7 @@ Track = Callable[[RoundMetrics], None]
 
 def check_installed(tracker: str) -> None:
     if tracker == "tensorboard" and find_spec("tensorboard") is None:
-        raise SettingsError(
-            "tracker is tensorboard, which is not installed: pip install tensorboard"
-        )
+        raise SettingsError(f"tracker is {tracker}, which is not installed: pip install {tracker}")
 
 
 @contextmanager
@@ -44,17 +42,11 @@ def tracking(tracker: str, directory: RunDirectory) -> Iterator[Track]:
 
 
 def _scalars(row: RoundMetrics) -> dict[str, object]:
-    return {
-        "accuracy/global": row.global_accuracy,
-        "accuracy/personal": row.personal_accuracy,
-        "loss/global": row.global_loss,
-        "loss/personal": row.personal_loss,
-        "loss/train": row.train_loss,
-        "clients/aggregated": len(row.aggregated),
-        "clients/dropped": len(row.dropped),
-        "round/bytes_up": row.bytes_up,
-        "round/bytes_down": row.bytes_down,
-        "round/seconds": row.seconds,
-        "round/lr": row.lr,
-        **{f"server/{name}": value for name, value in row.server.items()},
-    }
+    scalars: dict[str, object] = {f"server/{name}": value for name, value in row.server.items()}
+    for name in (*SCORES, "train_loss"):
+        kind, measure = name.split("_")
+        scalars[f"{measure}/{kind}"] = getattr(row, name)
+    for name in ("bytes_up", "bytes_down", "seconds", "lr"):
+        scalars[f"round/{name}"] = getattr(row, name)
+    scalars["clients/aggregated"] = len(row.aggregated)
+    return scalars | {"clients/dropped": len(row.dropped)}

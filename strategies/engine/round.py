@@ -11,9 +11,8 @@ from flwr.app import ArrayRecord, ConfigRecord, Message
 from strategies.aggregator import Aggregator, PartsAggregator, in_dtypes_of
 from strategies.algorithm import Algorithm
 from strategies.engine.failures import DivergedError
-from strategies.engine.federation import Federation
 from strategies.engine.scoring import Scoring, weighted_mean
-from strategies.engine.selection import Selection, Selector
+from strategies.engine.selection import Selection
 from strategies.engine.state import RoundMetrics, id_order
 from strategies.parts.exchanges import Exchange
 from strategies.protocol.messages import EVALUATE, TrainingReport
@@ -27,19 +26,14 @@ _SCALAR_BYTES = 8
 
 class Round:
     def __init__(
-        self,
-        federation: Federation,
-        number: int,
-        algorithm: Algorithm,
-        aggregator: Aggregator[Any],
-        select: Selector,
+        self, selection: Selection, algorithm: Algorithm, aggregator: Aggregator[Any]
     ) -> None:
+        federation, number = selection.federation, selection.round
         self._federation, self._settings = federation, federation.settings
         self.state, self._clients = federation.state, federation.state.progress.clients
         # The scores of the round before ride on this one's first exchange.
         self._scoring = Scoring(federation)
-        self._selection = Selection(federation, number, select)
-        self.online, self.dropped = self._selection.online, self._selection.dropped
+        self._selection, self.online, self.dropped = selection, selection.online, selection.dropped
         self.row = RoundMetrics(round=number, lr=self._settings.rate(number))
         self.row.selected = sorted(self._selection.chosen, key=id_order)
 
@@ -134,9 +128,8 @@ class Round:
         for client in self._selection.largest_first(scorers):
             kinds.setdefault(client, EVALUATE)
         common = (self.row.round, deadline, self._config, broadcast)
-        request = partial(
-            federation.request, exchange=exchange.name, of_weights=self._aggregator.takes_weights
-        )
+        weights = self._aggregator.takes_weights
+        request = partial(federation.request, exchange=exchange.name, of_weights=weights)
         return {c: request(self.online[c], kinds[c], *common, score=c in scorers) for c in kinds}
 
     def _receive(self, exchange: Exchange, replies: Iterable[Message]) -> None:

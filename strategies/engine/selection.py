@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
+from numpy.random import Generator as Rng
 
 from strategies.engine.federation import Federation
 from strategies.engine.state import id_order
@@ -25,32 +27,23 @@ class Candidate:
     """Its training loss in the last round that accepted it."""
 
 
-Selector = Callable[[int, Sequence[Candidate], int, np.random.Generator], Iterable[str]]
+Candidates = Sequence[Candidate]
+Selector = Callable[[int, Candidates, int, Rng], Iterable[str]]
 """Maps (round, candidates, count, rng) to the ids that train."""
 
 
-def uniform(
-    round: int, candidates: Sequence[Candidate], count: int, rng: np.random.Generator
-) -> list[str]:
-    return [candidates[i].id for i in rng.permutation(len(candidates))[:count]]
-
-
-def by_size(
-    round: int, candidates: Sequence[Candidate], count: int, rng: np.random.Generator
-) -> list[str]:
+def _by_size(round: int, candidates: Candidates, count: int, rng: Rng) -> list[str]:
     sizes = np.array([candidate.samples for candidate in candidates], np.float64)
     drawn = rng.choice(len(candidates), count, replace=False, p=sizes / sizes.sum())
     return [candidates[i].id for i in drawn]
 
 
-def _lowest(key: Callable[[Candidate], float]) -> Selector:
-    def select(
-        round: int, candidates: Sequence[Candidate], count: int, rng: np.random.Generator
-    ) -> list[str]:
-        shuffled = [candidates[i] for i in rng.permutation(len(candidates))]
-        return [candidate.id for candidate in sorted(shuffled, key=key)[:count]]
-
-    return select
+def _lowest(
+    key: Callable[[Candidate], float], round: int, candidates: Candidates, count: int, rng: Rng
+) -> list[str]:
+    """Take the candidates with the lowest `key`, and break ties at random."""
+    shuffled = [candidates[i] for i in rng.permutation(len(candidates))]
+    return [candidate.id for candidate in sorted(shuffled, key=key)[:count]]
 
 
 def _loss_rank(candidate: Candidate) -> float:
@@ -61,10 +54,10 @@ def _loss_rank(candidate: Candidate) -> float:
 
 
 SELECTORS: dict[str, Selector] = {
-    "uniform": uniform,
-    "size": by_size,
-    "least-selected": _lowest(lambda candidate: candidate.times_selected),
-    "highest-loss": _lowest(_loss_rank),
+    "uniform": partial(_lowest, lambda _candidate: 0),
+    "size": _by_size,
+    "least-selected": partial(_lowest, lambda candidate: candidate.times_selected),
+    "highest-loss": partial(_lowest, _loss_rank),
 }
 
 
@@ -103,7 +96,7 @@ class Selection:
 
     def __init__(self, federation: Federation, round: int, select: Selector) -> None:
         settings, clients = federation.settings, federation.state.progress.clients
-        self._clients = clients
+        self.federation, self.round, self._clients = federation, round, clients
         self.online = federation.roster.online()
         self.dropped: dict[str, Reason] = {}
         faults, candidates = Faults(settings, round), []

@@ -46,13 +46,11 @@ class RoundMetrics(BaseModel):
         return MetricRecord(self.model_dump(include=set(SCORES), exclude_none=True))
 
     def summary(self, rounds: int) -> str:
-        figures = {
-            "loss": self.train_loss,
-            "global accuracy": self.global_accuracy,
-            "personal accuracy": self.personal_accuracy,
-        }
         parts = [f"round {self.round:>{len(str(rounds))}}/{rounds}"]
-        parts += [f"{name} {value:.4f}" for name, value in figures.items() if value is not None]
+        for name in ("train_loss", "global_accuracy", "personal_accuracy"):
+            if getattr(self, name) is not None:
+                label = name.removeprefix("train_").replace("_", " ")
+                parts.append(f"{label} {getattr(self, name):.4f}")
         parts += [f"{len(self.dropped)} dropped"] if self.dropped else []
         return "  ".join([*parts, *(["skipped"] if self.skipped else []), f"{self.seconds:.1f} s"])
 

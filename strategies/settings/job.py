@@ -1,9 +1,6 @@
 """The settings that say what is run and where, as opposed to how it is trained."""
 
-import re
-from typing import Annotated, Literal
-
-from pydantic import AfterValidator
+from typing import Any, Literal
 
 from strategies.settings.schema import Section, setting, split_list
 from task.common.errors import SettingsError
@@ -12,12 +9,7 @@ from task.data.named.catalog import DATASETS
 from task.data.samples import ReadOptions
 
 _COLUMN, _COLUMNS = "a column's name", "column names such as age,zip"
-
-
-def _device_name(text: str) -> str:
-    if not re.fullmatch(r"[a-z]+(:\d+)?", text):
-        raise ValueError("not a device")
-    return text
+_ONE_KIND = "A column can be only one of numeric, categorical and text."
 
 
 class JobSettings(Section):
@@ -73,24 +65,17 @@ class ReadingSettings(Section):
     )
 
     def options(self, client_column: str = "") -> ReadOptions:
-        listed = {
-            "numeric": self.numeric_columns,
-            "categorical": self.categorical_columns,
-            "text": self.text_columns,
-        }
-        kinds = [
-            (column_key(name), kind) for kind, names in listed.items() for name in split_list(names)
-        ]
-        if len(dict(kinds)) < len(set(kinds)):
-            raise SettingsError("A column can be only one of numeric, categorical and text.")
-        return ReadOptions.model_validate(
-            {
-                "label_column": column_key(self.label_column) or None,
-                "client_column": column_key(client_column) or None,
-                "ignore_columns": tuple(map(column_key, split_list(self.ignore_columns))),
-                "kinds": dict(kinds),
-                "decimal": None if self.decimal == "detect" else self.decimal,
-            }
+        kinds: dict[str, Any] = {}
+        for kind in ("numeric", "categorical", "text"):
+            for name in split_list(getattr(self, f"{kind}_columns")):
+                if kinds.setdefault(column_key(name), kind) != kind:
+                    raise SettingsError(_ONE_KIND)
+        return ReadOptions(
+            label_column=column_key(self.label_column) or None,
+            client_column=column_key(client_column) or None,
+            ignore_columns=tuple(map(column_key, split_list(self.ignore_columns))),
+            kinds=kinds,
+            decimal=None if self.decimal == "detect" else self.decimal,
         )
 
 
@@ -141,11 +126,12 @@ class SplitSettings(Section):
 class MachineSettings(Section):
     """What a simulation runs on. Sites choose for themselves."""
 
-    device: Annotated[str, AfterValidator(_device_name)] = setting(
+    device: str = setting(
         "auto",
         "Where clients train.",
         auto="a CUDA GPU when there is one.",
         form="auto or a torch device such as cpu, cuda or cuda:1",
+        pattern=r"^[a-z]+(:[0-9]+)?$",
     )
     workers: int | None = setting(
         None, "Clients that train at once.", auto="as many as cores and memory allow.", ge=1, le=256

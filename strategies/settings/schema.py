@@ -23,9 +23,8 @@ def setting(default: object, help: str, *, auto: str = "", form: str = "", **bou
 
     `auto` says how the value is chosen when none is given, and `form` how text is written.
     """
-    return Field(
-        default, description=help, json_schema_extra={"auto": auto, "form": form}, **bounds
-    )
+    extra: Any = {"auto": auto, "form": form}
+    return Field(default, description=help, json_schema_extra=extra, **bounds)
 
 
 def flat_name(field: str) -> str:
@@ -69,12 +68,9 @@ class Declaration:
 
 def _range(kinds: tuple[Any, ...], field: FieldInfo) -> str:
     words = next((words for kind, words in _KINDS.items() if kind in kinds), "text")
-    bounds = [
-        f"{relation} {getattr(rule, key):g}"
-        for key, relation in _BOUNDS.items()
-        for rule in field.metadata
-        if hasattr(rule, key)
-    ]
+    bounds = []
+    for key, relation in _BOUNDS.items():
+        bounds += [f"{relation} {getattr(r, key):g}" for r in field.metadata if hasattr(r, key)]
     return f"{words}, {' and '.join(bounds)}" if bounds else words
 
 

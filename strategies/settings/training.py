@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator
 
 from strategies.settings.schema import Section, flat_name, setting, split_list
-from strategies.settings.work import WORK_FORM, Work, checked_work, parse_work
+from strategies.settings.work import WORK_FORM, checked_work, parse_work
 from task.common.errors import SettingsError
 from task.common.names import NAME_PATTERN
 from task.common.seeds import derive_rng
@@ -145,7 +145,8 @@ class TrainingSettings(Section):
 
     def plan(self, round: int, client: str) -> Plan:
         """Return what `client` is to do in `round`. Server and client both work it out."""
-        amount = self._work.amount(client, derive_rng(self.seed, "work", round, client))
+        work, rng = self._work, derive_rng(self.seed, "work", round, client)
+        amount = work[client] if isinstance(work, dict) else int(rng.integers(*work, endpoint=True))
         by_epochs = self.local_steps is None and self.local_seconds is None
         return Plan(
             lr=self.rate(round),
@@ -172,8 +173,8 @@ class TrainingSettings(Section):
 
     def check_work_covers(self, clients: Collection[str], *, and_no_others: bool = False) -> None:
         """Refuse a list of local work that does not match the `clients`."""
-        listed = self._work.per_client
-        if listed is None:
+        listed = self._work
+        if not isinstance(listed, dict):
             return
         name = "local-epochs" if self.local_steps is None else "local-steps"
         missing = [client for client in clients if client not in listed]
@@ -202,7 +203,7 @@ class TrainingSettings(Section):
             raise SettingsError(f"min-clients is {self.min_clients}, but a round selects {count}.")
 
     @property
-    def _work(self) -> Work:
+    def _work(self) -> tuple[int, int] | dict[str, int]:
         return parse_work(str(self.local_steps or self.local_epochs or 1))
 
 

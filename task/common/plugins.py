@@ -4,8 +4,10 @@ import hashlib
 import importlib.util
 import sys
 import traceback
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
+from typing import NoReturn
 
 from task.common.errors import SettingsError, suggestion
 
@@ -65,15 +67,20 @@ def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {error} ({Path(place.filename).name}, line {place.lineno})"
 
 
+class _Loader(SourceFileLoader):
+    def path_stats(self, path: str) -> NoReturn:
+        raise OSError  # Turns off the bytecode cache, which would miss a quick edit.
+
+
 def _load_file(path: Path) -> ModuleType:
     name = bundled_module(path)
     if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None  # Its name ends in .py.
+        loader = _Loader(name, str(path))
+        spec = importlib.util.spec_from_loader(name, loader)
+        assert spec is not None  # It has a loader.
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
-            # The usual loader's bytecode cache would miss a quick edit of the same size.
-            exec(compile(path.read_bytes(), path, "exec"), vars(module))
+            loader.exec_module(module)
         except BaseException:
             del sys.modules[name]
             raise

@@ -28,17 +28,6 @@ def seeded_torch(rng: Generator, device: torch.device = CPU) -> Iterator[None]:
         yield
 
 
-def weights_of(model: nn.Module, names: Iterable[str] | None = None) -> Tensors:
-    state = model.state_dict()
-    weights = {}
-    for name in state if names is None else names:
-        tensor = state[name]
-        if not isinstance(tensor, torch.Tensor) or tensor.dtype == torch.bfloat16:
-            raise RefusalError(f"the model's {name} is not a tensor that NumPy can hold")
-        weights[name] = np.array(tensor.cpu().numpy(), order="C")
-    return weights
-
-
 class DeviceModel:
     def __init__(self, build: Callable[[], object], device: torch.device, rng: Generator) -> None:
         with seeded_torch(rng):
@@ -72,16 +61,23 @@ class DeviceModel:
 
     def weights(self, names: Iterable[str] | None = None) -> Tensors:
         """Copy the model's state, or the named part of it."""
-        return weights_of(self.model, names)
+        state = self.model.state_dict()
+        weights = {}
+        for name in state if names is None else names:
+            tensor = state[name]
+            if not isinstance(tensor, torch.Tensor) or tensor.dtype == torch.bfloat16:
+                raise RefusalError(f"the model's {name} is not a tensor that NumPy can hold")
+            weights[name] = np.array(tensor.cpu().numpy(), order="C")
+        return weights
 
     def completed(self, received: Tensors) -> Tensors:
         """Return `received` in the model's dtypes, and the model's own for any it lacks."""
         state = self.model.state_dict()
-        own = self.weights(name for name in state if name not in received)
-        return own | {
-            name: array.astype(state[name].new_empty(0, device=CPU).numpy().dtype, copy=False)
-            for name, array in received.items()
-        }
+        weights = self.weights(name for name in state if name not in received)
+        for name, array in received.items():
+            dtype = state[name].new_empty(0, device=CPU).numpy().dtype
+            weights[name] = array.astype(dtype, copy=False)
+        return weights
 
     def on_device(self, values: Tensor | torch.Tensor) -> torch.Tensor:
         """Move `values` to the device, and give real numbers the model's dtype."""

@@ -7,7 +7,7 @@ import torch
 from numpy.random import Generator
 
 from task.common.storage import Tensors
-from task.objectives.objective import Objective
+from task.objectives import Objective
 from task.task import Samples
 from task.training.autograd import Forward
 from task.training.device_model import DeviceModel, seeded_torch

@@ -22,10 +22,8 @@ class Layout:
     def of(cls, model: nn.Module) -> Layout:
         place = {id(parameter): j for j, parameter in enumerate(model.parameters())}
         state = model.state_dict(keep_vars=True)
-        return cls(
-            positions={name: place[id(t)] for name, t in state.items() if id(t) in place},
-            buffers=tuple(name for name, t in state.items() if id(t) not in place),
-        )
+        positions = {name: place[id(t)] for name, t in state.items() if id(t) in place}
+        return cls(positions, buffers=tuple(name for name in state if name not in positions))
 
     @property
     def layers(self) -> list[str]:

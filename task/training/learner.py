@@ -9,7 +9,7 @@ from numpy.random import Generator as Rng
 from torch import nn
 
 from task.common.storage import Tensor, Tensors
-from task.objectives.objective import Objective
+from task.objectives import Objective
 from task.task import Task
 from task.training.autograd import Autograd, Forward
 from task.training.device_model import DeviceModel, seeded_torch

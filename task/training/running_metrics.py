@@ -5,8 +5,8 @@ from collections import deque
 import numpy as np
 import torch
 
+from task.objectives import Measure
 from task.objectives.classes import top1_correct
-from task.objectives.objective import Measure
 from task.training.plan import Fit
 
 _MOST_WAITING_BYTES = 1 << 18

@@ -12,7 +12,6 @@ from novalayer import Task, build_client_app
 from strategies.engine.federation import Federation
 from strategies.engine.network import Network
 from strategies.engine.state import ServerState
-from task.training.device_model import weights_of
 from tests.support.grid import LocalGrid
 
 
@@ -45,6 +44,10 @@ def least_squares(matrix, targets):
         loss=lambda outputs, wanted: ((outputs[:, 0] - wanted) ** 2).mean() / 2,
         score=None,
     )
+
+
+def weights_of(model):
+    return {name: tensor.numpy().copy() for name, tensor in model.state_dict().items()}
 
 
 def first_weights(model):
@@ -88,7 +91,7 @@ def rounds_of(strategy, grid, state, rounds):
     """Yield the finished rows at each point where `state` can be saved."""
     federation = Federation(Network(grid), strategy.settings, state)
     federation.join(strategy.reference(), ConfigRecord())
-    yield from strategy.run(federation, rounds, ConfigRecord())
+    yield from strategy.run(federation, rounds, ConfigRecord(), ConfigRecord())
 
 
 def train(strategy, tasks, folder, rounds=2, *, network=None, seed=0, start=None):

@@ -10,14 +10,14 @@ from torch import nn
 from task.models import cnn, fasttext, resnet18
 from task.task import Task
 from task.training.augment import crop_and_flip
-from task.training.device_model import CPU, weights_of
+from task.training.device_model import CPU
 from task.training.fast.cnn import CnnKernels
 from task.training.fast.cnn_kernels import second_pool
 from task.training.fast.paths import _cnn_kernels, is_transparent
 from task.training.learner import Learner
 from task.training.plan import Plan
 from tests.support.processes import REPOSITORY, environment, run
-from tests.support.toys import blobs, mlp
+from tests.support.toys import blobs, mlp, weights_of
 
 PLANS = [{}, {"weight_decay": 0.1}, {"momentum": 0.5, "weight_decay": 0.1}]
 

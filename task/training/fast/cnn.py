@@ -35,14 +35,11 @@ class CnnKernels:
             first, _channels_last(conv2), second_winners, d_second
         )
         d_conv1, d_conv1_bias = cnn_kernels.first_backward(pictures, first_winners, d_first)
-        gradients: list[Gradient] = [
-            torch.from_numpy(d_conv1.transpose(3, 0, 1, 2)),
-            torch.from_numpy(d_conv1_bias),
-            torch.from_numpy(d_conv2.transpose(0, 3, 1, 2)),
-            torch.from_numpy(d_conv2_bias),
-            *(Outer(d_hidden.t(), flat), d_hidden.sum(0)),
-            *(Outer(d_output.t(), hidden), d_output.sum(0)),
-        ]
+        d_conv1, d_conv2 = d_conv1.transpose(3, 0, 1, 2), d_conv2.transpose(0, 3, 1, 2)
+        convolutions = (d_conv1, d_conv1_bias, d_conv2, d_conv2_bias)
+        gradients: list[Gradient] = [torch.from_numpy(array) for array in convolutions]
+        gradients += [Outer(d_hidden.t(), flat), d_hidden.sum(0)]
+        gradients += [Outer(d_output.t(), hidden), d_output.sum(0)]
         return logits, loss, dict(zip(self._names, gradients, strict=True))
 
     def _forward(
