@@ -14,8 +14,8 @@ import safetensors.numpy
 
 from benchmarks.measure import Contender, Running
 from novalayer.launch.control import Control
-from novalayer.launch.environment import QUIET, TUNING, new_workspace, ray_environment
-from novalayer.launch.processes import free_port, guarded
+from novalayer.launch.environment import QUIET, TUNING, free_port, new_workspace, ray_environment
+from novalayer.launch.guardian import guarded
 from novalayer.launch.simulation import simulation_command
 from server_app.run.directory import RunDirectory
 from server_app.split_data import SplitData
@@ -126,9 +126,9 @@ def _process(
         (scratch / "output").open("wb") as output,
         guarded(
             [str(part) for part in command],
-            environment={**os.environ, **QUIET, **(environment or {})},
+            env={**os.environ, **QUIET, **(environment or {})},
             cwd=scratch,
-            output=output,
+            stdout=output,
         ) as process,
     ):
         yield process

@@ -12,7 +12,7 @@ from novalayer.deploy.kit import CA_CERTIFICATE, ServerKit
 from novalayer.launch.control import Control
 from novalayer.launch.display import say
 from novalayer.launch.environment import flower_environment
-from novalayer.launch.processes import guarded, log_lines
+from novalayer.launch.guardian import guarded, log_lines
 from task.common.errors import NovalayerError, SettingsError, suggestion
 from task.common.storage import write_atomically
 
@@ -40,7 +40,7 @@ def serve(kit: ServerKit, listen: str) -> None:
     control.write_config()
     command = _superlink_command(kit, listen)
     environment = flower_environment(control.home)
-    with guarded(command, environment=environment, cwd=control.home, grace=3) as superlink:
+    with guarded(command, env=environment, cwd=control.home, grace=3) as superlink:
         echo = threading.Thread(target=_echo, args=(superlink,), daemon=True)
         echo.start()
         control.wait_until_up(superlink)

@@ -10,8 +10,8 @@ import tomli_w
 
 from novalayer.deploy.kit import CA_CERTIFICATE, SITE_KEY, SiteKit
 from novalayer.launch.display import say
-from novalayer.launch.environment import flower_environment
-from novalayer.launch.processes import free_port, guarded, log_lines
+from novalayer.launch.environment import flower_environment, free_port
+from novalayer.launch.guardian import guarded, log_lines
 from novalayer.launch.resources import usable_device
 from task.common.errors import NovalayerError
 from task.common.names import column_key
@@ -158,7 +158,7 @@ def _run_supernode(kit: SiteKit, local_port: int, online: Path) -> str | None:
     environment = {"FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.25"} | flower_environment(home)
     connected = False
     output = ""
-    with guarded(command, environment=environment, cwd=home, grace=5) as supernode:
+    with guarded(command, env=environment, cwd=home, grace=5) as supernode:
         for line in log_lines(supernode):
             if connected:
                 print(line, end="", flush=True)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from novalayer.launch.environment import new_workspace, ray_environment
+from novalayer.launch.environment import new_workspace, ray_environment, run_captured
 from novalayer.launch.resources import Resources, most_workers
 from task.common.errors import NovalayerError, SettingsError
 from task.common.log import log
@@ -67,17 +67,10 @@ def _problems(node: dict[str, Any], folder: Path) -> Iterator[str]:
 
 def _probe(address: str, folder: Path) -> list[dict[str, Any]]:
     workspace = new_workspace()
-    script = Path(__file__).with_name("cluster_probe.py")
+    command = [sys.executable, "-P", str(Path(__file__).with_name("cluster_probe.py")), str(folder)]
+    environment = ray_environment(workspace, address)
     try:
-        done = subprocess.run(
-            [sys.executable, "-P", str(script), str(folder)],
-            env=ray_environment(workspace, address),
-            cwd=workspace,
-            capture_output=True,
-            text=True,
-            timeout=_PROBE_SECONDS,
-            check=False,
-        )
+        done = run_captured(command, env=environment, cwd=workspace, timeout=_PROBE_SECONDS)
     except subprocess.TimeoutExpired:
         raise NovalayerError(f"The Ray cluster at {address} did not answer in time.") from None
     finally:

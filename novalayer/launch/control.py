@@ -16,7 +16,7 @@ import httpx
 import tomli_w
 
 from novalayer import __version__
-from novalayer.launch.environment import flower_environment
+from novalayer.launch.environment import flower_environment, run_captured
 from server_app.run.directory import RunDirectory
 from task.common.errors import NovalayerError
 from task.common.plugins import bundled_module
@@ -90,17 +90,10 @@ class Control:
 
     def flwr(self, *arguments: str) -> dict[str, Any]:
         """Run a command. Its exit code is 0 even when it is refused, so read its answer."""
+        command = ["flwr", *arguments, "--format", "json"]
+        environment = flower_environment(self.home)
         try:
-            done = subprocess.run(
-                ["flwr", *arguments, "--format", "json"],
-                env=flower_environment(self.home),
-                cwd=self.home,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                timeout=_COMMAND_SECONDS,
-                check=False,
-            )
+            done = run_captured(command, env=environment, cwd=self.home, timeout=_COMMAND_SECONDS)
         except (OSError, subprocess.TimeoutExpired) as error:
             raise ControlError(f"`flwr {arguments[0]}` did not finish: {error}") from error
         try:

@@ -2,8 +2,11 @@
 
 import os
 import site
+import socket
+import subprocess
 import sysconfig
 import tempfile
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -27,11 +30,15 @@ TUNING = {
 # Ray's sockets lie deep inside its folder, and a socket's path has about 100 characters.
 _LONGEST_TEMPORARY_ROOT = 20
 
+run_captured = partial(subprocess.run, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+
 
 def flower_environment(flower_home: Path) -> dict[str, str]:
     environment = {**TUNING, **os.environ, **QUIET, "FLWR_HOME": str(flower_home)}
     # Flower starts its own commands by name, also when no virtual environment is active.
-    environment["PATH"] = os.pathsep.join([str(_flower_scripts()), os.environ.get("PATH", "")])
+    flwr = next((file for file in metadata.files("flwr") or () if file.name == "flwr"), None)
+    scripts = Path(flwr.locate()).resolve().parent if flwr else sysconfig.get_path("scripts")
+    environment["PATH"] = os.pathsep.join([str(scripts), os.environ.get("PATH", "")])
     environment["PYTHONUNBUFFERED"] = "1"
     paths = os.environ.get("PYTHONPATH")
     if paths:
@@ -39,6 +46,12 @@ def flower_environment(flower_home: Path) -> dict[str, str]:
     bypass = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     hosts = f"{bypass},127.0.0.1,localhost" if bypass else "127.0.0.1,localhost"
     return environment | {"no_proxy": hosts, "NO_PROXY": hosts}
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
 
 
 def new_workspace() -> Path:
@@ -63,8 +76,3 @@ def ray_environment(workspace: Path, ray_address: str | None) -> dict[str, str]:
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
     }
-
-
-def _flower_scripts() -> Path:
-    script = next((file for file in metadata.files("flwr") or () if file.name == "flwr"), None)
-    return Path(script.locate()).resolve().parent if script else Path(sysconfig.get_path("scripts"))

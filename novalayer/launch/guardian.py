@@ -1,25 +1,54 @@
-"""Runs a command, and ends its whole process tree when the process that asked for it is gone.
+"""Child processes that cannot outlive this one: a guardian runs each, and ends its whole tree.
 
 Usage: guardian GRACE_SECONDS FOLDER_TO_DELETE COMMAND...
 
-The parent holds this process's standard input, so even `kill -9` of the parent is noticed.
+The parent holds the guardian's standard input, so even `kill -9` of the parent is noticed.
 Flower and Ray start processes in new sessions, which no process group would cover.
 """
 
 import ctypes
 import os
+import re
 import shutil
 import signal
-import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT, Popen, TimeoutExpired
+from typing import Any
 
 import psutil
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+
+
+@contextmanager
+def guarded(
+    command: Sequence[str], *, grace: float = 0.0, delete_after: Path | None = None, **options: Any
+) -> Iterator[Popen[bytes]]:
+    """Run `command` until the block ends. It gets `grace` seconds to leave by itself."""
+    arguments = [sys.executable, "-P", __file__, str(grace), str(delete_after or ""), *command]
+    options.setdefault("stdout", PIPE)
+    guardian = Popen(arguments, stdin=PIPE, stderr=STDOUT, start_new_session=True, **options)
+    assert guardian.stdin is not None
+    try:
+        yield guardian
+    finally:
+        guardian.stdin.close()
+        guardian.wait()
+
+
+def log_lines(process: Popen[bytes]) -> Iterator[str]:
+    """Yield a Flower process's piped output, without colours, blank lines and its HTTP log."""
+    for raw in process.stdout or ():
+        line = re.sub(r"\x1b\[\d+m", "", raw.decode(errors="replace"))
+        if not re.search(r"uvicorn\.access|^INFO ?:\s*$", line):
+            yield line
 
 
 def _prctl(option: int, value: int) -> bool:
@@ -54,11 +83,8 @@ def _kill_tree(known: set[psutil.Process]) -> None:
 
 def main(grace: float, folder: str, command: list[str]) -> int:
     adopts_orphans = _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    child = subprocess.Popen(
-        command,
-        stdin=subprocess.DEVNULL,
-        preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),  # noqa: PLW1509
-    )
+    end_with_us = partial(_prctl, _PR_SET_PDEATHSIG, signal.SIGTERM)
+    child = Popen(command, stdin=DEVNULL, preexec_fn=end_with_us)  # noqa: PLW1509
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: stop.set())
@@ -77,7 +103,7 @@ def main(grace: float, folder: str, command: list[str]) -> int:
             known |= set(psutil.Process().children(recursive=True))
     if child.pid not in codes and grace:
         child.terminate()
-        with suppress(subprocess.TimeoutExpired):
+        with suppress(TimeoutExpired):
             child.wait(grace)
     _kill_tree(known)
     if folder:

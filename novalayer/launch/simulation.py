@@ -5,9 +5,9 @@ from contextlib import ExitStack
 
 from novalayer.launch.control import Control, ControlError
 from novalayer.launch.display import Display, say
-from novalayer.launch.environment import new_workspace, ray_environment
+from novalayer.launch.environment import free_port, new_workspace, ray_environment
 from novalayer.launch.follow import CrashError, follow
-from novalayer.launch.processes import free_port, guarded
+from novalayer.launch.guardian import guarded
 from novalayer.launch.resources import Resources
 from server_app import simulated_data
 from server_app.run.directory import RunDirectory
@@ -74,9 +74,9 @@ def _attempt(
         superlink = stack.enter_context(
             guarded(
                 simulation_command(control.port),
-                environment=ray_environment(workspace, ray_address) | resources.environment(),
+                env=ray_environment(workspace, ray_address) | resources.environment(),
                 cwd=workspace,
-                output=log_file,
+                stdout=log_file,
                 delete_after=workspace,
             )
         )

@@ -3,7 +3,7 @@
 import itertools
 from contextlib import ExitStack, closing
 
-from novalayer.launch.processes import free_port
+from novalayer.launch.environment import free_port
 from tests.support.link import Link
 from tests.support.processes import Background, flags, novalayer
 
