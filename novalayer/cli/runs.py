@@ -14,6 +14,7 @@ from novalayer.deploy.kit import ServerKit
 from novalayer.deploy.submit import resume_on_sites
 from novalayer.launch.display import say
 from novalayer.launch.runs import resume_simulation, start_simulation
+from novalayer.report import write_report
 from novalayer.settings_file import take_out
 from server_app.run.directory import RunDirectory
 from task.common.errors import NovalayerError, SettingsError
@@ -69,8 +70,6 @@ def report(
     ] = "svg",
 ) -> None:
     """Write report.html and its figures for a run or a comparison, finished or not."""
-    from novalayer.report.page import write_report  # matplotlib is slow to import.
-
     if (folder / MANIFEST).exists():
         sum_up(ComparisonDirectory.open(folder), figures)
         return

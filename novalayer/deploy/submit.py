@@ -8,10 +8,9 @@ from novalayer.deploy.kit import ServerKit
 from novalayer.deploy.server import running_control
 from novalayer.launch.control import Control, ControlError
 from novalayer.launch.display import Display, say
-from novalayer.launch.follow import follow
-from novalayer.launch.runs import reopen, reporting, show_if_finished
+from novalayer.launch.follow import SubmittedRun, reporting
+from novalayer.launch.runs import reopen, show_if_finished
 from server_app.run.directory import RunDirectory, default_path
-from server_app.run.events import EventReader
 from server_app.run.tracking import check_installed
 from strategies.run_settings import SIMULATION_ONLY, RunSettings, is_given
 from strategies.settings.schema import split_list
@@ -67,15 +66,11 @@ def _checked(kit: ServerKit, values: Mapping[str, object]) -> RunSettings:
 
 def _run(kit: ServerKit, control: Control, directory: RunDirectory) -> None:
     directory.update_info(server=str(kit.folder))
-    events = EventReader(directory)
-    run_id = None
     with reporting(directory), Display().shown() as display:
+        run = SubmittedRun(control, directory, {})
         try:
-            run_id = control.submit(directory, {})
-            alive = control.is_listening
-            follow(directory, events, control, run_id, display=display, superlink_alive=alive)
+            run.follow(display, control.is_listening)
         except KeyboardInterrupt:
-            if run_id:
-                with suppress(ControlError):
-                    control.flwr("stop", run_id)
+            with suppress(ControlError):
+                control.flwr("stop", run.id)
             raise

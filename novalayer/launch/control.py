@@ -83,11 +83,6 @@ class Control:
             extra = ["--federation-config", options] if options else []
             return str(self.flwr("run", str(bundle), *extra)["run-id"])
 
-    def status(self, run_id: str) -> tuple[str, str]:
-        """Return Flower's code for the run's state, such as `finished:failed`, and its details."""
-        [run] = self.flwr("list", "--run-id", run_id)["runs"]
-        return run["status"], run["status-details"]
-
     def flwr(self, *arguments: str) -> dict[str, Any]:
         """Run a command. Its exit code is 0 even when it is refused, so read its answer."""
         command = ["flwr", *arguments, "--format", "json"]

@@ -69,13 +69,9 @@ class Display:
             if known:
                 self._progress.update(self._bar, scores="  ".join(known))
         elif event.kind == "trained":
-            self._progress.update(
-                self._bar,
-                description=f"round {event.round}/{event.rounds}",
-                completed=event.round,
-                total=event.rounds,
-                left=self._time_left(event),
-            )
+            self._progress.update(self._bar, description=f"round {event.round}/{event.rounds}")
+            self._progress.update(self._bar, completed=event.round, total=event.rounds)
+            self._progress.update(self._bar, left=self._time_left(event))
 
     def _print(self, event: Event) -> None:
         if self._live:

@@ -1,13 +1,16 @@
 """Follows a submitted run to its end. `flwr run` itself exits 0 whatever happens."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 
 from novalayer.launch.control import Control, ControlError
-from novalayer.launch.display import Display
+from novalayer.launch.display import Display, say
+from novalayer.report import write_report
 from server_app.run.directory import RunDirectory
 from server_app.run.events import EventReader
 from strategies.engine.failures import DivergedError, RunError
+from task.common.errors import NovalayerError
 
 _POLL_SECONDS = 0.1
 # Asking Flower costs a process, so do it only while the ServerApp is silent.
@@ -21,57 +24,85 @@ class CrashError(RunError):
 _ENDINGS = {"failed": RunError, "broke": RunError, "diverged": DivergedError, "crashed": CrashError}
 
 
-def follow(
-    directory: RunDirectory,
-    events: EventReader,
-    control: Control,
-    run_id: str,
-    *,
-    display: Display,
-    superlink_alive: Callable[[], bool],
-) -> None:
-    """Return when the run has finished, or raise with the cause."""
-    started = False
-    asked = time.monotonic()
-    while True:
-        # Check the processes before reading, so that a dying ServerApp's last event is not missed.
-        alive = superlink_alive()
-        gone = started and not directory.is_locked("server")
-        for event in events.read():
-            display.show(event)
-            started = True
-            if event.kind == "finished":
-                return
-            if event.kind == "broke" and _was_cut_off(control, run_id):
-                raise _cause(control, run_id)
-            if event.kind in _ENDINGS:
-                raise _ENDINGS[event.kind](event.text)
-        if not alive:
-            raise CrashError("The SuperLink has stopped.")
-        if gone:
-            raise _cause(control, run_id)
-        if not started and time.monotonic() - asked > _STATUS_SECONDS:
-            started = control.status(run_id)[0].startswith("finished")
-            asked = time.monotonic()
-        time.sleep(_POLL_SECONDS)
+class SubmittedRun:
+    def __init__(self, control: Control, directory: RunDirectory, federation: Mapping[str, object]):
+        self._control = control
+        self._directory = directory
+        self._events = EventReader(directory)
+        self.id = control.submit(directory, federation)
+
+    def follow(self, display: Display, superlink_alive: Callable[[], bool]) -> None:
+        """Return when the run has finished, or raise with the cause."""
+        started = False
+        asked = time.monotonic()
+        while True:
+            # Check the processes before reading, so that a dying ServerApp's last event is not missed.
+            alive = superlink_alive()
+            gone = started and not self._directory.is_locked("server")
+            for event in self._events.read():
+                display.show(event)
+                started = True
+                if event.kind == "finished":
+                    return
+                if event.kind == "broke" and self._was_cut_off():
+                    raise self._cause()
+                if event.kind in _ENDINGS:
+                    raise _ENDINGS[event.kind](event.text)
+            if not alive:
+                raise CrashError("The SuperLink has stopped.")
+            if gone:
+                raise self._cause()
+            if not started and time.monotonic() - asked > _STATUS_SECONDS:
+                started = self._status()[0].startswith("finished")
+                asked = time.monotonic()
+            time.sleep(_POLL_SECONDS)
+
+    def _was_cut_off(self) -> bool:
+        """A ServerApp sees only a broken connection if its run is stopped or its SuperLink dies."""
+        return not self._control.is_listening() or self._status()[0] == "finished:stopped"
+
+    def _cause(self) -> RunError:
+        """Ask Flower why a ServerApp ended without a last event."""
+        for _ in range(2):  # Flower may not have noticed yet.
+            if not self._control.is_listening():
+                return CrashError("The SuperLink has stopped.")
+            try:
+                status, details = self._status()
+            except ControlError as error:
+                return CrashError(str(error))
+            if status == "finished:stopped":
+                return RunError("The run was stopped.")
+            if status == "finished:failed":  # The details are only shown, less Flower's preamble.
+                return RunError(details.partition("with exception: ")[2] or details)
+        return CrashError("The ServerApp's process has died.")
+
+    def _status(self) -> tuple[str, str]:
+        """Return Flower's code for the run's state, such as `finished:failed`, and its details."""
+        [run] = self._control.flwr("list", "--run-id", self.id)["runs"]
+        return run["status"], run["status-details"]
 
 
-def _was_cut_off(control: Control, run_id: str) -> bool:
-    """A ServerApp whose run is stopped, or whose SuperLink dies, sees only a broken connection."""
-    return not control.is_listening() or control.status(run_id)[0] == "finished:stopped"
+@contextmanager
+def reporting(directory: RunDirectory) -> Iterator[None]:
+    """Say how the run in the block ended. One that stopped early gets a report of what it has."""
+    hint = f"`novalayer resume {directory.path}` continues from the last checkpoint."
+    try:
+        yield
+    except KeyboardInterrupt:
+        say(f"Stopped. {hint}")
+        raise
+    except RunError as error:
+        with suppress(NovalayerError):
+            write_report(directory)
+        if isinstance(error, DivergedError) or not directory.metrics.exists():
+            raise
+        raise RunError(f"{error}\n{hint}") from error
+    show_results(directory)
 
 
-def _cause(control: Control, run_id: str) -> RunError:
-    """Ask Flower why a ServerApp ended without a last event."""
-    for _ in range(2):  # Flower may not have noticed yet.
-        if not control.is_listening():
-            return CrashError("The SuperLink has stopped.")
-        try:
-            status, details = control.status(run_id)
-        except ControlError as error:
-            return CrashError(str(error))
-        if status == "finished:stopped":
-            return RunError("The run was stopped.")
-        if status == "finished:failed":  # The details are only shown, less Flower's preamble.
-            return RunError(details.partition("with exception: ")[2] or details)
-    return CrashError("The ServerApp's process has died.")
+def show_results(directory: RunDirectory) -> None:
+    last = directory.rows()[-1]
+    accuracies = {kind: last[f"{kind}_accuracy"] for kind in ("global", "personal")}
+    scores = [f"{k} accuracy {value:.4f}" for k, value in accuracies.items() if value is not None]
+    say(f"After round {last['round']}: {', '.join(scores) or 'no samples were scored'}.")
+    say(f"Report: {directory.report}")
