@@ -143,7 +143,9 @@ def add_site(
     """Add a site. It can connect at once, also in the middle of a run."""
     kit = ServerKit.open(folder)
     out = out or kit.folder.parent / "sites" / name
-    servers.add_site(kit, name, out)
+    kit.add_site(name, out)
+    if kit.control.is_listening():
+        servers.register(kit, name)
     say(f"Send {out} to {name}, and delete your copy.")
 
 

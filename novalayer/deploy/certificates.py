@@ -2,27 +2,24 @@
 
 import ipaddress
 import secrets
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
+from task.common.storage import write_atomically
+
+CA_CERTIFICATE = "ca.crt"
+
 _LIFETIME = timedelta(days=3650)
 _PEM = serialization.Encoding.PEM
 _PLAIN = serialization.NoEncryption()
 
 
-@dataclass(frozen=True)
-class ServerCredentials:
-    ca_certificate: bytes
-    certificate: bytes
-    private_key: bytes
-
-
-def make_server_credentials(host: str) -> ServerCredentials:
+def write_server_credentials(folder: Path, host: str) -> None:
     """Sign one certificate with a new CA. The CA's key is discarded, so it signs no other."""
     ca_key = ec.generate_private_key(ec.SECP256R1())
     key = ec.generate_private_key(ec.SECP256R1())
@@ -56,7 +53,9 @@ def make_server_credentials(host: str) -> ServerCredentials:
         .sign(ca_key, hashes.SHA256())
     )
     private_key = key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, _PLAIN)
-    return ServerCredentials(ca.public_bytes(_PEM), certificate.public_bytes(_PEM), private_key)
+    write_atomically(folder / CA_CERTIFICATE, ca.public_bytes(_PEM))
+    write_atomically(folder / "server.crt", certificate.public_bytes(_PEM))
+    write_atomically(folder / "server.key", private_key, mode=0o600)
 
 
 def make_node_key() -> tuple[bytes, bytes]:

@@ -9,7 +9,7 @@ from typing import Literal, Self
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from novalayer.deploy.certificates import make_node_key, make_server_credentials
+from novalayer.deploy.certificates import CA_CERTIFICATE, make_node_key, write_server_credentials
 from novalayer.launch.control import Control
 from server_app.run.directory import read_settings_file, refuse_if_used
 from strategies.settings.schema import flat_name
@@ -20,7 +20,6 @@ from task.data.client_data import Name
 
 FLEET_PORT = 9092
 CONTROL_PORT = 8000
-CA_CERTIFICATE = "ca.crt"
 SITE_KEY = "site.key"
 
 _ADDRESS = r"(?:\[(?P<v6>[0-9a-fA-F:]+)\]|(?P<host>[A-Za-z0-9][A-Za-z0-9._-]*))(?::(?P<port>\d+))?"
@@ -150,10 +149,7 @@ def create_federation(
     config = ServerConfig(host=host, port=port, control_port=control_port, insecure=insecure)
     kit = ServerKit((folder / "server").resolve(), config)
     if not insecure:
-        credentials = make_server_credentials(host)
-        write_atomically(kit.folder / CA_CERTIFICATE, credentials.ca_certificate)
-        write_atomically(kit.folder / "server.crt", credentials.certificate)
-        write_atomically(kit.folder / "server.key", credentials.private_key, mode=0o600)
+        write_server_credentials(kit.folder, host)
     _write_start_script(kit.folder, "server", insecure)
     for site in sites:
         kit.add_site(site, folder / "sites" / site)

@@ -8,7 +8,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from novalayer.deploy.kit import CA_CERTIFICATE, ServerKit
+from novalayer.deploy.certificates import CA_CERTIFICATE
+from novalayer.deploy.kit import ServerKit
 from novalayer.launch.control import Control
 from novalayer.launch.display import say
 from novalayer.launch.environment import flower_environment
@@ -46,7 +47,7 @@ def serve(kit: ServerKit, listen: str) -> None:
         control.wait_until_up(superlink)
         # The SuperLink keeps its state in memory, so it learns the keys anew at each start.
         with ThreadPoolExecutor(8) as pool:
-            list(pool.map(lambda site: _register(kit, site), kit.config.sites))
+            list(pool.map(lambda site: register(kit, site), kit.config.sites))
         write_atomically(_nodes(kit) / ".ready", b"")
         protection = "WITHOUT encryption or keys" if kit.config.insecure else "with TLS and keys"
         say(f"Ready: sites can connect to {kit.config.address}, {protection}.")
@@ -61,12 +62,6 @@ def running_control(kit: ServerKit) -> Control:
             f"`novalayer deploy server {kit.folder}`."
         )
     return kit.control
-
-
-def add_site(kit: ServerKit, name: str, folder: Path) -> None:
-    kit.add_site(name, folder)
-    if kit.control.is_listening():
-        _register(kit, name)
 
 
 def revoke_site(kit: ServerKit, name: str) -> None:
@@ -88,11 +83,8 @@ def site_statuses(kit: ServerKit) -> dict[str, str]:
     nodes = running_control(kit).flwr("supernode", "list")["nodes"]
     names = {path.read_text(): path.name for path in _nodes(kit).glob("[!.]*")}
     words = {"online": "connected", "offline": "disconnected", "registered": "not connected yet"}
-    return {
-        names.get(node["node-id"], f"node {node['node-id']}"): words[node["status"]]
-        for node in nodes
-        if node["status"] in words
-    }
+    states = {node["node-id"]: words[node["status"]] for node in nodes if node["status"] in words}
+    return {names.get(node, f"node {node}"): state for node, state in states.items()}
 
 
 def active_runs(kit: ServerKit) -> dict[str, str]:
@@ -107,7 +99,7 @@ def _echo(superlink: subprocess.Popen[bytes]) -> None:
             print(line, end="", flush=True)
 
 
-def _register(kit: ServerKit, site: str) -> None:
+def register(kit: ServerKit, site: str) -> None:
     if not kit.config.insecure:
         key = str(kit.public_key(site))
         answer = kit.control.flwr("supernode", "register", key, "--name", site)

@@ -3,12 +3,12 @@
 import socket
 import ssl
 import time
-from enum import Enum
 from pathlib import Path
 
 import tomli_w
 
-from novalayer.deploy.kit import CA_CERTIFICATE, SITE_KEY, SiteKit
+from novalayer.deploy.certificates import CA_CERTIFICATE
+from novalayer.deploy.kit import SITE_KEY, SiteKit
 from novalayer.launch.display import say
 from novalayer.launch.environment import flower_environment, free_port
 from novalayer.launch.guardian import guarded, log_lines
@@ -20,6 +20,7 @@ from task.data.client_data import MANIFEST, ClientData
 from task.data.samples import ReadOptions
 
 _NODE_CONFIG = "flwr/node-config.toml"
+_NODE_SETTINGS = {"name", "device", "label_column", "share_label_counts"}
 _RETRY_SECONDS = 2
 _UNKNOWN_KEY = (
     "The server does not know this site's key: it was revoked, or is from another federation. Ask "
@@ -32,19 +33,12 @@ _STILL_ONLINE = (
 _ONLINE_PATIENCE_SECONDS = 120
 _KEY_PATIENCE_SECONDS = 30  # A server that has just started is still registering its keys.
 
-
-class _NodeEvent(Enum):
-    """What a SuperNode reports only in its output: it exits with 1 whatever went wrong."""
-
-    CLOCKS_DIFFER = "Invalid timestamp"
-    # Flower's FLEET_NODE_ACTIVATION_FAILED: the key is unknown, or counts as online already.
-    KEY_REFUSED = "[code: 2004]"
-    CONNECTED = "SuperNode ID:"
-    SIGNED_OFF = "terminated gracefully"  # Also when the server has dropped its key.
-
-
-def _event_in(output: str) -> _NodeEvent | None:
-    return next((event for event in _NodeEvent if event.value in output), None)
+# What a SuperNode reports only in its output: it exits with 1 whatever went wrong.
+_CLOCKS_DIFFER = "Invalid timestamp"
+# Flower's FLEET_NODE_ACTIVATION_FAILED: the key is unknown, or counts as online already.
+_KEY_REFUSED = "[code: 2004]"
+_CONNECTED = "SuperNode ID:"
+_SIGNED_OFF = "terminated gracefully"  # Also when the server has dropped its key.
 
 
 def run_site(kit: SiteKit, local_port: int | None = None) -> None:
@@ -58,9 +52,9 @@ def run_site(kit: SiteKit, local_port: int | None = None) -> None:
         if output is None:
             refused_at = None
             say("The connection to the server has ended. Connecting again.", warning=True)
-        elif _event_in(output) is _NodeEvent.CLOCKS_DIFFER:
+        elif _CLOCKS_DIFFER in output:
             raise NovalayerError("This site's clock and the server's differ. Synchronise both.")
-        elif _event_in(output) is not _NodeEvent.KEY_REFUSED:
+        elif _KEY_REFUSED not in output:
             raise NovalayerError(f"The SuperNode did not start:\n{output.strip()}")
         else:
             patience = _ONLINE_PATIENCE_SECONDS if online.exists() else _KEY_PATIENCE_SECONDS
@@ -84,14 +78,8 @@ def _prepare(kit: SiteKit) -> None:
     for name in (CA_CERTIFICATE, SITE_KEY):
         if not config.insecure and not (kit.folder / name).is_file():
             raise NovalayerError(f"{kit.folder / name} is missing.")
-    node_config = {
-        "name": config.name,
-        "data": str(data_path),
-        "state-dir": str(kit.state_dir),
-        "device": config.device,
-        "label-column": config.label_column,
-        "share-label-counts": config.share_label_counts,
-    }
+    node_config = config.model_dump(by_alias=True, include=_NODE_SETTINGS)
+    node_config |= {"data": str(data_path), "state-dir": str(kit.state_dir)}
     write_atomically(kit.state_dir / _NODE_CONFIG, tomli_w.dumps(node_config).encode())
     say(f"Site {config.name} {description}. It keeps its state in {kit.state_dir}.")
 
@@ -162,9 +150,9 @@ def _run_supernode(kit: SiteKit, local_port: int, online: Path) -> str | None:
         for line in log_lines(supernode):
             if connected:
                 print(line, end="", flush=True)
-                if _event_in(line) is _NodeEvent.SIGNED_OFF:
+                if _SIGNED_OFF in line:
                     online.unlink(missing_ok=True)
-            elif _event_in(line) is _NodeEvent.CONNECTED:
+            elif _CONNECTED in line:
                 connected = True
                 online.touch()
                 say(f"Connected to {kit.config.address}. Waiting for a run.")

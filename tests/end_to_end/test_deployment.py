@@ -5,7 +5,7 @@ import shutil
 import psutil
 import pytest
 
-from novalayer.deploy.certificates import make_node_key, make_server_credentials
+from novalayer.deploy.certificates import make_node_key, write_server_credentials
 from tests.support.federation import Federation
 from tests.support.jobs import rows_of, weights_files
 from tests.support.processes import REPOSITORY, environment, novalayer, run
@@ -60,7 +60,8 @@ def test_only_the_grpc_port_faces_the_sites(federation):
 
 def test_a_wrong_ca_is_refused(federation, tmp_path):
     site = shutil.copytree(federation.folder / "sites/a", tmp_path / "site")
-    (site / "ca.crt").write_bytes(make_server_credentials("localhost").ca_certificate)
+    write_server_credentials(tmp_path / "other", "localhost")
+    shutil.copy(tmp_path / "other/ca.crt", site)
     output = novalayer("deploy", "site", site, data=federation.folder / "data/0", expect=1)
     assert "does not match this site's ca.crt" in output
 

@@ -1,7 +1,7 @@
 import pytest
 from flwr.supercore.error.base import ApiErrorCode
 
-from novalayer.deploy.site import _event_in, _NodeEvent
+from novalayer.deploy.site import _KEY_REFUSED
 
 
 def files(folder):
@@ -53,4 +53,4 @@ def test_running_without_tls_takes_a_flag(cli):
 
 def test_a_refused_key_is_known_by_flowers_code():
     output = f"Exit Code: 305\n[code: {ApiErrorCode.FLEET_NODE_ACTIVATION_FAILED}] Any words."
-    assert _event_in(output) is _NodeEvent.KEY_REFUSED
+    assert _KEY_REFUSED in output
