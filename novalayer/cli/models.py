@@ -78,7 +78,8 @@ def adapt(
     device: DeviceOption = "auto",
 ) -> None:
     """Make a model for a client that never took part, by a few epochs on its own data."""
-    from novalayer.trained.adapt import adapt_model  # Its libraries are slow to import.
+    from novalayer.trained.adapt import adapt_model, read_split  # These are slow to import.
+    from task.training.plan import Plan
 
     if lr is not None and not lr > 0:
         raise SettingsError(f"lr must be a number, above 0; got {lr}.")
@@ -86,16 +87,7 @@ def adapt(
     trained = find_weights(model)
     label = column_key(label_column or "") or trained.card.label_column
     options = ReadOptions(label_column=label, decimal=decimal)
-    adapted = adapt_model(
-        trained,
-        data,
-        options,
-        epochs=epochs,
-        lr=lr,
-        test_fraction=test_fraction,
-        seed=seed,
-        code=code,
-        device=device,
-    )
-    adapted.write(out)
+    train, test = read_split(trained.card.spec, data, options, seed, test_fraction)
+    plan = Plan(lr=lr or trained.card.lr, batch_size=trained.card.batch_size, epochs=epochs)
+    adapt_model(trained, trained.learner(code, device, train, test), plan, seed).write(out)
     say(f"Wrote {out}")

@@ -42,14 +42,11 @@ def _from_run(directory: RunDirectory, client: str | None) -> TrainedModel:
     settings, progress = checkpoint.settings, checkpoint.state.progress
     facts = {"round": progress.round, "spec": info.spec, **export_facts(settings)}
     facts["label_column"] = column_key(str(settings.get("label-column", ""))) or None
-    shared = TrainedModel(
-        checkpoint.state.model, ModelCard.model_validate(facts), progress.has_global_model
-    )
+    card = ModelCard.model_validate(facts)
+    shared = TrainedModel(checkpoint.state.model, card, progress.has_global_model)
     if client is None:
         if progress.pending:
-            log.warning(
-                "The run is not finished. This is its model after round %d.", progress.round
-            )
+            log.warning("The run is not finished. This is its model after round %d.", card.round)
         return shared
     if settings.get("expected-sites"):
         raise NovalayerError(
@@ -85,9 +82,8 @@ def _from_site(source: Path, client: str | None) -> TrainedModel:
     if len(own) > 1:
         log.info("Of %d finished runs, this is the last: %s.", len(own), newest.parent.parent)
     weights, facts = load_tensors(newest)
-    shared = TrainedModel(
-        weights, ModelCard.model_validate(facts), facts.get("has_global_model", True)
-    )
+    card = ModelCard.model_validate(facts)
+    shared = TrainedModel(weights, card, facts.get("has_global_model", True))
     return shared if client is None else _personal(shared, newest.parent)
 
 
@@ -99,6 +95,5 @@ def _personal(shared: TrainedModel, folder: Path) -> TrainedModel:
             f"round {facts['round']}, and the global one from round {shared.card.round}. "
             "`novalayer resume` repeats that exchange."
         )
-    return TrainedModel(
-        shared.weights | own, shared.card.model_copy(update={"client": folder.name})
-    )
+    card = shared.card.model_copy(update={"client": folder.name})
+    return TrainedModel(shared.weights | own, card)

@@ -1,11 +1,9 @@
 """An exported model: a plain safetensors file that says how its inputs are prepared."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import safetensors
@@ -26,6 +24,8 @@ if TYPE_CHECKING:
 FORMAT = 1
 
 _METADATA_KEY = "novalayer"
+
+Rows = tuple[Tensor, Tensor]
 
 
 class ModelCard(BaseModel):
@@ -48,7 +48,7 @@ class TrainedModel:
     """False for the server's side of a run whose clients kept part of the model to themselves."""
 
     @classmethod
-    def read(cls, path: Path) -> TrainedModel:
+    def read(cls, path: Path) -> Self:
         try:
             with safetensors.safe_open(path, framework="numpy") as file:
                 card = json.loads((file.metadata() or {})[_METADATA_KEY])
@@ -70,12 +70,8 @@ class TrainedModel:
         write_atomically(path, safetensors.numpy.save(arrays, metadata))
 
     def learner(
-        self,
-        code: str | None,
-        device: str,
-        train: tuple[Tensor, Tensor] | None = None,
-        test: tuple[Tensor, Tensor] | None = None,
-    ) -> Learner:
+        self, code: str | None, device: str, train: Rows | None = None, test: Rows | None = None
+    ) -> "Learner":
         """Rebuild the model. `code` is the user's own word on how, which the file cannot give."""
         from task.models import model_for
         from task.training.devices import choose_device
@@ -86,16 +82,14 @@ class TrainedModel:
                 f"This model was built by your own code ({self.card.model}), and novalayer imports "
                 "no code because a file names it. Say where it is: --model FILE.py:FACTORY."
             )
-        spec = self.card.spec
-        task = Task(model_for(code or self.card.model, spec), train or (np.empty(0),) * 2, test)
+        model = code or self.card.model
+        task = Task(model_for(model, self.card.spec), train or (np.empty(0),) * 2, test)
         try:
             learner = Learner(task, choose_device(device), derive_rng(0, "model"))
         except RefusalError as error:
             raise SettingsError(f"{error}.") from None
         if signature(learner.weights()) != signature(self.weights):
-            raise SettingsError(
-                f"The weights do not have the names and shapes of {code or self.card.model}."
-            )
+            raise SettingsError(f"The weights do not have the names and shapes of {model}.")
         learner.load(self.weights)
         return learner
 

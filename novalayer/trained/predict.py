@@ -18,16 +18,13 @@ from task.data.samples import ReadOptions, Samples
 from task.data.spec import DataSpec
 from task.objectives.classes import predict_classes
 
+DecimalMark = Literal["point", "comma"] | None
+
 _CHUNK_ROWS = 4096
 
 
 def predict_csv(
-    trained: TrainedModel,
-    source: Path,
-    *,
-    code: str | None,
-    device: str,
-    decimal: Literal["point", "comma"] | None,
+    trained: TrainedModel, source: Path, *, code: str | None, device: str, decimal: DecimalMark
 ) -> str:
     """Return one line per input: its file or line number, its label, and that label's share."""
     spec, learner = trained.card.spec, trained.learner(code, device)
@@ -54,7 +51,7 @@ def as_text(cell: str) -> str:
     return f"'{cell}" if is_formula else cell
 
 
-def _read(source: Path, spec: DataSpec, decimal: Literal["point", "comma"] | None) -> Samples:
+def _read(source: Path, spec: DataSpec, decimal: DecimalMark) -> Samples:
     if not source.exists():
         raise DataError(f"There is no {source}.")
     files = files_under(source) if source.is_dir() else [source]
