@@ -32,7 +32,10 @@ def with_file(config: Path | None, flags: Mapping[str, object]) -> dict[str, obj
     from_file = resolve_paths(hyphenated(read_settings_file(config)), config.parent)
     if from_file.keys() & {"algorithms", "variants", "sweep", "seeds"}:
         raise SettingsError(f"{config} describes a comparison. Run it with `novalayer compare`.")
-    return overlaid(_without_displaced(from_file, flags), flags)
+    displaced = _displaced(from_file, flags)
+    if displaced:
+        say(f"The flags leave no use for the file's {', '.join(sorted(displaced))}.")
+    return overlaid({n: value for n, value in from_file.items() if n not in displaced}, flags)
 
 
 def take_out(given: dict[str, object], flag: Path | None) -> Path | None:
@@ -41,10 +44,8 @@ def take_out(given: dict[str, object], flag: Path | None) -> Path | None:
     return flag or (None if from_file == AUTO else Path(str(from_file)))
 
 
-def _without_displaced(
-    from_file: Mapping[str, object], flags: Mapping[str, object]
-) -> dict[str, object]:
-    """Drop the file's settings for an algorithm or a partition that a flag replaces."""
+def _displaced(from_file: Mapping[str, object], flags: Mapping[str, object]) -> set[str]:
+    """Return the file's settings for an algorithm or a partition that a flag replaces."""
     displaced: set[str] = set()
     changed = {name for name in flags.keys() & from_file.keys() if flags[name] != from_file[name]}
     if "algorithm" in changed and flags["algorithm"] in ALGORITHMS:
@@ -53,6 +54,4 @@ def _without_displaced(
     if "partition" in changed:
         idle = SplitSettings.parse({"partition": flags["partition"]}).unused()
         displaced |= idle.keys() & from_file.keys()
-    if displaced:
-        say(f"The flags leave no use for the file's {', '.join(sorted(displaced))}.")
-    return {name: value for name, value in from_file.items() if name not in displaced}
+    return displaced

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Exit, Option, Typer, echo, secho
 
 from novalayer import __version__
-from novalayer.cli import compare, deploy, models, runs, split
+from novalayer.cli import deploy, models, runs, split
 from novalayer.cli.options import with_settings
 from novalayer.launch.display import showing_log
 from server_app.resuming import CHANGEABLE
@@ -23,7 +23,7 @@ app = Typer(
 )
 _RUN_SETTINGS = all_declarations().keys() - {"expected-sites"}
 app.command(cls=with_settings(_RUN_SETTINGS))(runs.run)
-app.command(cls=with_settings(_RUN_SETTINGS - {"algorithm"}))(compare.compare)
+app.command(cls=with_settings(_RUN_SETTINGS - {"algorithm"}))(runs.compare)
 app.command(cls=with_settings(CHANGEABLE))(runs.resume)
 app.command()(runs.report)
 app.command()(models.export)

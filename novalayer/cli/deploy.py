@@ -6,13 +6,13 @@ from typing import Annotated
 
 from typer import Argument, Context, Option, Typer
 
-from novalayer.cli.options import ConfigArgument, OutOption, flag_values, gather, with_settings
+from novalayer.cli.options import ConfigArgument, OutOption, flag_values, with_settings
 from novalayer.deploy import server as servers
 from novalayer.deploy.kit import CONTROL_PORT, ServerKit, SiteKit, create_federation
 from novalayer.deploy.site import run_site
 from novalayer.deploy.submit import submit as submit_run
 from novalayer.launch.display import say
-from novalayer.settings_file import take_out
+from novalayer.settings_file import take_out, with_file
 from strategies.run_settings import SIMULATION_ONLY, all_declarations
 from strategies.settings.schema import split_list
 from task.common.errors import NovalayerError
@@ -97,7 +97,7 @@ def submit(
     context: Context, folder: ServerArgument, config: ConfigArgument = None, out: OutOption = None
 ) -> None:
     """Run a job on the sites and follow it. Ctrl-C stops the run."""
-    given = gather(context, config)
+    given = with_file(config, flag_values(context))
     # A simulation's config.toml has no deadline, and sites need one.
     from_simulation = "clients" in given and given.get("round-timeout") == 0
     if from_simulation and "round-timeout" not in flag_values(context):

@@ -1,4 +1,4 @@
-"""Turns the declared settings into flags, and merges them with a settings file."""
+"""Turns the declared settings into flags."""
 
 import re
 from collections.abc import Collection
@@ -10,7 +10,6 @@ import click
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from novalayer.settings_file import with_file
 from strategies.registry import ALGORITHMS
 from strategies.run_settings import algorithms_using, all_declarations
 from strategies.settings.schema import AUTO, Declaration
@@ -33,9 +32,7 @@ def with_settings(names: Collection[str]) -> type[TyperCommand]:
     class Command(TyperCommand):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
-            self.params += [
-                _flag(d, hidden=d.name not in names) for d in all_declarations().values()
-            ]
+            self.params += [_flag(d, hidden=n not in names) for n, d in all_declarations().items()]
 
         def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
             known = {option for param in self.get_params(ctx) for option in param.opts}
@@ -62,11 +59,6 @@ def with_settings(names: Collection[str]) -> type[TyperCommand]:
 
 def flag_values(context: click.Context) -> dict[str, object]:
     return dict(context.meta.get(__name__, {}))
-
-
-def gather(context: click.Context, config: Path | None) -> dict[str, object]:
-    """Return the file's settings, overridden by the flags."""
-    return with_file(config, flag_values(context))
 
 
 def _flag(declaration: Declaration, *, hidden: bool) -> TyperOption:

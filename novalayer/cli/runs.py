@@ -1,4 +1,4 @@
-"""The commands that work on a run directory."""
+"""The commands that start runs and comparisons, and work on their directories."""
 
 import re
 from pathlib import Path
@@ -7,16 +7,17 @@ from typing import Annotated, Literal
 from typer import Argument, Context, Option
 
 from client_app.store import ClientStore
-from novalayer.cli.options import ConfigArgument, OutOption, flag_values, gather
+from novalayer.cli.options import ConfigArgument, OutOption, flag_values
+from novalayer.comparison.design import Design
 from novalayer.comparison.directory import MANIFEST, ComparisonDirectory
-from novalayer.comparison.runner import resume_comparison, sum_up
+from novalayer.comparison.runner import resume_comparison, run_comparison, sum_up
 from novalayer.deploy.kit import ServerKit
 from novalayer.deploy.submit import resume_on_sites
 from novalayer.launch.display import say
 from novalayer.launch.runs import resume_simulation, start_simulation
 from novalayer.report import write_report
-from novalayer.settings_file import take_out
-from server_app.run.directory import RunDirectory
+from novalayer.settings_file import take_out, with_file
+from server_app.run.directory import RunDirectory, default_path, read_settings_file
 from task.common.errors import NovalayerError, SettingsError
 from task.common.names import NAME_PATTERN
 
@@ -32,9 +33,56 @@ def run(
     ray_address: RayOption = None,
 ) -> None:
     """Simulate a federation on this machine, or on a Ray cluster."""
-    given = gather(context, config)
+    given = with_file(config, flag_values(context))
     out = take_out(given, out)
     start_simulation(given, out, ray_address)
+
+
+def compare(
+    context: Context,
+    config: ConfigArgument = None,
+    algorithms: Annotated[
+        str | None, Option(metavar="A,B,C", help="The algorithms to compare.")
+    ] = None,
+    seeds: Annotated[
+        str | None, Option(metavar="N", help="How many seeds, or a list. Default: 3.")
+    ] = None,
+    sweep: Annotated[
+        list[str] | None,
+        Option(metavar="SETTING=A,B", help="Try each of these values. It may be repeated."),
+    ] = None,
+    baseline: Annotated[
+        str | None,
+        Option(metavar="NAME", help="What to subtract. Default: fedavg, or else the first."),
+    ] = None,
+    target_accuracy: Annotated[
+        str | None,
+        Option(metavar="SHARE", help="Count rounds to this. Default: 95% of the baseline's."),
+    ] = None,
+    out: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="A new folder, or a comparison to continue or add to."),
+    ] = None,
+    ray_address: RayOption = None,
+) -> None:
+    """Run algorithms over the same seeds, and sum them up in a table and a report."""
+    flags = flag_values(context)
+    design = Design()
+    if "algorithm" in flags and algorithms:
+        raise SettingsError("algorithm would be ignored: algorithms is given.")
+    if config:
+        from_file = read_settings_file(config)
+        out = take_out(from_file, out)
+        design = design.overridden(from_file, config.parent)
+    own = {
+        "algorithms": algorithms,
+        "seeds": seeds,
+        "sweep": _sweep(sweep) if sweep else None,
+        "baseline": baseline,
+        "target-accuracy": target_accuracy,
+    }
+    design = design.overridden(flags | {n: value for n, value in own.items() if value is not None})
+    run_comparison(design, out or default_path("comparison"), ray_address)
 
 
 def resume(
@@ -102,3 +150,14 @@ def reset(
             raise SettingsError(f"In that run, this site is client {held[0]}, not {client}.")
     ClientStore(folder / client).reset()
     say(f"If client {client} lacks the state that the server names next, it will start afresh.")
+
+
+def _sweep(flags: list[str]) -> dict[str, list[str]]:
+    sweep: dict[str, list[str]] = {}
+    for flag in flags:
+        name, _, text = flag.partition("=")
+        values = [value.strip() for value in text.split(";" if ";" in text else ",")]
+        if not any(values):
+            raise SettingsError(f"--sweep takes SETTING=A,B, such as lr=0.01,0.1; got {flag!r}.")
+        sweep.setdefault(name.strip().lstrip("-"), []).extend(filter(None, values))
+    return sweep

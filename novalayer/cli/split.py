@@ -9,8 +9,9 @@ from rich.table import Table
 from rich.text import Text
 from typer import Context, Option
 
-from novalayer.cli.options import ConfigArgument, flag_values, gather
+from novalayer.cli.options import ConfigArgument, flag_values
 from novalayer.launch.display import say
+from novalayer.settings_file import with_file
 from server_app.run.directory import refuse_if_used
 from server_app.split_data import SplitData
 from strategies.settings.job import ReadingSettings, SplitSettings
@@ -30,10 +31,11 @@ def partition(
     ] = None,
 ) -> None:
     """Show the split that `run` would use, or write it as one folder per site."""
-    unused = flag_values(context).keys() - set(SETTINGS)
+    flags = flag_values(context)
+    unused = flags.keys() - set(SETTINGS)
     if unused:
         raise SettingsError(f"{min(unused)} would be ignored: it has no bearing on the split.")
-    given = {name: value for name, value in gather(context, config).items() if name != "out"}
+    given = {name: value for name, value in with_file(config, flags).items() if name != "out"}
     if out:
         refuse_if_used(out)
     data = SplitData.load(given | {"expected-sites": ""})
