@@ -1,19 +1,20 @@
 """What a comparison is asked to run, and the runs that follow from it."""
 
 import itertools
+import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from novalayer.comparison.schedule import Cell, Schedule
 from novalayer.settings_file import hyphenated, overlaid
 from strategies.registry import find_algorithm
 from strategies.run_settings import RunSettings, all_declarations
 from strategies.settings.paths import resolve_paths
-from strategies.settings.schema import flat_name, split_list
+from strategies.settings.schema import AUTO, flat_name, split_list
 from task.common.errors import IgnoredSettingError, SettingsError, suggestion
 
 _FORMS = {
@@ -33,6 +34,55 @@ def _listed(value: object) -> object:
 
 def _count_or_list(value: object) -> object:
     return _listed(value) if "," in str(value) else value
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One line of the table: an algorithm or a variant, at one point of the sweep."""
+
+    contestant: str
+    swept: dict[str, Any]
+    """The swept settings that it has a use for."""
+    settings: dict[str, Any]
+
+    @property
+    def label(self) -> str:
+        return " ".join([self.contestant, *(f"{n}={value}" for n, value in self.swept.items())])
+
+    @property
+    def rounds(self) -> int | None:
+        """`None` leaves them to the data's default."""
+        given = self.settings.get("rounds", AUTO)
+        return None if given == AUTO else int(float(given))
+
+    def run_name(self, seed: int) -> str:
+        return re.sub(r"[^\w.=-]+", "_", self.label).lstrip(".") + f"-seed{seed}"
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The runs of a comparison, as plain data that can be read without anyone's code."""
+
+    cells: list[Cell]
+    seeds: list[int]
+    baseline: str
+
+    @property
+    def jobs(self) -> list[tuple[Cell, int]]:
+        """Seed by seed, so that an interrupted comparison has whole pairs."""
+        return [(cell, seed) for seed in self.seeds for cell in self.cells]
+
+    @property
+    def has_one_contestant(self) -> bool:
+        return len({cell.contestant for cell in self.cells}) == 1
+
+    def counterpart(self, cell: Cell, contestant: str) -> Cell | None:
+        """Return the first cell of `contestant` at the same point of the sweep as `cell`."""
+        for other in self.cells:
+            same_point = all(cell.swept.get(n, value) == value for n, value in other.swept.items())
+            if other.contestant == contestant and (same_point or self.has_one_contestant):
+                return other
+        return None
 
 
 class Design(BaseModel):
@@ -66,17 +116,13 @@ class Design(BaseModel):
         for name in sorted(values):
             if name in sweep or name not in overlaid(values, dict.fromkeys(sweep)):
                 raise SettingsError(f"{name} is given, but the sweep replaces it.")
-        changes = new.model_dump(exclude_unset=True) | {
-            "settings": overlaid(self.settings, resolve_paths(values, base)),
-            "sweep": {n: v for n, v in overlaid(self.sweep, values).items() if n not in values}
-            | sweep,
-        }
+        kept = {n: vs for n, vs in overlaid(self.sweep, values).items() if n not in values}
+        changes = new.model_dump(exclude_unset=True) | {"sweep": kept | sweep}
+        changes["settings"] = overlaid(self.settings, resolve_paths(values, base))
         if "algorithms" in own:
             changes["algorithms"] = [anchor("algorithm", name) for name in new.algorithms]
-        if "variants" in own:
-            changes["variants"] = {
-                n: resolve_paths(hyphenated(v), base) for n, v in new.variants.items()
-            }
+        for name, variant in new.variants.items():
+            changes["variants"][name] = resolve_paths(hyphenated(variant), base)
         return Design.model_validate(self.model_dump(by_alias=True) | hyphenated(changes))
 
     @property
@@ -90,10 +136,13 @@ class Design(BaseModel):
     def cells(self) -> list[Cell]:
         """Check every setting, and give each to the cells that have a use for it."""
         self._check_own_keys()
-        points = [dict(zip(self.sweep, p, strict=True)) for p in self._points()]
+        points = list(itertools.islice(itertools.product(*self.sweep.values()), _MOST_RUNS + 1))
+        if len(points) * len(self._contestants) * len(self.seed_list) > _MOST_RUNS:
+            raise SettingsError(f"This comparison has more than {_MOST_RUNS} runs.")
         cells: dict[str, Cell] = {}
         ignored: dict[str, str] = {}
-        for point, (name, own) in itertools.product(points, self._contestants.items()):
+        for values, (name, own) in itertools.product(points, self._contestants.items()):
+            point = dict(zip(self.sweep, values, strict=True))
             settings = self._fitted(overlaid(self.settings, point), own, ignored)
             swept = {n: value for n, value in point.items() if n in settings and n not in own}
             cell = Cell(name, swept, settings)
@@ -129,12 +178,6 @@ class Design(BaseModel):
             if names.count(name) > 1:
                 raise SettingsError(f"{name} is among the algorithms and variants twice.")
         return dict(named)
-
-    def _points(self) -> list[tuple[Any, ...]]:
-        points = list(itertools.islice(itertools.product(*self.sweep.values()), _MOST_RUNS + 1))
-        if len(points) * len(self._contestants) * len(self.seed_list) > _MOST_RUNS:
-            raise SettingsError(f"This comparison has more than {_MOST_RUNS} runs.")
-        return points
 
     def _check_own_keys(self) -> None:
         if not self._contestants:

@@ -1,20 +1,24 @@
 """The files of one comparison. docs/comparing.md describes them."""
 
+import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
 import filelock
 from pydantic import BaseModel
 
-from novalayer.comparison.design import Design
-from novalayer.comparison.fingerprint import fingerprint_of
-from novalayer.comparison.schedule import Cell, Schedule
+from novalayer.comparison.design import Cell, Design, Schedule
+from server_app.resuming import CHANGEABLE
 from server_app.run.directory import RunDirectory, refuse_if_used
+from strategies.run_settings import RunSettings
+from strategies.settings.paths import CODE_SETTINGS, is_path
 from task.common.errors import DamagedFileError, NovalayerError, SettingsError
+from task.common.plugins import file_of
 from task.common.storage import write_json
 
 FORMAT = 1
@@ -54,7 +58,7 @@ class ComparisonDirectory:
             refuse_if_used(path)
             return cls(path, Manifest(design=design, schedule=design.schedule))
         directory = cls.open(path)
-        rounds = directory.design.settings.get("rounds")
+        rounds = directory.manifest.design.settings.get("rounds")
         if rounds and "rounds" not in design.settings | design.sweep:
             design = design.overridden({"rounds": rounds})  # New runs go as far as the others.
         directory._check_keeps_its_runs(design.schedule)
@@ -62,14 +66,6 @@ class ComparisonDirectory:
         directory.manifest.schedule = design.schedule
         directory._check_unchanged()
         return directory
-
-    @property
-    def design(self) -> Design:
-        return self.manifest.design
-
-    @property
-    def schedule(self) -> Schedule:
-        return self.manifest.schedule
 
     def run_path(self, cell: Cell, seed: int) -> Path:
         return self.path / "runs" / cell.run_name(seed)
@@ -79,7 +75,7 @@ class ComparisonDirectory:
 
     def _check_keeps_its_runs(self, new: Schedule) -> None:
         wanted = {cell.run_name(seed): cell for cell, seed in new.jobs}
-        for cell, seed in self.schedule.jobs:
+        for cell, seed in self.manifest.schedule.jobs:
             name = cell.run_name(seed)
             if not self.has_begun(cell, seed) or name in self.manifest.failures:
                 continue
@@ -93,9 +89,10 @@ class ComparisonDirectory:
                 raise SettingsError(f"rounds must be at least {done}, which {name} has done.")
 
     def _check_unchanged(self) -> None:
-        for cell in self.schedule.cells:
-            begun = [cell.run_name(s) for s in self.schedule.seeds if self.has_begun(cell, s)]
-            now = fingerprint_of(cell) if begun else {}
+        schedule = self.manifest.schedule
+        for cell in schedule.cells:
+            begun = [cell.run_name(s) for s in schedule.seeds if self.has_begun(cell, s)]
+            now = _fingerprint(cell) if begun else {}
             for run_name in begun:
                 before = self.manifest.begun.get(run_name, now)
                 for name in sorted(before.keys() | now.keys()):
@@ -108,7 +105,7 @@ class ComparisonDirectory:
 
     def begin(self, cell: Cell, seed: int) -> None:
         self._check_unchanged()  # A file may have been edited since the last run.
-        self.manifest.begun[cell.run_name(seed)] = fingerprint_of(cell)
+        self.manifest.begun[cell.run_name(seed)] = _fingerprint(cell)
         self.manifest.failures.pop(cell.run_name(seed), None)
         self.save()
 
@@ -125,3 +122,31 @@ class ComparisonDirectory:
 
     def save(self) -> None:
         write_json(self.path / MANIFEST, self.manifest.model_dump(mode="json", by_alias=True))
+
+
+def _fingerprint(cell: Cell) -> dict[str, Any]:
+    """Return the given settings, however they were written, with files named by their content."""
+    fixed = cell.settings.keys() - ({*CHANGEABLE, "seed"} - {"dataset"})
+    resolved = RunSettings.resolve(cell.settings).flat()
+    return {name: _by_content(name, value) for name, value in resolved.items() if name in fixed}
+
+
+def _by_content(name: str, value: object) -> object:
+    text = str(value)
+    path = file_of(text) if name in CODE_SETTINGS else None
+    if (name == "init-weights" and text) or (name == "dataset" and is_path(text)):
+        path = Path(text)
+    if path is None or not path.exists():
+        return value
+    return f"{Path(text).name} (content {_digest(path, path.stat().st_mtime_ns)})"
+
+
+@cache
+def _digest(path: Path, _modified: int) -> str:
+    """A folder may hold a million images, so its files count by name and size alone."""
+    if path.is_dir():
+        files = (file for file in path.rglob("[!.]*") if file.is_file())
+        listing = sorted((str(file.relative_to(path)), file.stat().st_size) for file in files)
+        return hashlib.sha256(repr(listing).encode()).hexdigest()[:16]
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]

@@ -4,12 +4,11 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from novalayer.comparison.design import Design
+from novalayer.comparison.design import Cell, Design
 from novalayer.comparison.directory import ComparisonDirectory
-from novalayer.comparison.schedule import Cell
 from novalayer.launch.display import say
 from novalayer.launch.runs import resume_simulation, start_simulation
-from novalayer.results import Run, load_run
+from novalayer.results import load_run
 from server_app.resuming import CHANGEABLE
 from server_app.run.directory import RunDirectory
 from strategies.run_settings import RunSettings
@@ -23,7 +22,7 @@ def run_comparison(design: Design, out: Path, ray_address: str | None = None) ->
         find_model(RunSettings.resolve(cell.settings).job.model)
     directory = ComparisonDirectory.for_design(out, design)
     path = directory.path
-    jobs = directory.schedule.jobs
+    jobs = directory.manifest.schedule.jobs
     with directory.locked():
         directory.save()
         say(f"Writing the comparison to {path}")
@@ -43,7 +42,7 @@ def run_comparison(design: Design, out: Path, ray_address: str | None = None) ->
 
 
 def resume_comparison(out: Path, changes: Mapping[str, object], ray_address: str | None) -> None:
-    design = ComparisonDirectory.open(out).design
+    design = ComparisonDirectory.open(out).manifest.design
     for name in changes:
         if name not in CHANGEABLE or name in design.sweep:
             raise SettingsError(f"{name} cannot change on resuming this comparison.")
@@ -69,14 +68,15 @@ def _attempt(
     path = directory.run_path(cell, seed)
     changes = {name: value for name, value in cell.settings.items() if name in CHANGEABLE}
     try:
-        if directory.has_begun(cell, seed) and _is_done(load_run(path), cell):
+        run = load_run(path) if directory.has_begun(cell, seed) else None
+        if run and run.finished and cell.rounds in (None, len(run.metrics)):
             if directory.manifest.failures.pop(path.name, None):
                 directory.save()
             say(f"{title}, is done already.")
             return
         say(f"\n{title}.")
         directory.begin(cell, seed)
-        if directory.has_begun(cell, seed):
+        if run:
             resume_simulation(RunDirectory.open(path), changes, ray_address)
         else:
             if not (path / "checkpoints").exists():  # A kill may have left a few files.
@@ -88,7 +88,3 @@ def _attempt(
         directory.manifest.failures[path.name] = str(error)
         directory.save()
         say(f"{title}, failed: {error}", warning=True)
-
-
-def _is_done(run: Run, cell: Cell) -> bool:
-    return run.finished and cell.rounds in (None, len(run.metrics))

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from scipy import stats
 
+from novalayer.comparison.design import Cell, Schedule
 from novalayer.comparison.directory import ComparisonDirectory
-from novalayer.comparison.schedule import Cell, Schedule
 from novalayer.results import Run, client_accuracies, held_out_name, load_run
 from server_app.run.directory import RunDirectory
 from task.common.errors import NovalayerError
@@ -55,15 +55,11 @@ class Summary:
     lines: list[Line]
     problems: dict[str, str]
     """The runs that do not count, each with the reason."""
-
-    @property
-    def held_out(self) -> str:
-        names = {held_out_name(run) for line in self.lines for run in line.runs.values()}
-        return " or ".join(sorted(names)) or "test"
+    held_out: str
 
 
 def summarise(directory: ComparisonDirectory) -> Summary:
-    schedule = directory.schedule
+    schedule = directory.manifest.schedule
     problems: dict[str, str] = {}
     begun = {cell.label: _load(directory, cell, problems) for cell in schedule.cells}
 
@@ -77,13 +73,14 @@ def summarise(directory: ComparisonDirectory) -> Summary:
         alone = finished(schedule.counterpart(cell, "local"))
         reached = Estimate.of(run.personal_accuracy for run in baseline.values())
         default = math.floor(100 * _DEFAULT_TARGET * reached.mean) / 100 if reached else None
-        target = directory.design.target_accuracy or default
+        target = directory.manifest.design.target_accuracy or default
         figures = {
             seed: _figures(run, baseline.get(seed), alone.get(seed), target)
             for seed, run in finished(cell).items()
         }
         lines.append(Line(cell, begun[cell.label], figures, target))
-    return Summary(schedule, lines, problems)
+    held_out = {held_out_name(run) for line in lines for run in line.runs.values()}
+    return Summary(schedule, lines, problems, " or ".join(sorted(held_out)) or "test")
 
 
 def _figures(run: Run, baseline: Run | None, alone: Run | None, target: float | None) -> Figures:
@@ -111,20 +108,18 @@ def _first_round_at(run: Run, target: float) -> int | None:
 
 def _share_better(run: Run, alone: Run) -> float | None:
     """A tie is not better. Runs that hold out different samples cannot be compared."""
-    splits = {
-        (RunDirectory(r.path).info().data_checksum, r.settings.get("validation-fraction", 0))
-        for r in (run, alone)
-    }
+    checksums = {RunDirectory(each.path).info().data_checksum for each in (run, alone)}
+    fractions = {each.settings.get("validation-fraction", 0) for each in (run, alone)}
     ours, theirs = client_accuracies(run), client_accuracies(alone)
     better = [ours[client] > theirs[client] for client in ours.keys() & theirs.keys()]
-    return statistics.fmean(better) if better and len(splits) == 1 else None
+    return statistics.fmean(better) if better and len(checksums) == len(fractions) == 1 else None
 
 
 def _load(directory: ComparisonDirectory, cell: Cell, problems: dict[str, str]) -> dict[int, Run]:
     """Return the runs that have begun, and add those that do not count to `problems`."""
     runs = {}
     reasons = {}
-    for seed in directory.schedule.seeds:
+    for seed in directory.manifest.schedule.seeds:
         if not directory.has_begun(cell, seed):
             reasons[seed] = "It has not begun."
             continue

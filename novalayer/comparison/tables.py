@@ -79,14 +79,11 @@ def show(summary: Summary) -> None:
 
 def write_all(summary: Summary, folder: Path) -> None:
     table = table_of(summary)
-    files = {
-        "summary.md": _markdown(table),
-        "summary.tex": _latex(table),
-        "summary.csv": _csv([_line_record(summary, line) for line in summary.lines]),
-        "runs.csv": _csv(_run_records(summary)),
-    }
-    for name, text in files.items():
-        write_atomically(folder / name, text.encode())
+    write_atomically(folder / "summary.md", _markdown(table).encode())
+    write_atomically(folder / "summary.tex", _latex(table).encode())
+    _write_csv(folder / "summary.csv", [_line_record(summary, line) for line in summary.lines])
+    jobs = itertools.product(summary.lines, summary.schedule.seeds)
+    _write_csv(folder / "runs.csv", [_run_record(summary, line, seed) for line, seed in jobs])
 
 
 def _interval(estimate: Estimate | None, sign: str = "") -> str:
@@ -134,29 +131,25 @@ def _line_record(summary: Summary, line: Line) -> dict[str, object]:
     return record
 
 
-def _run_records(summary: Summary) -> list[dict[str, object]]:
-    records = []
-    for line, seed in itertools.product(summary.lines, summary.schedule.seeds):
-        name = line.cell.run_name(seed)
-        record = _identity(summary, line) | {"seed": seed, "run": name}
-        record |= line.figures.get(seed, dict.fromkeys(_MEASURES))
-        records.append(record | {"problem": as_text(summary.problems.get(name, ""))})
-    return records
+def _run_record(summary: Summary, line: Line, seed: int) -> dict[str, object]:
+    name = line.cell.run_name(seed)
+    record = _identity(summary, line) | {"seed": seed, "run": name}
+    record |= line.figures.get(seed, dict.fromkeys(_MEASURES))
+    return record | {"problem": as_text(summary.problems.get(name, ""))}
 
 
-def _csv(records: list[dict[str, object]]) -> str:
+def _write_csv(path: Path, records: list[dict[str, object]]) -> None:
     text = io.StringIO()
     writer = csv.DictWriter(text, list(records[0]), lineterminator="\n")
     writer.writeheader()
     writer.writerows(records)
-    return text.getvalue()
+    write_atomically(path, text.getvalue().encode())
 
 
 def _markdown(table: Table) -> str:
-    def escaped(cells: list[str]) -> list[str]:
-        return [cell.translate(_MARKDOWN_ESCAPES) for cell in cells]
-
-    body = _tabulated(escaped(table.header), [escaped(row) for row in table.rows], "pipe")
+    lines = [table.header, *table.rows]
+    header, *rows = [[cell.translate(_MARKDOWN_ESCAPES) for cell in line] for line in lines]
+    body = _tabulated(header, rows, "pipe")
     return f"{body}\n\n{table.note.translate(_MARKDOWN_ESCAPES)}\n"
 
 

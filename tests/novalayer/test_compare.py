@@ -174,8 +174,8 @@ def test_a_variants_name_stays_text_in_every_table(cli, tmp_path):
 
 def test_a_comparison_can_grow_but_not_change(cli, comparison):
     def continued(**changes):
-        design = ComparisonDirectory.open(comparison).design.overridden(changes)
-        return ComparisonDirectory.for_design(comparison, design).schedule
+        design = ComparisonDirectory.open(comparison).manifest.design.overridden(changes)
+        return ComparisonDirectory.for_design(comparison, design).manifest.schedule
 
     grown = continued(seeds=5, rounds="9", algorithms="fedper,local,flayer,fedavg", fraction="0.75")
     assert len(grown.jobs) == 20
@@ -195,7 +195,7 @@ def test_an_edited_file_is_noticed_and_the_report_runs_no_code(cli, edited, tmp_
     Path("data.csv").write_text("x,label\n" + "".join(f"{i / 7},{i % 2}\n" for i in range(40)))
     given = {"algorithms": "own.py:FedAdam,local", "dataset": "data.csv", "rounds": 1, "seeds": 1}
     directory = ComparisonDirectory.for_design(tmp_path / "out", Design().overridden(given))
-    first, second = directory.schedule.cells
+    first, second = directory.manifest.schedule.cells
     directory.begin(first, 0)
     run_job(directory.run_path(first, 0), 2, **first.settings)
 
