@@ -14,11 +14,8 @@ from novalayer.report.template import write_page
 def write_comparison_report(summary: Summary, folder: Path, figure_format: str) -> Path:
     settings = [run.settings for line in summary.lines for run in line.runs.values()]
     first = settings[0] if settings else summary.lines[0].cell.settings
-    shared = {
-        name: value
-        for name, value in first.items()
-        if name != "seed" and all(other.get(name) == value for other in settings)
-    }
+    shared = {n: value for n, value in first.items() if all(s.get(n) == value for s in settings)}
+    shared.pop("seed", None)
     report = folder / "report.html"
     panels = save(_panels(summary), folder, figure_format)
     table = table_of(summary)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-import jinja2
+from jinja2 import DictLoader, Environment, StrictUndefined
 
 from task.common.names import list_few
 from task.common.storage import write_atomically
@@ -144,11 +144,8 @@ algorithms get the same split, starting weights, selection and faults.</p>
 
 
 def write_page(path: Path, kind: str, **values: object) -> None:
-    environment = jinja2.Environment(
-        loader=jinja2.DictLoader({"base": _BASE, "run": _RUN, "comparison": _COMPARISON}),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-    )
+    loader = DictLoader({"base": _BASE, "run": _RUN, "comparison": _COMPARISON})
+    environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
     environment.filters["percent"] = lambda x, digits: "-" if x is None else f"{x:.{digits}%}"
     environment.filters["list_few"] = list_few
     page = environment.get_template(kind).render(values, name=path.parent.name)
