@@ -1,4 +1,4 @@
-"""Follows a submitted run to its end. `flwr run` itself exits 0 whatever happens."""
+"""Follows a submitted run, and says how it ended. `flwr run` itself exits 0 whatever happens."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -36,7 +36,7 @@ class SubmittedRun:
         started = False
         asked = time.monotonic()
         while True:
-            # Check the processes before reading, so that a dying ServerApp's last event is not missed.
+            # Check the processes first, so as not to miss a dying ServerApp's last event.
             alive = superlink_alive()
             gone = started and not self._directory.is_locked("server")
             for event in self._events.read():
