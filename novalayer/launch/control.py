@@ -16,7 +16,7 @@ import httpx
 import tomli_w
 
 from novalayer import __version__
-from novalayer.launch.environment import flower_environment
+from novalayer.launch.environment import flower_environment, run_captured
 from server_app.run.directory import RunDirectory
 from task.common.errors import NovalayerError
 from task.common.plugins import bundled_module
@@ -83,24 +83,12 @@ class Control:
             extra = ["--federation-config", options] if options else []
             return str(self.flwr("run", str(bundle), *extra)["run-id"])
 
-    def status(self, run_id: str) -> tuple[str, str]:
-        """Return Flower's code for the run's state, such as `finished:failed`, and its details."""
-        [run] = self.flwr("list", "--run-id", run_id)["runs"]
-        return run["status"], run["status-details"]
-
     def flwr(self, *arguments: str) -> dict[str, Any]:
         """Run a command. Its exit code is 0 even when it is refused, so read its answer."""
+        command = ["flwr", *arguments, "--format", "json"]
+        environment = flower_environment(self.home)
         try:
-            done = subprocess.run(
-                ["flwr", *arguments, "--format", "json"],
-                env=flower_environment(self.home),
-                cwd=self.home,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                timeout=_COMMAND_SECONDS,
-                check=False,
-            )
+            done = run_captured(command, env=environment, cwd=self.home, timeout=_COMMAND_SECONDS)
         except (OSError, subprocess.TimeoutExpired) as error:
             raise ControlError(f"`flwr {arguments[0]}` did not finish: {error}") from error
         try:
