@@ -13,9 +13,8 @@ from client_app.node import Node
 from client_app.process import PROCESS
 from strategies.protocol.messages import DESCRIBE, JOIN, Instruction, TaskConfig
 from strategies.protocol.wire import CONFIG, unpack_header
-from task.common.errors import RefusalError
+from task.common import RefusalError, Tensor
 from task.common.names import CLIENTS_FOLDER, SAMPLES_FOLDER, column_key
-from task.common.storage import Tensor
 from task.data.agreement import Summary
 from task.data.client_data import MANIFEST, ClientData, Manifest, read_manifest
 from task.data.samples import Samples

@@ -12,8 +12,8 @@ from flwr.app import Context, Error, Message, RecordDict
 
 from strategies.protocol.messages import DESCRIBE, JOIN, Failure, QueryError
 from strategies.protocol.reasons import BadMessageError
+from task.common import log
 from task.common.errors import DataError, RefusalError, SettingsError, StorageError
-from task.common.log import log
 from task.common.plugins import describe_error
 
 IsSimulated = Callable[[], bool]

@@ -19,7 +19,7 @@ from strategies.protocol.uploads import UploadCodec
 from strategies.protocol.wire import Records
 from strategies.provisional import overridden
 from strategies.registry import find_algorithm
-from task.common.seeds import derive_rng
+from task.common import derive_rng
 from task.common.storage import Tensors, save_tensors
 from task.task import for_validation
 from task.training.plan import Score

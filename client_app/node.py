@@ -8,7 +8,7 @@ from typing import Any
 
 from flwr.app import Context, Message
 
-from task.common.errors import RefusalError
+from task.common import RefusalError
 from task.common.names import NAME_PATTERN
 from task.task import Task
 

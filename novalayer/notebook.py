@@ -8,7 +8,7 @@ from novalayer.installation import check_installation
 check_installation()
 
 from novalayer.results import Run, load_run
-from task.common.errors import SettingsError
+from task.common import SettingsError
 
 __all__ = ["Run", "load_run", "run"]
 

@@ -12,7 +12,7 @@ from strategies.settings.job import SplitSettings
 from strategies.settings.paths import resolve_paths
 from strategies.settings.schema import AUTO, flat_name
 from strategies.settings.training import TrainingSettings
-from task.common.errors import SettingsError
+from task.common import SettingsError
 
 
 def hyphenated(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,8 +17,7 @@ from strategies.engine.failures import DivergedError, WorkerLostError
 from strategies.engine.network import Network
 from strategies.run_settings import RunSettings, without_defaults
 from strategies.settings.schema import AUTO
-from task.common.errors import NovalayerError
-from task.common.log import log
+from task.common import NovalayerError, log
 
 Finisher = Callable[[RunDirectory], None]
 

@@ -7,12 +7,9 @@ import numpy as np
 from strategies.provisional import overridden
 from strategies.registry import find_algorithm
 from strategies.run_settings import RunSettings
+from task.common import Tensors, derive_rng, list_few, log
 from task.common.errors import NovalayerError, RefusalError, SettingsError
-from task.common.log import log
-from task.common.names import list_few
 from task.common.plugins import describe_error
-from task.common.seeds import derive_rng
-from task.common.storage import Tensors
 from task.data.spec import DataSpec
 from task.task import Task
 from task.training.layout import Layout

@@ -22,8 +22,7 @@ from strategies.registry import find_algorithm
 from strategies.run_settings import RunSettings, is_given
 from strategies.settings.job import MachineSettings, SplitSettings
 from strategies.settings.schema import AUTO, Scalar
-from task.common.errors import SettingsError
-from task.common.log import log
+from task.common import SettingsError, log
 from task.common.plugins import as_bundled
 from task.data.agreement import agree
 from task.data.spec import DataSpec

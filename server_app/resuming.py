@@ -11,8 +11,7 @@ from strategies.engine.state import Progress, ServerState
 from strategies.run_settings import SIMULATION_ONLY, RunSettings, all_declarations
 from strategies.settings.paths import resolve_paths
 from strategies.settings.schema import AUTO
-from task.common.errors import SettingsError
-from task.common.storage import Tensors
+from task.common import SettingsError, Tensors
 
 CHANGEABLE = (
     *("rounds", "eval-every", "workers", "device", "dataset", "data-dir", "expected-sites"),

@@ -4,8 +4,7 @@ import shutil
 
 from server_app.run.directory import RunDirectory
 from server_app.split_data import SplitData
-from task.common.errors import DataError
-from task.common.storage import write_atomically
+from task.common import DataError, write_atomically
 
 _READY = ".ready"
 

@@ -12,11 +12,8 @@ from strategies.engine.state import id_order
 from strategies.run_settings import RunSettings, is_given
 from strategies.settings.job import SplitSettings
 from strategies.settings.paths import resolve_paths
-from task.common.errors import DataError, RefusalError, SettingsError
-from task.common.log import log
+from task.common import DataError, RefusalError, SettingsError, Tensor, derive_rng, log
 from task.common.names import client_id, list_few
-from task.common.seeds import derive_rng
-from task.common.storage import Tensor
 from task.data import splits
 from task.data.agreement import agree
 from task.data.client_data import ClientData, Manifest

@@ -15,7 +15,7 @@ from strategies.parts.part import Feature
 from strategies.parts.server_steps import Combined
 from strategies.protocol.messages import Details
 from strategies.protocol.sparse import Upload
-from task.common.storage import Tensor, Tensors
+from task.common import Tensor, Tensors
 from task.training.plan import Plan
 
 

@@ -11,7 +11,7 @@ from strategies.parts.exchanges import Exchange, Train
 from strategies.parts.part import Feature
 from strategies.parts.server_steps import Auxiliary, Plain, ServerStep
 from strategies.parts.weighings import BySamples, Weighing
-from task.common.errors import SettingsError
+from task.common import SettingsError
 from task.training.optimizers import LocalOptimizer, Sgd
 
 

@@ -9,7 +9,7 @@ from strategies.algorithms.fedprox import FedProx
 from strategies.algorithms.flayer import FLAYER
 from strategies.algorithms.local import Local
 from strategies.strategy import FederatedStrategy
-from task.common.errors import SettingsError, suggestion
+from task.common import SettingsError, suggestion
 from task.common.plugins import is_reference, load_reference
 
 ALGORITHMS: dict[str, type[FederatedStrategy]] = {

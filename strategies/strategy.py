@@ -20,8 +20,7 @@ from strategies.engine.selection import SELECTORS, Selection, Selector
 from strategies.engine.state import RoundMetrics, ServerState
 from strategies.protocol.wire import pack_model, unpack_model
 from strategies.settings.training import TrainingSettings
-from task.common.errors import SettingsError
-from task.common.log import log
+from task.common import SettingsError, log
 
 
 class FederatedStrategy(Strategy):

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from task.common.errors import DataError
-from task.common.storage import Tensor
+from task.common import DataError, Tensor
 from task.data.splits import hold_out
 from task.objectives import Measure
 from task.objectives.classes import cross_entropy, top1_correct

@@ -13,7 +13,7 @@ from novalayer.cli.options import with_settings
 from novalayer.launch.display import showing_log
 from server_app.resuming import CHANGEABLE
 from strategies.run_settings import all_declarations
-from task.common.errors import NovalayerError, SettingsError
+from task.common import NovalayerError, SettingsError
 
 app = Typer(
     no_args_is_help=True,

@@ -15,7 +15,7 @@ from novalayer.launch.display import say
 from novalayer.settings_file import take_out, with_file
 from strategies.run_settings import SIMULATION_ONLY, all_declarations
 from strategies.settings.schema import split_list
-from task.common.errors import NovalayerError
+from task.common import NovalayerError
 
 app = Typer(no_args_is_help=True, help="Set up and run a federation across machines.")
 

@@ -8,9 +8,7 @@ from typer import Argument, Option, echo
 from novalayer.launch.display import say, showing_log
 from novalayer.trained.export import find_weights, open_model
 from novalayer.trained.model_file import refuse_to_overwrite
-from task.common.errors import SettingsError
-from task.common.names import column_key
-from task.common.storage import write_atomically
+from task.common import SettingsError, column_key, write_atomically
 from task.data.samples import ReadOptions
 
 ModelArgument = Annotated[

@@ -13,7 +13,7 @@ from typer.core import TyperCommand, TyperOption
 from strategies.registry import ALGORITHMS
 from strategies.run_settings import algorithms_using, all_declarations
 from strategies.settings.schema import AUTO, Declaration
-from task.common.errors import SettingsError, suggestion
+from task.common import SettingsError, suggestion
 from task.common.plugins import is_reference
 
 ConfigArgument = Annotated[

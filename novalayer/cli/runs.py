@@ -18,7 +18,7 @@ from novalayer.launch.runs import resume_simulation, start_simulation
 from novalayer.report import write_report
 from novalayer.settings_file import take_out, with_file
 from server_app.run.directory import RunDirectory, default_path, read_settings_file
-from task.common.errors import NovalayerError, SettingsError
+from task.common import NovalayerError, SettingsError
 from task.common.names import NAME_PATTERN
 
 RayOption = Annotated[

@@ -15,7 +15,7 @@ from novalayer.settings_file import with_file
 from server_app.run.directory import refuse_if_used
 from server_app.split_data import SplitData
 from strategies.settings.job import ReadingSettings, SplitSettings
-from task.common.errors import SettingsError
+from task.common import SettingsError
 
 SETTINGS = (*SplitSettings.declarations(), *ReadingSettings.declarations(), "model", "seed")
 

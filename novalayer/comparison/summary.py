@@ -11,7 +11,7 @@ from novalayer.comparison.design import Cell, Schedule
 from novalayer.comparison.directory import ComparisonDirectory
 from novalayer.results import Run, client_accuracies, held_out_name, load_run
 from server_app.run.directory import RunDirectory
-from task.common.errors import NovalayerError
+from task.common import NovalayerError
 
 Figures = dict[str, float | None]
 

@@ -13,8 +13,7 @@ from tabulate import SEPARATING_LINE, tabulate
 from novalayer.comparison.summary import Estimate, Line, Summary
 from novalayer.launch.display import say
 from novalayer.trained.predict import as_text
-from task.common.names import list_few
-from task.common.storage import write_atomically
+from task.common import list_few, write_atomically
 
 _MEASURES = (
     *("accuracy", "global_accuracy", "difference", "worst_tenth", "better_than_alone"),

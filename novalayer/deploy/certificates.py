@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
-from task.common.storage import write_atomically
+from task.common import write_atomically
 
 CA_CERTIFICATE = "ca.crt"
 

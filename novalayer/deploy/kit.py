@@ -13,9 +13,8 @@ from novalayer.deploy.certificates import CA_CERTIFICATE, make_node_key, write_s
 from novalayer.launch.control import Control
 from server_app.run.directory import read_settings_file, refuse_if_used
 from strategies.settings.schema import flat_name
-from task.common.errors import NovalayerError, SettingsError
+from task.common import NovalayerError, SettingsError, write_atomically
 from task.common.names import NAME_PATTERN
-from task.common.storage import write_atomically
 from task.data.client_data import Name
 
 FLEET_PORT = 9092

@@ -14,8 +14,7 @@ from novalayer.launch.control import Control
 from novalayer.launch.display import say
 from novalayer.launch.environment import flower_environment
 from novalayer.launch.guardian import guarded, log_lines
-from task.common.errors import NovalayerError, SettingsError, suggestion
-from task.common.storage import write_atomically
+from task.common import NovalayerError, SettingsError, suggestion, write_atomically
 
 
 def _superlink_command(kit: ServerKit, listen: str) -> list[str]:

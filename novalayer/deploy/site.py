@@ -13,9 +13,7 @@ from novalayer.launch.display import say
 from novalayer.launch.environment import flower_environment, free_port
 from novalayer.launch.guardian import guarded, log_lines
 from novalayer.launch.resources import usable_device
-from task.common.errors import NovalayerError
-from task.common.names import column_key
-from task.common.storage import write_atomically
+from task.common import NovalayerError, column_key, write_atomically
 from task.data.client_data import MANIFEST, ClientData
 from task.data.samples import ReadOptions
 

@@ -14,7 +14,7 @@ from server_app.run.directory import RunDirectory, default_path
 from server_app.run.tracking import check_installed
 from strategies.run_settings import SIMULATION_ONLY, RunSettings, is_given
 from strategies.settings.schema import split_list
-from task.common.errors import SettingsError, suggestion
+from task.common import SettingsError, suggestion
 
 
 def submit(kit: ServerKit, given: Mapping[str, object], out: Path | None) -> None:

@@ -18,9 +18,8 @@ import tomli_w
 from novalayer import __version__
 from novalayer.launch.environment import flower_environment, run_captured
 from server_app.run.directory import RunDirectory
-from task.common.errors import NovalayerError
+from task.common import NovalayerError, write_atomically
 from task.common.plugins import bundled_module
-from task.common.storage import write_atomically
 
 _COMMAND_SECONDS = 120
 _START_SECONDS = 180

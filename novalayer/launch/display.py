@@ -11,7 +11,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.text import Text
 
 from server_app.run.events import Event
-from task.common.log import log
+from task.common import log
 
 
 def say(text: str, *, warning: bool = False, on_stderr: bool = False) -> None:

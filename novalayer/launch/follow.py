@@ -10,7 +10,7 @@ from novalayer.report import write_report
 from server_app.run.directory import RunDirectory
 from server_app.run.events import EventReader
 from strategies.engine.failures import DivergedError, RunError
-from task.common.errors import NovalayerError
+from task.common import NovalayerError
 
 _POLL_SECONDS = 0.1
 # Asking Flower costs a process, so do it only while the ServerApp is silent.

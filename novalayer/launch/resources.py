@@ -17,9 +17,7 @@ import psutil
 from novalayer.launch.environment import new_workspace, ray_environment, run_captured
 from server_app.split_data import SplitData
 from strategies.settings.job import MachineSettings
-from task.common.errors import NovalayerError, RefusalError, SettingsError
-from task.common.log import log
-from task.common.storage import Tensors
+from task.common import NovalayerError, RefusalError, SettingsError, Tensors, log
 
 _WORKER_BYTES = 1 << 30
 _MODEL_COPIES = 8

@@ -24,7 +24,7 @@ from server_app.run.tracking import check_installed
 from server_app.split_data import SplitData
 from strategies.engine.failures import RunError
 from strategies.run_settings import RunSettings
-from task.common.errors import SettingsError
+from task.common import SettingsError
 from task.common.storage import Tensors, writing
 
 RESTARTS = 2

@@ -4,8 +4,7 @@ from pathlib import Path
 
 from jinja2 import DictLoader, Environment, StrictUndefined
 
-from task.common.names import list_few
-from task.common.storage import write_atomically
+from task.common import list_few, write_atomically
 
 _BASE = """<!doctype html>
 <html lang="en">

@@ -6,9 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from novalayer.trained.model_file import Rows, TrainedModel
-from task.common.errors import DataError, NovalayerError, RefusalError
-from task.common.log import log
-from task.common.seeds import derive_rng
+from task.common import DataError, NovalayerError, RefusalError, derive_rng, log
 from task.data.readers.own import read_one
 from task.data.samples import ReadOptions
 from task.data.spec import DataSpec

@@ -8,9 +8,7 @@ from novalayer.trained.model_file import ModelCard, TrainedModel
 from server_app.job import export_facts
 from server_app.run.checkpoints import load_checkpoint
 from server_app.run.directory import RunDirectory
-from task.common.errors import NovalayerError, SettingsError, suggestion
-from task.common.log import log
-from task.common.names import column_key, list_few
+from task.common import NovalayerError, SettingsError, column_key, list_few, log, suggestion
 from task.common.storage import load_tensors
 
 

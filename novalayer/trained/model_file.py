@@ -11,10 +11,9 @@ import safetensors.numpy
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 
 from strategies.protocol.wire import signature
+from task.common import Tensor, Tensors, derive_rng, write_atomically
 from task.common.errors import NovalayerError, RefusalError, SettingsError
 from task.common.plugins import is_reference
-from task.common.seeds import derive_rng
-from task.common.storage import Tensor, Tensors, write_atomically
 from task.data.spec import DataSpec
 from task.task import Task
 

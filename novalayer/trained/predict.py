@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from novalayer.trained.model_file import TrainedModel
-from task.common.errors import DataError, RefusalError
+from task.common import DataError, RefusalError
 from task.data.readers import images
 from task.data.readers.own import files_under, note_skipped, read_one
 from task.data.readers.table import Table

@@ -12,10 +12,8 @@ import safetensors.numpy
 from server_app.run.directory import RunDirectory
 from strategies.engine.state import Progress, RoundMetrics, ServerState
 from strategies.settings.schema import Scalar
-from task.common import storage
+from task.common import Tensors, log, storage, write_atomically
 from task.common.errors import DamagedFileError
-from task.common.log import log
-from task.common.storage import Tensors, write_atomically
 
 # Clients keep two versions of their state, to match.
 _KEPT = 2

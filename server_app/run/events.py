@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from server_app.run.directory import RunDirectory
-from task.common.log import log
+from task.common import log
 
 _FILE = "events.jsonl"
 

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 from server_app.run.directory import RunDirectory
 from strategies.engine.state import SCORES, RoundMetrics
-from task.common.errors import SettingsError
+from task.common import SettingsError
 
 Track = Callable[[RoundMetrics], None]
 

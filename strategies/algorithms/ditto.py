@@ -7,7 +7,7 @@ from strategies.parts.client_rules import LocalTraining, Update
 from strategies.settings.schema import setting
 from strategies.settings.training import MomentumSettings
 from strategies.strategy import FederatedStrategy
-from task.common.storage import Tensors
+from task.common import Tensors
 
 
 class DittoSettings(MomentumSettings):

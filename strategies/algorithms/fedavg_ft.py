@@ -5,7 +5,7 @@ from strategies.parts.client_rules import LocalTraining
 from strategies.settings.schema import setting
 from strategies.settings.training import MomentumSettings
 from strategies.strategy import FederatedStrategy
-from task.common.storage import Tensors
+from task.common import Tensors
 
 
 class FineTuningSettings(MomentumSettings):

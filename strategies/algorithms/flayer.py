@@ -19,8 +19,7 @@ from strategies.protocol.sparse import dense, entries_sent
 from strategies.settings.schema import setting, split_list
 from strategies.settings.training import TrainingSettings
 from strategies.strategy import FederatedStrategy
-from task.common.errors import RefusalError
-from task.common.storage import Tensor, Tensors
+from task.common import RefusalError, Tensor, Tensors
 from task.training.plan import Fit
 
 _HEAD_SLOWDOWN = 5

@@ -8,8 +8,7 @@ from flwr.app import Error
 from strategies.engine.state import Progress, RoundMetrics
 from strategies.protocol.messages import Failure, plain_text
 from strategies.protocol.reasons import Cause, Reason
-from task.common.errors import NovalayerError
-from task.common.log import log
+from task.common import NovalayerError, log
 
 # Flower's error codes.
 _UNKNOWN, REPLY_LOST = 0, 4

@@ -10,7 +10,7 @@ from flwr.app import Error, Message
 from flwr.serverapp import Grid
 
 from strategies.engine.failures import REPLY_LOST
-from task.common.log import log
+from task.common import log
 
 _PULL_PATIENCE_SECONDS = 2.0
 

@@ -18,8 +18,7 @@ from strategies.protocol.reasons import BadMessageError, Cause
 from strategies.protocol.wire import CONFIG, pack_header, unpack_header
 from strategies.settings.schema import split_list
 from strategies.settings.training import TrainingSettings
-from task.common.errors import SettingsError
-from task.common.log import log
+from task.common import SettingsError, log
 from task.data.agreement import Summary
 
 AnswerT = TypeVar("AnswerT", bound=Identity)

@@ -13,8 +13,7 @@ from strategies.protocol.reasons import BadMessageError
 from strategies.protocol.wire import signature
 from strategies.settings.schema import split_list
 from strategies.settings.training import TrainingSettings
-from task.common.errors import SettingsError
-from task.common.log import log
+from task.common import SettingsError, log
 
 
 class Member(NamedTuple):

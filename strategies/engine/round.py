@@ -19,7 +19,7 @@ from strategies.protocol.messages import EVALUATE, TrainingReport
 from strategies.protocol.reasons import BadMessageError, Cause, Reason
 from strategies.protocol.uploads import UploadCodec, unpack_auxiliary
 from strategies.protocol.wire import Records, Reply, payload_bytes
-from task.common.storage import Tensors
+from task.common import Tensors
 
 _SCALAR_BYTES = 8
 

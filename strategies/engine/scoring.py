@@ -11,7 +11,7 @@ from strategies.engine.state import SCORES, RoundMetrics, id_order
 from strategies.protocol.messages import EVALUATE, Report
 from strategies.protocol.reasons import Cause, Reason
 from strategies.protocol.wire import Reply
-from task.common.log import log
+from task.common import log
 
 
 class Scoring:

@@ -12,8 +12,7 @@ from strategies.engine.federation import Federation
 from strategies.engine.state import id_order
 from strategies.protocol.reasons import Cause, Reason
 from strategies.settings.training import TrainingSettings
-from task.common.errors import SettingsError
-from task.common.seeds import derive_rng
+from task.common import SettingsError, derive_rng
 
 
 @dataclass(frozen=True, kw_only=True)

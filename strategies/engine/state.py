@@ -8,7 +8,7 @@ from flwr.app import MetricRecord
 from pydantic import BaseModel, Field
 
 from strategies.protocol.messages import Details
-from task.common.storage import Tensors
+from task.common import Tensors
 
 SCORES = ("global_accuracy", "personal_accuracy", "global_loss", "personal_loss")
 

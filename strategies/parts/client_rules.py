@@ -12,8 +12,7 @@ import numpy as np
 from strategies.protocol.messages import Details
 from strategies.protocol.sparse import Upload
 from strategies.settings.training import TrainingSettings
-from task.common.seeds import derive_rng
-from task.common.storage import Tensors
+from task.common import Tensors, derive_rng
 from task.training.plan import Fit, Plan
 
 if TYPE_CHECKING:

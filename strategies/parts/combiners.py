@@ -8,7 +8,7 @@ import numpy as np
 
 from strategies.parts.part import Feature, Part
 from strategies.protocol.sparse import Masked, SparseRows
-from task.common.storage import Tensor, Tensors
+from task.common import Tensor, Tensors
 
 # Products of this many entries are added while they are still in the cache.
 _CACHED_ENTRIES = 1 << 14

@@ -10,7 +10,7 @@ import numpy as np
 from strategies.parts.client_rules import ClientRule, Update
 from strategies.parts.part import Feature, Part
 from strategies.protocol.sparse import Masked, dense
-from task.common.storage import Tensor
+from task.common import Tensor
 
 
 class Encoding(Part, ABC):

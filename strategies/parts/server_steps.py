@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from strategies.parts.part import Part
-from task.common.storage import Tensor, Tensors
+from task.common import Tensor, Tensors
 
 
 @dataclass(frozen=True)

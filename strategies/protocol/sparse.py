@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from task.common.storage import Tensor
+from task.common import Tensor
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from strategies.protocol.messages import plain_text
 from strategies.protocol.reasons import BadMessageError, Cause
 from strategies.protocol.sparse import Masked, SparseRows, Upload
 from strategies.protocol.wire import AUXILIARY, MASKS, ROWS, VALUES, Records, expect_array
-from task.common.storage import Tensor, Tensors
+from task.common import Tensor, Tensors
 
 # Only an embedding has this many rows, most of which one client's words never touch.
 _FEWEST_ROWS = 4096

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from strategies.protocol.messages import PROTOCOL, Header, Report, plain_text
 from strategies.protocol.reasons import BadMessageError
-from task.common.storage import Tensor, Tensors
+from task.common import Tensor, Tensors
 
 HEADER, MODEL, CONFIG = "novalayer", "arrays", "config"
 VALUES, MASKS, ROWS, AUXILIARY = "values", "masks", "rows", "auxiliary"

@@ -3,8 +3,7 @@
 from typing import Any, Literal
 
 from strategies.settings.schema import Section, setting, split_list
-from task.common.errors import SettingsError
-from task.common.names import column_key
+from task.common import SettingsError, column_key
 from task.data.named.catalog import DATASETS
 from task.data.samples import ReadOptions
 

@@ -9,9 +9,8 @@ from pydantic import AfterValidator, BeforeValidator
 
 from strategies.settings.schema import Section, flat_name, setting, split_list
 from strategies.settings.work import WORK_FORM, checked_work, parse_work
-from task.common.errors import SettingsError
+from task.common import SettingsError, derive_rng
 from task.common.names import NAME_PATTERN
-from task.common.seeds import derive_rng
 from task.training.plan import Plan
 
 SITE_ROUND_TIMEOUT = 3600.0

@@ -8,8 +8,7 @@ from typing import Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from task.common.errors import DataError
-from task.common.log import log
+from task.common import DataError, log
 from task.common.names import list_few, value_key, value_order
 from task.data.spec import MAX_CLASSES, Column, DataSpec, FrozenModel
 from task.data.tokens import MAX_TOKENS, WORD_FEATURES

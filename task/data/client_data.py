@@ -8,7 +8,7 @@ import numpy as np
 import safetensors.numpy
 from pydantic import StringConstraints, ValidationError
 
-from task.common.errors import DataError
+from task.common import DataError
 from task.common.names import NAME_PATTERN
 from task.common.storage import Tensor, Tensors, checksum, write_atomically
 from task.data.spec import DataSpec, FrozenModel

@@ -10,10 +10,8 @@ import numpy as np
 import psutil
 from pydantic import Field
 
-from task.common.errors import DataError, RefusalError
-from task.common.log import log
+from task.common import DataError, RefusalError, Tensor, log
 from task.common.names import list_few, tidy, value_key, value_order
-from task.common.storage import Tensor
 from task.data.agreement import Summary
 from task.data.spec import DataSpec, FrozenModel
 

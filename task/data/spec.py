@@ -5,8 +5,7 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
-from task.common.names import list_few
-from task.common.storage import Tensor
+from task.common import Tensor, list_few
 
 MAX_CLASSES = 10_000
 

@@ -8,10 +8,7 @@ import math
 import numpy as np
 from numpy.random import Generator
 
-from task.common.errors import SettingsError
-from task.common.log import log
-from task.common.seeds import derive_rng
-from task.common.storage import Tensor
+from task.common import SettingsError, Tensor, derive_rng, log
 
 _DIRICHLET_DRAWS = 100
 _DIRICHLET_FLOOR = 40

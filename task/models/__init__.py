@@ -6,7 +6,7 @@ from typing import cast
 
 from torch import nn
 
-from task.common.errors import SettingsError, suggestion
+from task.common import SettingsError, suggestion
 from task.common.plugins import is_reference, load_reference
 from task.data.spec import DataSpec
 from task.models.builtin import Cnn as Cnn

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from task.common.errors import SettingsError
+from task.common import SettingsError
 from task.data.tokens import VOCABULARY
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from task.common.storage import Tensor
+from task.common import Tensor
 
 if TYPE_CHECKING:
     import torch

@@ -8,8 +8,7 @@ import torch
 from numpy.random import Generator
 from torch import nn
 
-from task.common.errors import RefusalError
-from task.common.storage import Tensor, Tensors
+from task.common import RefusalError, Tensor, Tensors
 from task.training.layout import Layout
 
 CPU = torch.device("cpu")

@@ -2,7 +2,7 @@
 
 import torch
 
-from task.common.errors import RefusalError
+from task.common import RefusalError
 
 
 def choose_device(name: str) -> torch.device:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.random import Generator
 
-from task.common.storage import Tensors
+from task.common import Tensors
 from task.objectives import Objective
 from task.task import Samples
 from task.training.autograd import Forward

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from task.common.errors import RefusalError
+from task.common import RefusalError
 
 if TYPE_CHECKING:
     from torch import nn

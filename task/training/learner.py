@@ -8,7 +8,7 @@ import torch
 from numpy.random import Generator as Rng
 from torch import nn
 
-from task.common.storage import Tensor, Tensors
+from task.common import Tensor, Tensors
 from task.objectives import Objective
 from task.task import Task
 from task.training.autograd import Autograd, Forward

@@ -8,7 +8,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from task.common.storage import Tensor
+from task.common import Tensor
 
 RatePolicy = Callable[[Mapping[str, float]], Mapping[str, float]]
 """Maps each parameter's gradient norm on an epoch's first batch to its rate for that epoch."""

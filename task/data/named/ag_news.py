@@ -6,8 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from task.common.errors import DataError
-from task.common.log import log
+from task.common import DataError, log
 from task.data.named.archives import candidate_folders
 from task.data.named.download import fetch
 from task.data.readers.delimited import long_cells_allowed, read_text

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from task.common.errors import DataError
+from task.common import DataError
 from task.data.readers.own import files_under
 
 _ARCHIVES = (".tar.gz", ".tgz", ".tar.xz", ".zip")

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from task.common.errors import DataError
-from task.common.storage import Tensor
+from task.common import DataError, Tensor
 from task.data.named import archives
 from task.data.named.download import fetch
 from task.data.readers.images import decode, is_image

@@ -8,7 +8,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from task.common.errors import DataError
+from task.common import DataError
 from task.common.storage import PARTIAL_SUFFIX, writing
 
 _MNIST = "https://ossci-datasets.s3.amazonaws.com/mnist"

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from task.common.errors import DataError
-from task.common.storage import Tensor
+from task.common import DataError, Tensor
 from task.data.named.download import PUBLISHED, fetch
 from task.data.samples import Prepared
 from task.data.spec import DataSpec

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from task.common.errors import DataError
+from task.common import DataError
 from task.data.named import archives
 from task.data.named.download import fetch
 from task.data.readers.images import decode, is_image

@@ -10,10 +10,7 @@ import numpy.lib.format as npy
 import pyarrow as pa
 from PIL import Image
 
-from task.common.errors import DataError, RefusalError
-from task.common.log import log
-from task.common.names import list_few
-from task.common.storage import Tensor, Tensors
+from task.common import DataError, RefusalError, Tensor, Tensors, list_few, log
 from task.data.agreement import Summary
 from task.data.readers.images import to_pixels, with_range
 from task.data.readers.table import Table

@@ -11,9 +11,7 @@ from typing import NamedTuple
 import pyarrow as pa
 from bs4.dammit import UnicodeDammit
 
-from task.common.errors import DataError
-from task.common.log import log
-from task.common.names import column_key
+from task.common import DataError, column_key, log
 
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_ROWS = 50

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from task.common.errors import DataError
-from task.common.names import column_key, list_few
+from task.common import DataError, column_key, list_few
 from task.data.named.catalog import HUB_PREFIX
 from task.data.readers.images import Images
 from task.data.readers.table import Table

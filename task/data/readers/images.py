@@ -10,9 +10,7 @@ from statistics import multimode
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from task.common.errors import DataError
-from task.common.log import log
-from task.common.storage import Tensor
+from task.common import DataError, Tensor, log
 from task.data.agreement import Summary
 from task.data.samples import Labels, Samples, check_fits_in_memory, expect_kind
 from task.data.spec import DataSpec

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from task.common.storage import Tensor
+from task.common import Tensor
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\u2013", "\u2014", ".", "\\n")
 

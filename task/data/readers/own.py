@@ -8,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from task.common.errors import DataError
-from task.common.log import log
+from task.common import DataError, log
 from task.common.names import client_id, list_few, value_key
 from task.data.client_data import MANIFEST, ClientData
 from task.data.named.catalog import HUB_PREFIX

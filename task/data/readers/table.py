@@ -6,10 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from task.common.errors import DataError
-from task.common.log import log
+from task.common import DataError, Tensor, log
 from task.common.names import list_few, value_key, value_order
-from task.common.storage import Tensor
 from task.data.agreement import ColumnSummary, Summary, feature_count
 from task.data.readers.table_file import USUAL_LABELS, TableFile
 from task.data.samples import Labels, ReadOptions, Samples, check_fits_in_memory, expect_kind

@@ -9,9 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from task.common.errors import DataError, suggestion
-from task.common.names import column_key, list_few
-from task.common.storage import Tensor
+from task.common import DataError, Tensor, column_key, list_few, suggestion
 from task.data.agreement import ColumnKind
 from task.data.readers.delimited import Cells, read_delimited, read_text
 from task.data.readers.numbers import NumberColumn

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from task.common.storage import Tensor
+from task.common import Tensor
 from task.models.builtin import Cnn
 from task.training.fast import cnn_kernels
 from task.training.gradients import Derivatives, Gradient, Outer

@@ -9,7 +9,7 @@ unroll and vectorise. Maps of features are (image, y, x, channel), and pictures 
 
 import numpy as np
 
-from task.common.storage import Tensor
+from task.common import Tensor
 from task.training.fast.compiling import compiled
 
 SIDE, FIRST, SECOND = 5, 32, 64

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from task.common.storage import Tensor
+from task.common import Tensor
 from task.training.fast.compiling import compiled
 from task.training.gradients import Derivatives, Gradient, Rows
 
