@@ -1,13 +1,12 @@
 """Shows a run's progress: a live bar on a terminal, and plain lines otherwise."""
 
 import logging
-import time
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from datetime import timedelta
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
 from server_app.run.events import Event
@@ -45,15 +44,15 @@ class Display:
             TextColumn("{task.description}"),
             BarColumn(bar_width=20),
             TextColumn("{task.fields[scores]}"),
-            TextColumn("{task.fields[left]}"),
+            TimeRemainingColumn(),
+            speed_estimate_period=math.inf,
             console=console,
             transient=True,
             refresh_per_second=4,
             redirect_stdout=False,
             redirect_stderr=False,
         )
-        self._bar = self._progress.add_task("starting", total=None, scores="", left="")
-        self._first: tuple[int, float] | None = None
+        self._bar = self._progress.add_task("starting", total=None, scores="")
 
     @contextmanager
     def shown(self) -> Iterator["Display"]:
@@ -69,9 +68,10 @@ class Display:
             if known:
                 self._progress.update(self._bar, scores="  ".join(known))
         elif event.kind == "trained":
-            self._progress.update(self._bar, description=f"round {event.round}/{event.rounds}")
-            self._progress.update(self._bar, completed=event.round, total=event.rounds)
-            self._progress.update(self._bar, left=self._time_left(event))
+            if self._progress.tasks[0].total is None:  # A resume starts further on.
+                self._progress.reset(self._bar, completed=event.round, total=event.rounds)
+            text = f"round {event.round}/{event.rounds}"
+            self._progress.update(self._bar, description=text, completed=event.round)
 
     def _print(self, event: Event) -> None:
         if self._live:
@@ -79,11 +79,3 @@ class Display:
             self._progress.console.print(Text(event.text), style=style)
         else:
             say(event.text, warning=event.kind == "warning")
-
-    def _time_left(self, event: Event) -> str:
-        self._first = self._first or (event.round, time.monotonic())
-        first_round, first_time = self._first
-        if event.round == first_round:
-            return ""
-        pace = (time.monotonic() - first_time) / (event.round - first_round)
-        return f"{timedelta(seconds=round(pace * (event.rounds - event.round)))} left"

@@ -1,19 +1,18 @@
 """An exported model: a plain safetensors file that says how its inputs are prepared."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 
 from strategies.protocol.wire import signature
 from task.common import Tensor, Tensors, derive_rng, write_atomically
 from task.common.errors import NovalayerError, RefusalError, SettingsError
 from task.common.plugins import is_reference
+from task.common.storage import read_safetensors, to_safetensors
 from task.data.spec import DataSpec
 from task.task import Task
 
@@ -21,8 +20,6 @@ if TYPE_CHECKING:
     from task.training.learner import Learner
 
 FORMAT = 1
-
-_METADATA_KEY = "novalayer"
 
 Rows = tuple[Tensor, Tensor]
 
@@ -49,9 +46,7 @@ class TrainedModel:
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            with safetensors.safe_open(path, framework="numpy") as file:
-                card = json.loads((file.metadata() or {})[_METADATA_KEY])
-                weights = {name: file.get_tensor(name) for name in file.offset_keys()}
+            weights, card = read_safetensors(path)
             if card["format"] > FORMAT:
                 raise NovalayerError(f"{path} has format {card['format']}. Upgrade novalayer.")
             return cls(weights, ModelCard.model_validate(card))
@@ -64,9 +59,7 @@ class TrainedModel:
 
     def write(self, path: Path) -> None:
         refuse_to_overwrite(path)
-        arrays = {name: np.asarray(tensor, order="C") for name, tensor in self.weights.items()}
-        metadata = {_METADATA_KEY: self.card.model_dump_json()}
-        write_atomically(path, safetensors.numpy.save(arrays, metadata))
+        write_atomically(path, to_safetensors(self.weights, self.card.model_dump_json()))
 
     def learner(
         self, code: str | None, device: str, train: Rows | None = None, test: Rows | None = None

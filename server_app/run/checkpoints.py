@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 
 from server_app.run.directory import RunDirectory
 from strategies.engine.state import Progress, RoundMetrics, ServerState
@@ -102,8 +101,7 @@ def append_rows(directory: RunDirectory, rows: Iterable[RoundMetrics]) -> None:
 
 
 def save_model(directory: RunDirectory, model: Tensors) -> None:
-    arrays = {name: np.asarray(tensor, order="C") for name, tensor in model.items()}
-    write_atomically(directory.model, safetensors.numpy.save(arrays, {"format": "pt"}))
+    write_atomically(directory.model, storage.to_safetensors(model, "pt", key="format"))
 
 
 def _read(path: Path) -> Checkpoint:

@@ -60,11 +60,21 @@ def save_tensors(
     path: Path, tensors: Mapping[str, Tensor], info: _Info | None = None, *, durable: bool = True
 ) -> None:
     """Write a plain safetensors file whose metadata holds `info` and a checksum."""
-    arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
     facts = dict(info or {})
-    metadata = json.dumps({"info": facts, "sha256": checksum(arrays, facts)})
-    content = safetensors.numpy.save(arrays, {_METADATA_KEY: metadata})
-    write_atomically(path, content, durable=durable)
+    metadata = json.dumps({"info": facts, "sha256": checksum(tensors, facts)})
+    write_atomically(path, to_safetensors(tensors, metadata), durable=durable)
+
+
+def to_safetensors(tensors: Mapping[str, Tensor], text: str, key: str = _METADATA_KEY) -> bytes:
+    arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    return safetensors.numpy.save(arrays, {key: text})
+
+
+def read_safetensors(path: Path) -> tuple[Tensors, Any]:
+    """Return a file's tensors, and the JSON under our key in its metadata."""
+    with safetensors.safe_open(path, framework="numpy") as file:
+        tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+        return tensors, json.loads((file.metadata() or {})[_METADATA_KEY])
 
 
 def load_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
@@ -72,9 +82,7 @@ def load_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
     if not path.is_file():
         raise DamagedFileError(f"{path} is missing.")
     try:
-        with safetensors.safe_open(path, framework="numpy") as file:
-            metadata = json.loads(file.metadata()[_METADATA_KEY])
-            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+        tensors, metadata = read_safetensors(path)
         info, expected = metadata["info"], metadata["sha256"]
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
         raise DamagedFileError(f"{path} is damaged: it cannot be parsed.") from error

@@ -8,7 +8,7 @@ import pytest
 
 from novalayer.launch.environment import free_port
 from novalayer.launch.guardian import guarded
-from tests.support.jobs import rows_of
+from tests.support.jobs import rows_of, run_job
 from tests.support.processes import REPOSITORY, environment, run
 
 
@@ -49,10 +49,24 @@ def test_a_federation_config_sets_the_number_of_clients(tmp_path):
 
 @pytest.mark.slow
 def test_both_strategies_start_inside_someone_elses_app(tmp_path):
-    output = flwr_run(tmp_path, [REPOSITORY / "examples/own_flower_app"])
-    reached = dict(re.findall(r"(\w+) reached ([\d.]+)", output))
-    assert reached.keys() == {"FedNova", "FLAYER"}, output
-    assert min(map(float, reached.values())) > 0.9
+    def code(app):
+        return [path.read_text() for path in sorted(app.rglob("*.py"))]
+
+    released, today = (
+        REPOSITORY / at / "examples/own_flower_app" for at in ("tests/formats/1", "")
+    )
+    apps = [released] if code(released) == code(today) else [released, today]
+    output = flwr_run(tmp_path, *([app] for app in apps))
+    reached = re.findall(r"(\w+) reached ([\d.]+)", output)
+    assert [name for name, _ in reached] == ["FedNova", "FLAYER"] * len(apps), output
+    assert min(float(accuracy) for _, accuracy in reached) > 0.9
+
+
+@pytest.mark.slow
+def test_a_resume_applies_a_setting_that_is_typed_at_its_default(tmp_path):
+    folder = run_job(tmp_path / "run", 2, rounds=1, eval_every=0, local_steps=1).path
+    output = flwr_run(tmp_path, [REPOSITORY, "-c", f'resume="{folder}" rounds=3 eval-every=1'])
+    assert [row["round"] for row in rows_of(folder) if row["evaluated"]] == [1, 2, 3], output
 
 
 @pytest.mark.parametrize("module", ["task", "strategies", "client_app"])

@@ -72,7 +72,11 @@ def test_a_dead_worker_restarts_the_run_and_changes_nothing(tmp_path):
     job = JOB | {"rounds": 20}
     with launch(tmp_path, **job, workers=2) as launcher:
         kill_a_worker(launcher, tmp_path / "run")
-        assert "A Ray worker died" in launcher.wait()
+        output = launcher.wait()
+    [warning] = [line for line in output.splitlines() if "Ray" in line or "actor" in line.lower()]
+    assert warning.startswith("Warning: A Ray worker died")
+    assert warning.endswith("Restarting from the checkpoint (1 of 2).")
+    assert "ActorDiedError" in (tmp_path / "run/logs/superlink.log").read_text()
     assert not any(row["dropped"] for row in rows_of(tmp_path / "run"))
     assert weights_files(tmp_path / "run") == weights_files(
         run_job(tmp_path / "calm", 5, **job).path

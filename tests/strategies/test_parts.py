@@ -261,3 +261,10 @@ def test_everything_public_is_documented(module):
         methods = inspect.getmembers(found, inspect.isroutine) if inspect.isclass(found) else []
         ours = [(n, m) for n, m in methods if n in vars(found) and not n.startswith("_")]
         assert [n for n, method in ours if not inspect.getdoc(method)] == [], name
+
+
+def test_only_the_engines_network_calls_flowers_grid():
+    packages = ("novalayer", "task", "strategies", "client_app", "server_app")
+    sources = [path for package in packages for path in (REPOSITORY / package).rglob("*.py")]
+    calling = [path.name for path in sources if re.search(r"grid\.\w+\(", path.read_text())]
+    assert calling == ["network.py"]

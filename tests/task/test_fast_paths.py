@@ -13,7 +13,7 @@ from task.training.augment import crop_and_flip
 from task.training.device_model import CPU
 from task.training.fast.cnn import CnnKernels
 from task.training.fast.cnn_kernels import second_pool
-from task.training.fast.paths import _cnn_kernels, is_transparent
+from task.training.fast.paths import _is_cnn, is_transparent
 from task.training.learner import Learner
 from task.training.plan import Plan
 from tests.support.processes import REPOSITORY, environment, run
@@ -127,7 +127,7 @@ def test_the_cnns_own_loops_give_autograds_gradients(shape, count):
     loss = nn.functional.cross_entropy(outputs, labels)
     loss.backward()
 
-    own_outputs, own_loss, gradients = _cnn_kernels(model, images)(labels, images)
+    own_outputs, own_loss, gradients = CnnKernels(model)(labels, images)
     torch.testing.assert_close(own_outputs, outputs)
     assert own_loss.item() == pytest.approx(loss.item(), 1e-5)
     for name, parameter in model.named_parameters():
@@ -165,9 +165,10 @@ def test_the_cnns_loops_take_only_the_cnn_that_they_were_written_for():
     model, wider, strided, poisoned = (cnn((1, 28, 28), 3) for _ in range(4))
     wider.conv1, strided.conv2.stride = nn.Conv2d(1, 40, 5), (2, 2)
     for other in (wider, strided, cnn((3, 28, 28), 3), cnn((1, 32, 32), 3), model.double()):
-        assert _cnn_kernels(other, images) is None
+        assert not _is_cnn(other, images)
     poisoned.conv1.weight.data[0] = torch.nan
-    assert _cnn_kernels(poisoned, images)(torch.tensor([0]), images)[1].isnan()
+    assert _is_cnn(poisoned, images)
+    assert CnnKernels(poisoned)(torch.tensor([0]), images)[1].isnan()
 
 
 def test_mixed_precision_computes_in_16_bits_and_keeps_whole_weights():

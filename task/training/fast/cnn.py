@@ -5,19 +5,18 @@ import torch
 from torch.nn import functional
 
 from task.common import Tensor
-from task.models.builtin import Cnn
 from task.training.fast import cnn_kernels
 from task.training.gradients import Derivatives, Gradient, Outer
 
 
 class CnnKernels:
-    def __init__(self, model: Cnn) -> None:
+    def __init__(self, model: torch.nn.Module) -> None:
         self._names = [name for name, _ in model.named_parameters()]
         self._weights = [parameter.detach() for parameter in model.parameters()]
 
-    def features(self, pictures: torch.Tensor) -> torch.Tensor:
+    def features(self, pictures: torch.Tensor) -> tuple[torch.Tensor]:
         """Return what the last layer takes."""
-        return self._forward(pictures.contiguous().numpy())[-1]
+        return self._forward(pictures.contiguous().numpy())[-1:]
 
     def __call__(self, labels: torch.Tensor, images: torch.Tensor) -> Derivatives:
         """Return the mean cross-entropy and its gradients."""

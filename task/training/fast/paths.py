@@ -1,7 +1,7 @@
 """Decides which tuned path can run a model. Numba is imported only once one needs it."""
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import torch
 from torch import nn
@@ -14,9 +14,6 @@ from task.training.fast.factored import FactoredAutograd
 from task.training.fast.features import CachedFeatures
 from task.training.fast.interface import Augment, FastPath, Split
 from task.training.gradients import Differentiate
-
-if TYPE_CHECKING:
-    from task.training.fast.cnn import CnnKernels
 
 
 def choose_paths(*, enabled: bool, mixed: bool) -> FastPath:
@@ -39,16 +36,19 @@ class CpuPaths(CachedFeatures):
                 from task.training.fast.fasttext import FastTextKernels
 
                 return FastTextKernels(model)
-            cnn = _cnn_kernels(model, x) if augment in (None, crop_and_flip) else None
-            if cnn is not None:
+            if augment in (None, crop_and_flip) and _is_cnn(model, x):
+                from task.training.fast.cnn import CnnKernels
+
+                cnn = CnnKernels(model)
                 return (lambda labels, images: cnn(labels, augment(images))) if augment else cnn
         return FactoredAutograd(model, plain)
 
     def split(self, model: nn.Module, head: Collection[str], inputs: torch.Tensor) -> Split | None:
-        if all(name.startswith("fc.") for name in head) and is_transparent(model):
-            cnn = _cnn_kernels(model, inputs)
-            if cnn is not None:
-                return Split(lambda batch: (cnn.features(batch),), model.get_submodule("fc"))
+        is_last_layer = all(name.startswith("fc.") for name in head)
+        if is_last_layer and _is_cnn(model, inputs) and is_transparent(model):
+            from task.training.fast.cnn import CnnKernels
+
+            return Split(CnnKernels(model).features, model.get_submodule("fc"))
         return super().split(model, head, inputs)
 
 
@@ -63,26 +63,21 @@ def is_transparent(model: nn.Module) -> bool:
     return all(p.is_cpu and not p._backward_hooks for p in model.parameters())
 
 
-def _cnn_kernels(model: nn.Module, images: torch.Tensor) -> "CnnKernels | None":
+def _is_cnn(model: nn.Module, images: torch.Tensor) -> bool:
     """The loops check no bounds, so the model must be exactly the CNN for these images."""
-    if type(model) is not Cnn or images.dim() != 4:
-        return None
-    if [type(layer) for layer in model.children()] != [nn.Conv2d] * 2 + [nn.Linear] * 2:
-        return None
+    kinds = [type(layer) for layer in model.children()]
+    if type(model) is not Cnn or kinds != [nn.Conv2d] * 2 + [nn.Linear] * 2 or images.dim() != 4:
+        return False
     _, channels, height, width = images.shape
     flat = 64 * ((height - 12) // 4) * ((width - 12) // 4)
     shapes = [(32, channels, 5, 5), (32,), (64, 32, 5, 5), (64,), (512, flat), (512,)]
     parameters = list(model.parameters())
     geometries = {(c.stride, c.padding, c.dilation) for c in (model.conv1, model.conv2)}
-    if (
-        [parameter.shape for parameter in parameters[:-2]] != shapes
-        or {tensor.dtype for tensor in (images, *parameters)} != {torch.float32}
-        or geometries != {((1, 1), (0, 0), (1, 1))}
-    ):
-        return None
-    from task.training.fast.cnn import CnnKernels
-
-    return CnnKernels(model)
+    return (
+        [parameter.shape for parameter in parameters[:-2]] == shapes
+        and {tensor.dtype for tensor in (images, *parameters)} == {torch.float32}
+        and geometries == {((1, 1), (0, 0), (1, 1))}
+    )
 
 
 def _is_fasttext(model: nn.Module, tokens: torch.Tensor) -> bool:
