@@ -17,7 +17,7 @@ from strategies.protocol import wire
 from strategies.protocol.messages import ClientInfo, Instruction, Report, Scores, TrainingReport
 from strategies.protocol.uploads import UploadCodec
 from strategies.protocol.wire import Records
-from strategies.provisional import overridden
+from strategies.provisional import algorithm_of
 from strategies.registry import find_algorithm
 from task.common import derive_rng
 from task.common.storage import Tensors, save_tensors
@@ -37,7 +37,7 @@ class Client:
         self._store = ClientStore(node.folder(self._stamp.run))
         strategy = find_algorithm(instruction.algorithm)
         self._settings = strategy.settings_type.parse(instruction.settings)
-        self._algorithm = overridden(strategy.parts(self._settings), strategy, at_client=True)
+        self._algorithm = algorithm_of(strategy, self._settings, at_client=True)
 
     def join(self) -> RecordDict:
         node, rule, learner = self._node, self.rule, self.rule.learner
@@ -51,7 +51,7 @@ class Client:
             buffers=learner.layout.buffers,
             private=rule.private,
             note=rule.describe(),
-            averaged=rule.averaged,
+            averaged=rule.only_averaged,
             label_counts=node.label_counts(learner.task),
         )
         return RecordDict({wire.HEADER: wire.pack_header(info)})
@@ -88,7 +88,7 @@ class Client:
             details=update.details,
             has_state=update.state is not None,
         )
-        weights = rule.model if self._instruction.of_weights else rule.averaged
+        weights = rule.model if self._instruction.of_weights else rule.only_averaged
         halved = self._settings.halved(rule.model, rule.learner.layout.buffers)
         records = UploadCodec(rule.model, weights, halved).pack(update.tensors)
         if update.auxiliary:

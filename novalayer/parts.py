@@ -16,11 +16,12 @@ from strategies.protocol.sparse import Masked
 from strategies.settings.schema import setting
 from strategies.settings.training import TrainingSettings
 from strategies.strategy import FederatedStrategy
+from task.common import RefusalError
 from task.objectives import Objective
 from task.training.optimizers import LocalOptimizer, Sgd
 
 __all__ = ["Algorithm", "Feature", "FederatedStrategy", "TrainingSettings", "setting"]
-__all__ += ["ClientRule", "LocalTraining", "PartlyPrivate", "Update"]
+__all__ += ["ClientRule", "LocalTraining", "PartlyPrivate", "RefusalError", "Update"]
 __all__ += ["Changes", "Encoding", "LocalOptimizer", "Masked", "Objective", "Sgd"]
 __all__ += ["SecondUpload", "Train", "TrainAndHold"]
 __all__ += ["BySamples", "Combiner", "Equal", "Mean", "Normalised", "Weighing"]

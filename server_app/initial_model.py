@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from strategies.provisional import overridden
+from strategies.provisional import algorithm_of
 from strategies.registry import find_algorithm
 from strategies.run_settings import RunSettings
 from task.common import Tensors, derive_rng, list_few, log
@@ -27,8 +27,7 @@ def initial_model(settings: RunSettings, spec: DataSpec) -> Tensors:
         raise SettingsError(f"augment is for images, and the data is {spec.kind}.")
     blank = spec.blank_inputs(_TRIAL_ROWS), np.zeros(_TRIAL_ROWS, np.int64)
     task = Task(model_for(job.model, spec), blank, blank)
-    strategy = find_algorithm(job.algorithm)
-    algorithm = overridden(strategy.parts(settings.training), strategy, at_client=True)
+    algorithm = algorithm_of(find_algorithm(job.algorithm), settings.training, at_client=True)
     try:
         learner = Learner(task, CPU, derive_rng(settings.training.seed, "model"))
         if job.init_weights:

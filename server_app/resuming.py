@@ -30,8 +30,9 @@ def first_checkpoint(directory: RunDirectory, settings: RunSettings, model: Tens
 
 def with_changes(config: Mapping[str, object], changes: Mapping[str, object]) -> dict[str, object]:
     """Apply what was asked for on resuming."""
+    recorded = {name: found.default for name, found in all_declarations().items()} | dict(config)
     for name, value in changes.items():
-        if name not in CHANGEABLE and not _is_same(value, config.get(name, _default(name))):
+        if name not in CHANGEABLE and not _is_same(value, recorded.get(name)):
             raise SettingsError(
                 f"{name} cannot change within a run. A resume takes {', '.join(CHANGEABLE)}."
             )
@@ -40,10 +41,6 @@ def with_changes(config: Mapping[str, object], changes: Mapping[str, object]) ->
         if name == "expected-sites" and bool(value) != bool(config.get(name)):
             raise SettingsError("A run cannot move between simulation and sites.")
     return {**config, **resolve_paths(changes)}
-
-
-def _default(name: str) -> object:
-    return all_declarations()[name].default if name in all_declarations() else None
 
 
 def _is_same(given: object, recorded: object) -> bool:

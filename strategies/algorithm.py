@@ -8,7 +8,7 @@ from strategies.parts.client_rules import ClientRule, LocalTraining, Update
 from strategies.parts.combiners import Combiner, Mean
 from strategies.parts.encodings import Encoding
 from strategies.parts.exchanges import Exchange, Train
-from strategies.parts.part import Feature
+from strategies.parts.part import Feature, Part
 from strategies.parts.server_steps import Auxiliary, Plain, ServerStep
 from strategies.parts.weighings import BySamples, Weighing
 from task.common import SettingsError
@@ -35,9 +35,13 @@ class Algorithm:
     auxiliary: Auxiliary = field(default_factory=Auxiliary)
 
     def __post_init__(self) -> None:
+        if not isinstance(self.encodings, Sequence) or not isinstance(self.exchanges, Sequence):
+            raise SettingsError("An Algorithm's encodings and exchanges must be lists.")
         given = {Feature.SGD} if issubclass(self.optimizer, Sgd) else set()
         on_server = (self.weighing, self.combiner, self.server_step, self.auxiliary)
         for part in (*self.encodings, *self.exchanges, *on_server):
+            if not isinstance(part, Part):
+                raise SettingsError(f"{part!r} is no part. Give an instance, such as Equal().")
             faults = [f"needs {need.value}" for need in part.needs if need not in given]
             faults += [f"cannot take {other.value}" for other in part.refuses if other in given]
             if faults:
@@ -50,6 +54,8 @@ class Algorithm:
 
     def encode(self, update: Update, rule: ClientRule[Any]) -> Update:
         """Turn what `rule` has trained into what the client sends."""
+        if not isinstance(update, Update):
+            raise SettingsError(f"{type(rule).__name__}.train must return an Update")
         for encoding in self.encodings:
             update = encoding.encode(update, rule)
         measured = self.weighing.measure(rule.plan, update.fit.steps)

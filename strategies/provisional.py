@@ -13,22 +13,21 @@ from typing import Any
 from strategies.aggregator import Aggregate, Aggregator, PartsAggregator
 from strategies.algorithm import Algorithm
 from strategies.parts.exchanges import SecondUpload, Train, TrainAndHold
+from strategies.parts.weighings import BySamples
 from strategies.protocol.sparse import Upload
 from strategies.settings.training import TrainingSettings
 from task.training.plan import Plan
-
-PartsOf = Callable[[TrainingSettings | None], Algorithm]
 
 
 class MeanAggregator(Aggregator[TrainingSettings]):
     """Each entry becomes Σ n_i y_i / Σ n_i over the clients that sent it, as in FedAvg."""
 
     takes_weights = takes_patches = True
-    _parts_of: PartsOf = staticmethod(lambda _settings: Algorithm())
+    _derived_from: type | None = None
 
     @cached_property
     def _sums(self) -> PartsAggregator:
-        parts = self._parts_of(self.settings)
+        parts = parts_of(self._derived_from, self.settings) if self._derived_from else Algorithm()
         return PartsAggregator(parts, self.model, self.buffers, self.memory, clients=1)
 
     def check(self, scalars: Mapping[str, float], plan: Plan, steps: int) -> None:
@@ -43,47 +42,49 @@ class MeanAggregator(Aggregator[TrainingSettings]):
 
 @dataclass(frozen=True)
 class Derived:
-    """A class attribute that is worked out from the strategy's parts."""
+    """A class attribute that is worked out from the strategy and its default parts."""
 
-    derive: Callable[[PartsOf], Any]
+    derive: Callable[[type, Algorithm], Any]
 
-    def __get__(self, _instance: object, strategy: Any) -> Any:
-        def parts_of(settings: TrainingSettings | None) -> Any:
-            fits = isinstance(settings, strategy.settings_type)
-            return strategy.parts(settings if fits else strategy.settings_type.parse({}))
-
-        return self.derive(parts_of)
+    def __get__(self, _instance: object, strategy: type) -> Any:
+        return self.derive(strategy, parts_of(strategy, TrainingSettings()))
 
 
-def derive_rule(parts_of: PartsOf) -> type:
-    base = parts_of(None).client_rule
-
+def derive_rule(strategy: type, default: Algorithm) -> type:
     def train(rule: Any) -> Any:
-        return parts_of(rule.settings).encode(base.train(rule), rule)
+        return parts_of(strategy, rule.settings).encode(base.train(rule), rule)
 
-    return type(base.__name__, (base,), {"train": train}) if parts_of(None).encodings else base
+    base = default.client_rule
+    return type(base.__name__, (base,), {"train": train}) if default.encodings else base
 
 
-def derive_aggregator(parts_of: PartsOf) -> type:
-    sample = PartsAggregator(parts_of(None), {}, (), {}, clients=1)
+def derive_aggregator(strategy: type, default: Algorithm) -> type:
+    sample = PartsAggregator(default, {}, (), {}, clients=1)
     flags = {n: v for n, v in vars(sample).items() if n.startswith(("takes_", "scalars"))}
-    return type("Aggregator", (MeanAggregator,), {"_parts_of": staticmethod(parts_of), **flags})
+    return type("Aggregator", (MeanAggregator,), {"_derived_from": strategy, **flags})
 
 
-def declared(strategy: type, name: str) -> Any:
-    """Return what a subclass has set the attribute to, or `None`."""
+def declared(strategy: object, name: str) -> Any:
+    """Return what a strategy or its class has set the attribute to, or `None`."""
     is_derived = isinstance(inspect.getattr_static(strategy, name), Derived)
     return None if is_derived else getattr(strategy, name)
 
 
-def overridden(algorithm: Algorithm, strategy: type, *, at_client: bool = False) -> Algorithm:
-    """Apply the strategy's own `two_uploads` and `rule_type`. Such a rule encodes for itself."""
+def parts_of(strategy: Any, settings: TrainingSettings) -> Algorithm:
+    """Call `parts`. Settings of another type than it was written for get defaults for the rest."""
+    expected = next(base for base in strategy.__mro__ if "parts" in vars(base)).settings_type
+    fitting = settings if isinstance(settings, expected) else expected.model_construct()
+    algorithm: Algorithm = strategy.parts(fitting.model_copy(update=dict(settings)))
+    return algorithm
+
+
+def algorithm_of(strategy: type, settings: TrainingSettings, at_client: bool = False) -> Algorithm:
+    """Return the parts, with the strategy's own `two_uploads` and `rule_type` applied."""
+    algorithm = parts_of(strategy, settings)
     two_uploads, rule_type = declared(strategy, "two_uploads"), declared(strategy, "rule_type")
     if two_uploads is not None:
         exchanges = [TrainAndHold(), SecondUpload()] if two_uploads else [Train()]
         algorithm = replace(algorithm, exchanges=exchanges)
-    if rule_type is not None and at_client:
-        return replace(
-            algorithm, client_rule=rule_type, encodings=(), weighing=Algorithm().weighing
-        )
+    if rule_type is not None and at_client:  # Such a rule encodes its update itself.
+        return replace(algorithm, client_rule=rule_type, encodings=(), weighing=BySamples())
     return algorithm

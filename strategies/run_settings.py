@@ -5,13 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
+from strategies.provisional import algorithm_of
 from strategies.registry import ALGORITHMS, find_algorithm
 from strategies.settings.job import JobSettings, MachineSettings, ReadingSettings, SplitSettings
 from strategies.settings.paths import is_path
 from strategies.settings.presets import default_model, presets_for
 from strategies.settings.schema import AUTO, Declaration, Scalar, Section, flat_name
 from strategies.settings.training import SITE_ROUND_TIMEOUT, TrainingSettings
-from strategies.strategy import FederatedStrategy
 from task.common.errors import IgnoredSettingError, SettingsError, suggestion
 from task.data.named.catalog import DATASETS, HUB_PREFIX
 from task.data.spec import DataSpec
@@ -79,7 +79,7 @@ class RunSettings:
         if not spec and not at_sites:
             dataset = _named_dataset(values)
         model = chosen.model if is_given(values, "model") else default_model(dataset, spec)
-        presets = presets_for(dataset, model, with_momentum=_has_momentum(values, strategy))
+        presets = presets_for(dataset, model, _has_momentum(values, strategy.settings_type))
         presets["round-timeout"] = SITE_ROUND_TIMEOUT if at_sites else 0.0
         presets |= {"partition": "natural"} if values.get("client-column") else {}
 
@@ -91,7 +91,7 @@ class RunSettings:
         training, reading = section(strategy.settings_type), section(ReadingSettings)
         split = None if at_sites else section(SplitSettings)
         machine = None if at_sites else section(MachineSettings)
-        strategy.parts(training)  # These two refuse what cannot work together.
+        algorithm_of(strategy, training)  # These two refuse what cannot work together.
         reading.options()
         idle = _idle(dataset, spec, split)
         changed = reading.model_dump(by_alias=True, exclude_defaults=True)
@@ -122,13 +122,10 @@ def _foreign(values: Mapping[str, object], algorithm: str, own: type[Section]) -
     return foreign
 
 
-def _has_momentum(values: Mapping[str, object], strategy: type[FederatedStrategy]) -> bool:
-    declared = strategy.settings_type.declarations().get("momentum")
-    if declared is None:
-        return False
-    value = values["momentum"] if is_given(values, "momentum") else declared.default
-    with suppress(ValueError):  # Reading the section refuses such a value.
-        return float(str(value)) > 0
+def _has_momentum(values: Mapping[str, object], own: type[Section]) -> bool:
+    with suppress(KeyError, ValueError):  # It has no such setting, or will refuse this value.
+        default = own.declarations()["momentum"].default
+        return float(str(values["momentum"] if is_given(values, "momentum") else default)) > 0
     return False
 
 

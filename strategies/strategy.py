@@ -9,7 +9,6 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from strategies import provisional
-from strategies.aggregator import Aggregator, PartsAggregator
 from strategies.algorithm import Algorithm
 from strategies.engine.failures import Watchdog
 from strategies.engine.federation import Federation
@@ -38,19 +37,19 @@ class FederatedStrategy(Strategy):
     # The interface of `novalayer.provisional`.
     rule_type: ClassVar[Any] = provisional.Derived(provisional.derive_rule)
     aggregator_type: ClassVar[Any] = provisional.Derived(provisional.derive_aggregator)
-    two_uploads: ClassVar[Any] = provisional.Derived(lambda parts: len(parts(None).exchanges) > 1)
+    two_uploads: ClassVar[Any] = provisional.Derived(lambda _, parts: len(parts.exchanges) > 1)
 
-    # Flower's hooks come in pairs. The first of a pair opens one of these, and the second ends it.
+    # Flower's hooks come in pairs: the first opens a round or an evaluation, the second ends it.
+    _federation: Federation | None = None
     _round: Round
-    _evaluation: Evaluation
+    _evaluation: Evaluation | None = None
 
     def __init__(self, *, select: Selector | None = None, **settings: object) -> None:
         self.settings = self.settings_type.parse(settings)
         if select is not None and "selection" in settings:
             raise SettingsError("Give only one of select and selection.")
         self._select = select or SELECTORS[self.settings.selection]
-        self._algorithm = provisional.overridden(self.parts(self.settings), type(self))
-        self._federation: Federation | None = None
+        provisional.algorithm_of(type(self), self.settings)  # It refuses parts that do not fit.
 
     @classmethod
     def parts(cls, settings: Any) -> Algorithm:
@@ -150,15 +149,16 @@ class FederatedStrategy(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Choose the round's clients, and return the messages of its first exchange."""
-        self.settings.refuse_overrides(config)
         federation, model = self._federation, unpack_model(arrays)
         if federation is None or (server_round == 1 and federation.last_round is None):
             # Another loop than `run` has started to call the hooks.
+            self.settings.refuse_overrides(config)
             federation = Federation(Network(grid), self.settings, ServerState(model))
             self._federation = federation.join(self.reference(), config)
         federation.state.model = model
         selection = Selection(federation, server_round, self._select)
-        self._round = Round(selection, self._algorithm, self._aggregator(federation))
+        algorithm = provisional.algorithm_of(type(self), federation.settings)
+        self._round = Round(selection, algorithm, provisional.declared(self, "aggregator_type"))
         return self._round.start(arrays, config)
 
     def aggregate_train(
@@ -173,7 +173,6 @@ class FederatedStrategy(Strategy):
     ) -> Iterable[Message]:
         """Return the messages that score the round, if that is due."""
         assert self._federation is not None  # Training comes first.
-        self.settings.refuse_overrides(config)
         self._evaluation = Evaluation(self._federation, server_round)
         return self._evaluation.start(arrays, config)
 
@@ -181,7 +180,8 @@ class FederatedStrategy(Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
         """Return the accuracies and losses over all held-out samples."""
-        row = self._evaluation.finish(replies)
+        evaluation, self._evaluation = self._evaluation, None
+        row = evaluation.finish(replies) if evaluation else None
         return row.of_evaluation() if row and row.evaluated else None
 
     def summary(self) -> None:
@@ -189,11 +189,3 @@ class FederatedStrategy(Strategy):
         given = self.settings.model_dump(by_alias=True, exclude_defaults=True)
         listed = ", ".join(f"{name} = {value}" for name, value in given.items())
         log.info("%s with %s.", type(self).__name__, listed or "its default settings")
-
-    def _aggregator(self, federation: Federation) -> Aggregator[Any]:
-        state, first = federation.state, federation.roster.first
-        own_type: type[Aggregator[Any]] | None = provisional.declared(type(self), "aggregator_type")
-        if own_type:
-            return own_type(federation.settings, state.model, first.buffers, state.memory)
-        averaged, clients = (*first.buffers, *first.averaged), len(state.progress.clients)
-        return PartsAggregator(self._algorithm, state.model, averaged, state.memory, clients)

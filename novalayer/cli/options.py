@@ -38,7 +38,7 @@ def with_settings(names: Collection[str]) -> type[TyperCommand]:
             known = {option for param in self.get_params(ctx) for option in param.opts}
             # A user's own algorithm may declare more. Resolving the settings refuses the rest.
             is_open = any(is_reference(arg) or arg.endswith(".toml") for arg in args)
-            words = list(args)
+            words, own = list(args), {}
             for place, word in enumerate(takewhile("--".__ne__, args)):
                 option = word.partition("=")[0]
                 is_value = place > 0 and args[place - 1] in known and args[place - 1][0] == "-"
@@ -48,10 +48,11 @@ def with_settings(names: Collection[str]) -> type[TyperCommand]:
                 if not is_open:
                     hint = suggestion(name, [o.lstrip("-") for o in known if o.startswith("-")])
                     raise SettingsError(f"Unknown setting {name}.{hint}")
-                self.params.append(_flag(Declaration(name, AUTO, "", "", (), True), hidden=True))
+                own[name] = _flag(Declaration(name, AUTO, "", "", {}, True), hidden=True)
                 following = args[place + 1] if place + 1 < len(args) else "--"
                 if word == option and following.startswith("--"):  # A bool needs no value.
                     words[place] = f"{option}=true"
+            self.params += own.values()
             return super().parse_args(ctx, words)
 
     return Command

@@ -96,10 +96,10 @@ class FlayerRule(ClientRule[FlayerSettings]):
         state = {name: y[name] for name in (*self._head, *self.learner.layout.buffers)}
         state[_MIXING_WEIGHT] = np.array(min(max(accuracy, 0.0), 1.0))
         details: Details = {"mixing_weight": self._mixing_weight, "block_rates": rates}
-        return Update(fit, y, state=state, details=details)
+        return Update(fit, y, state=state, details=details, start=self._personal)
 
     @cached_property
-    def averaged(self) -> tuple[str, ...]:
+    def only_averaged(self) -> tuple[str, ...]:
         """A head's distance from the global one is personal, and does not grow with the steps."""
         return tuple(self._head)
 
@@ -152,13 +152,13 @@ class LayerMasks(Encoding):
     refuses = (Feature.CHANGES, Feature.MASKS)
 
     def encode(self, update: Update, rule: ClientRule[Any]) -> Update:
-        positions, before = rule.learner.layout.positions, rule.personal_model() or rule.model
+        positions, before = rule.learner.layout.positions, update.start or rule.model
         count = max(positions.values()) + 1
         tensors = dict(update.tensors)
         for name in tensors.keys() & positions.keys():
             y = dense(tensors[name])
             share = min(max(Fraction(positions[name], count), Fraction(1, 10)), Fraction(9, 10))
-            size = self._group_size(y, name in rule.averaged, positions[name] >= count - 2)
+            size = self._group_size(y, name in rule.only_averaged, positions[name] >= count - 2)
             tensors[name] = keep_most_changed(y, before[name], share, size)
         sent = sum(map(entries_sent, tensors.values())) / sum(t.size for t in before.values())
         return replace(update, tensors=tensors, details=update.details | {"upload_share": sent})

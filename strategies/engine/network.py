@@ -12,7 +12,7 @@ from flwr.serverapp import Grid
 from strategies.engine.failures import REPLY_LOST
 from task.common import log
 
-_PULL_PATIENCE_SECONDS = 2.0
+_PULL_PATIENCE_SECONDS = 15.0
 
 
 @dataclass(frozen=True)

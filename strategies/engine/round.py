@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message
 
-from strategies.aggregator import Aggregator, PartsAggregator, in_dtypes_of
+from strategies.aggregator import PartsAggregator, in_dtypes_of
 from strategies.algorithm import Algorithm
 from strategies.engine.failures import DivergedError
 from strategies.engine.scoring import Scoring, weighted_mean
@@ -25,9 +25,10 @@ _SCALAR_BYTES = 8
 
 
 class Round:
-    def __init__(
-        self, selection: Selection, algorithm: Algorithm, aggregator: Aggregator[Any]
-    ) -> None:
+    """`start` sends the first exchange. `finish` takes its replies, and does all the rest."""
+
+    def __init__(self, selection: Selection, algorithm: Algorithm, own_type: Any = None) -> None:
+        """`own_type` is an `Aggregator` class to use in place of the algorithm's server parts."""
         federation, number = selection.federation, selection.round
         self._federation, self._settings = federation, federation.settings
         self.state, self._clients = federation.state, federation.state.progress.clients
@@ -43,8 +44,12 @@ class Round:
         self._deadlines = [federation.deadline(end / ends[-1]) for end in ends]
         self.deadline = self._deadlines[0]
 
-        first = federation.roster.first
-        shared = {n: t for n, t in aggregator.model.items() if n not in first.private}
+        first, model, memory = federation.roster.first, self.state.model, self.state.memory
+        plain = (*first.buffers, *first.averaged)
+        aggregator = PartsAggregator(algorithm, model, plain, memory, len(self._clients))
+        if own_type:
+            aggregator = own_type(self._settings, model, first.buffers, memory)
+        shared = {n: t for n, t in model.items() if n not in first.private}
         self._codec = UploadCodec(
             shared,
             weights=shared if aggregator.takes_weights else first.averaged,
@@ -61,13 +66,11 @@ class Round:
         self._accepted: list[str] = []
 
     def start(self, model: ArrayRecord, config: ConfigRecord) -> list[Message]:
-        """Return the first exchange's messages, in the order in which their replies are folded."""
         self._model, self._config = model, config
         self._requests = self._address(self._exchanges[0], self.deadline)
         return list(self._requests.values())
 
     def finish(self, replies: Iterable[Message]) -> Tensors | None:
-        """Take the first exchange's replies, and end the round. A skipped one gives no model."""
         federation = self._federation
         with np.errstate(all="ignore"):  # An overflow is reported as divergence.
             self._receive(self._exchanges[0], replies)
@@ -112,7 +115,8 @@ class Round:
         tensors = self._codec.unpack(reply.content)
         auxiliary = unpack_auxiliary(reply.content, self._auxiliary_sums.model)
         self._aggregator.add(training.samples, tensors, training.scalars)
-        self._auxiliary_sums.add(training.samples, auxiliary, training.scalars)
+        if auxiliary:
+            self._auxiliary_sums.add(training.samples, auxiliary, training.scalars)
         self._accepted.append(client)
 
     def _address(self, exchange: Exchange, deadline: float) -> dict[str, Message]:

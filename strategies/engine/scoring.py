@@ -88,7 +88,6 @@ class Evaluation:
                 absent[client] = answer
             else:
                 del absent[client]
-        self._requests = {}
         if self._final:
             who = list_reasons(absent)
             if len(absent) == len(progress.clients):

@@ -32,6 +32,7 @@ class Update:
         state: What the client keeps for its next round, once the server accepts this one.
         details: Numbers for `metrics.jsonl` only.
         auxiliary: Tensors for the algorithm's `Auxiliary`.
+        start: The weights that training began from, if they were not x.
     """
 
     fit: Fit
@@ -40,6 +41,7 @@ class Update:
     state: Tensors | None = None
     details: Details = field(default_factory=dict)
     auxiliary: Tensors = field(default_factory=dict)
+    start: Tensors | None = None
 
 
 @dataclass
@@ -76,7 +78,7 @@ class ClientRule(ABC, Generic[SettingsT]):
         return ()
 
     @cached_property
-    def averaged(self) -> tuple[str, ...]:
+    def only_averaged(self) -> tuple[str, ...]:
         """The parameters that, like the buffers, bypass normalisation and the server step."""
         return ()
 

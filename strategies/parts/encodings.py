@@ -28,7 +28,7 @@ class Changes(Encoding):
 
     def encode(self, update: Update, rule: ClientRule[Any]) -> Update:
         tensors = dict(update.tensors)
-        for name in tensors.keys() - {*rule.learner.layout.buffers, *rule.averaged}:
+        for name in tensors.keys() - {*rule.learner.layout.buffers, *rule.only_averaged}:
             x, y = rule.model[name], tensors[name]
             if isinstance(y, Masked):
                 tensors[name] = Masked(y.kept, x[y.kept] - y.values)

@@ -65,7 +65,7 @@ class Auxiliary(Part):
     """Named tensors that travel beside the model, both ways. This base class has none.
 
     Clients find the server's in `ClientRule.auxiliary`, and answer in `Update.auxiliary`. The
-    answers are checked, counted, weighed and combined as the model's buffers are.
+    answers are checked, counted and combined: by default, to Σ w_i u_i / Σ w_i.
     """
 
     def initial(self, parameters: Tensors) -> Tensors:

@@ -31,7 +31,7 @@ def default_model(dataset: str | None, spec: DataSpec | None) -> str:
     return {"images": "cnn", "tokens": "fasttext"}.get(spec.kind, "mlp")
 
 
-def presets_for(dataset: str | None, model: str, *, with_momentum: bool) -> dict[str, Scalar]:
+def presets_for(dataset: str | None, model: str, with_momentum: bool) -> dict[str, Scalar]:
     presets: dict[str, Scalar] = {"model": model}
     for (for_data, for_model), values in _PRESETS.items():
         if for_data in (_ANY, dataset) and for_model in (_ANY, model):

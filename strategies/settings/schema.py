@@ -37,7 +37,7 @@ class Declaration:
     default: Scalar
     allowed: str
     help: str
-    choices: tuple[str, ...]
+    choices: dict[str, Scalar]
     is_text: bool
     is_switch: bool = False
 
@@ -46,10 +46,7 @@ class Declaration:
         extra = field.json_schema_extra if isinstance(field.json_schema_extra, dict) else {}
         auto, form = str(extra.get("auto", "")), str(extra.get("form", ""))
         kinds = typing.get_args(field.annotation) or (field.annotation,)
-        origins = {typing.get_origin(kind) or kind for kind in (field.annotation, *kinds)}
-        if origins & {list, tuple, set, dict}:
-            raise SettingsError(f"The setting {flat_name(name)} must be a bool, a number or text.")
-        choices = tuple(map(str, kinds)) if typing.get_origin(field.annotation) is Literal else ()
+        choices = {str(k): k for k in kinds if typing.get_origin(field.annotation) is Literal}
         has_default = not (auto or field.is_required() or field.default is None)
         return cls(
             name=flat_name(name),
@@ -118,7 +115,9 @@ class Section(BaseModel):
                 raise SettingsError(f"Give only one of {' and '.join(chosen)}.")
             if chosen:
                 merged = {name: value for name, value in merged.items() if name not in group}
-        merged |= {n: _as_text(v) if declared[n].is_text else v for n, v in given.items()}
+        for name, value in given.items():
+            chosen_value = declared[name].choices.get(str(value), value)
+            merged[name] = _as_text(value) if declared[name].is_text else chosen_value
 
         # pydantic would read `true` as 1.
         bools = [n for n, v in given.items() if isinstance(v, bool) and not declared[n].is_switch]
@@ -152,6 +151,9 @@ class Section(BaseModel):
         """Return the settings that are in use, in the form that `parse` takes."""
         unused = self.unused()
         values = self.model_dump(mode="json", by_alias=True, exclude_none=True)
+        for name, value in values.items():
+            if not isinstance(value, Scalar):
+                raise SettingsError(f"The setting {name} must be a bool, a number or text.")
         return {name: value for name, value in values.items() if name not in unused}
 
 

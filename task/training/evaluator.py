@@ -1,7 +1,5 @@
 """Scores a model on held-out samples."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from numpy.random import Generator
@@ -16,18 +14,18 @@ from task.training.plan import Score
 
 
 class Evaluator:
-    def __init__(
-        self, held: DeviceModel, objective: Objective, samples: Samples, fast: FastPath
-    ) -> None:
-        self._held, self._objective, self._fast = held, objective, fast
+    def __init__(self, held: DeviceModel, samples: Samples, fast: FastPath) -> None:
+        self._held, self._fast = held, fast
         self._inputs, self._targets = map(held.on_device, samples)
 
-    def score(self, rng: Generator) -> Score:
+    def score(self, objective: Objective, rng: Generator) -> Score:
         self._held.model.eval()
         with seeded_torch(rng, self._held.device):
-            return self._score(self._whole_forward(), [self._inputs])
+            return self._score(objective, self._whole_forward(), [self._inputs])
 
-    def score_both(self, one: Tensors, other: Tensors, rng: Generator) -> tuple[Score, Score]:
+    def score_both(
+        self, objective: Objective, one: Tensors, other: Tensors, rng: Generator
+    ) -> tuple[Score, Score]:
         held = self._held
         held.load(one)
         held.model.eval()
@@ -38,23 +36,23 @@ class Evaluator:
                 split = self._fast.split(held.model, changes, self._inputs)
             inputs = split.features(self._inputs, held.forward_batch) if split else [self._inputs]
             forward = split.tail if split else self._whole_forward()
-            first = self._score(forward, inputs)
+            first = self._score(objective, forward, inputs)
             held.load(changes)
-            return first, self._score(forward, inputs) if changes else first
+            return first, self._score(objective, forward, inputs) if changes else first
 
     def _whole_forward(self) -> Forward:
         split = self._fast.split(self._held.model, (), self._inputs)
         return (lambda batch: split.tail(*split.base(batch))) if split else self._held.model
 
     @torch.no_grad()
-    def _score(self, forward: Forward, inputs: Sequence[torch.Tensor]) -> Score:
+    def _score(self, objective: Objective, forward: Forward, inputs: list[torch.Tensor]) -> Score:
         batches = (tensor.split(self._held.forward_batch) for tensor in (self._targets, *inputs))
         losses, hits = [], []
         for targets, *batch in zip(*batches, strict=True):
             outputs = forward(*(tensor.clone() for tensor in batch))
-            losses.append(self._objective.loss(outputs, targets) * len(targets))
-            if self._objective.score is not None:
-                hits.append(torch.as_tensor(self._objective.score(outputs, targets).sum()))
+            losses.append(objective.loss(outputs, targets) * len(targets))
+            if objective.score is not None:
+                hits.append(torch.as_tensor(objective.score(outputs, targets).sum()))
         return Score(self._per_sample(losses), self._per_sample(hits) if hits else None)
 
     def _per_sample(self, sums: list[torch.Tensor]) -> float:

@@ -32,11 +32,14 @@ class Learner(DeviceModel):
     ) -> None:
         super().__init__(task.model, device, rng)
         self.task = task
-        self.objective = Objective(task.loss, task.score)
         self.samples = len(task.train[1])
         self.test_samples = 0 if task.test is None else len(task.test[1])
         self._is_mixed = mixed
         self._fast = choose_paths(enabled=fast, mixed=mixed)
+
+    @property
+    def objective(self) -> Objective:
+        return Objective(self.task.loss, self.task.score)
 
     def fit(
         self,
@@ -92,11 +95,11 @@ class Learner(DeviceModel):
 
     def score(self, rng: Rng) -> Score:
         """Score the model on every held-out sample. There must be one at least."""
-        return self._evaluator.score(rng)
+        return self._evaluator.score(self.objective, rng)
 
     def score_both(self, one: Tensors, other: Tensors, rng: Rng) -> tuple[Score, Score]:
         """Score two sets of weights. What lies before their first difference runs only once."""
-        return self._evaluator.score_both(one, other, rng)
+        return self._evaluator.score_both(self.objective, one, other, rng)
 
     @cached_property
     def _train(self) -> list[torch.Tensor]:
@@ -105,7 +108,7 @@ class Learner(DeviceModel):
     @cached_property
     def _evaluator(self) -> Evaluator:
         assert self.task.test is not None
-        return Evaluator(self, self.objective, self.task.test, self._fast)
+        return Evaluator(self, self.task.test, self._fast)
 
     def _optimizer(
         self, trained: Mapping[str, nn.Parameter], plan: Plan, anchor: Mapping[str, Tensor] | None

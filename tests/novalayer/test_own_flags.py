@@ -22,6 +22,7 @@ class Own(FederatedStrategy):
 """
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [

@@ -228,7 +228,8 @@ def test_a_site_without_the_models_module_is_refused_on_joining(sites, tmp_path,
         submit(tmp_path / "run", LocalGrid(app, sites.values(), network), model="server_only:mlp")
 
 
-def test_one_sites_damaged_answer_does_not_make_the_others_answer_again(sites, tmp_path):
+def test_a_damaged_answer_is_asked_again_of_its_site_alone(sites, tmp_path, monkeypatch):
+    monkeypatch.setattr("strategies.engine.network._PULL_PATIENCE_SECONDS", 0.2)
     damaged = []
 
     class Spoiling(LocalGrid):

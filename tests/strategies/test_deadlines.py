@@ -163,7 +163,8 @@ class Spoiling(LocalGrid):
 
 
 @pytest.mark.parametrize("window", [None, Window(workers=2, model_bytes=1)])
-def test_a_failed_pull_is_retried_and_loses_only_the_damaged_reply(window):
+def test_a_failed_pull_is_retried_and_loses_only_the_damaged_reply(window, monkeypatch):
+    monkeypatch.setattr("strategies.engine.network._PULL_PATIENCE_SECONDS", 2)
     failures = iter([True] * 5)
     assert Spoiling(lambda _: next(failures, False), deletes=False).losses(window) == [False] * 3
 

@@ -29,6 +29,7 @@ from novalayer.parts import (
 from strategies.parts.exchanges import Exchange
 from strategies.protocol.uploads import unpack_auxiliary
 from strategies.protocol.wire import pack_model
+from strategies.registry import find_algorithm
 from tests.support.grid import lost, round_of
 from tests.support.processes import REPOSITORY
 from tests.support.toys import batch_norm_mlp, blob_tasks, least_squares, same_bytes, train
@@ -138,11 +139,35 @@ def test_a_rule_can_add_a_term_to_the_loss(tmp_path):
         (FedAvg, {"encodings": [Changes(), Changes()]}, "Changes cannot take"),
         (FedAvg, {"exchanges": [Train(), SecondUpload()]}, "SecondUpload needs an update that"),
         (FedAvg, {"exchanges": [TrainAndHold()]}, "Mean needs an exchange that uploads"),
+        (FedAvg, {"encodings": Changes()}, "must be lists"),
+        (FedAvg, {"auxiliary": Auxiliary}, "Auxiliary'> is no part. Give an instance"),
     ],
 )
 def test_parts_that_do_not_fit_are_refused_with_the_reason(base, swapped, cause):
     with pytest.raises(SettingsError, match=cause):
         choosing(base, **swapped)()
+
+
+class Forgetful(LocalTraining):
+    def train(self):
+        return super().train().tensors
+
+
+def test_a_rule_that_returns_no_update_is_named(tmp_path):
+    with pytest.raises(novalayer.NovalayerError, match=r"Forgetful\.train must return an Update"):
+        train(choosing(client_rule=Forgetful)(), TASKS, tmp_path)
+
+
+def test_the_manuals_algorithms_run(tmp_path):
+    page = (REPOSITORY / "docs/new-algorithms.md").read_text()
+    snippets = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    assert len(snippets) == 3
+    for number, code in enumerate(snippets):
+        (tmp_path / f"{number}.py").write_text(code)
+        name = re.findall(r"^class (\w+)", code, re.MULTILINE)[-1]
+        strategy = find_algorithm(f"{tmp_path}/{number}.py:{name}")(lr=0.1)
+        rows = train(strategy, blob_tasks(), tmp_path, 4).rows
+        assert rows[-1].personal_loss < rows[0].personal_loss
 
 
 def test_the_scaffold_example_follows_its_equations(tmp_path):

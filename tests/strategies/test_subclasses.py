@@ -1,6 +1,7 @@
 """Strategies of one's own: through `novalayer.provisional`, Flower's hooks and new settings."""
 
 import sys
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -92,6 +93,75 @@ def test_one_of_the_three_classes_can_be_replaced(variant, tmp_path):
     assert ("train.upload" in kinds) == variant.two_uploads
 
 
+class DoubledLoss(FedAvgRule):
+    def train(self):
+        task = self.learner.task
+        self.learner.task = replace(task, loss=lambda *batch: 2 * task.loss(*batch))
+        return super().train()
+
+
+class WithDoubledLoss(FedAvg):
+    rule_type = DoubledLoss
+
+
+class FedNovaMadePlain(FedNova):
+    settings_type, rule_type, aggregator_type = TrainingSettings, FedAvgRule, MeanAggregator
+
+
+class OwnMomentum(TrainingSettings):
+    server_momentum: float = 0.9
+
+
+class Borrowing(FederatedStrategy):
+    settings_type, two_uploads = OwnMomentum, True
+    rule_type, aggregator_type = FedNova.rule_type, FedNova.aggregator_type
+
+
+class ChangedLater(FedNova):
+    def __init__(self):
+        super().__init__()
+        self.settings = self.settings.model_copy(update={"server_momentum": 0.9})
+
+
+class AggregatorOnTheInstance(FedNova):
+    def __init__(self):
+        super().__init__()
+        self.aggregator_type = lambda _, *rest: FedNova.aggregator_type(OwnMomentum(), *rest)
+
+
+class ScoredOtherwise(FLAYER.rule_type):
+    def personal_model(self):
+        return self.model
+
+
+class FlayerScoredOtherwise(FLAYER):
+    rule_type = ScoredOtherwise
+
+
+@pytest.mark.parametrize(
+    ("own", "built_in"),
+    [
+        (WithDoubledLoss, FedAvg(lr=0.02)),
+        (FedNovaMadePlain, FedAvg()),
+        (Borrowing, FedNova(server_momentum=0.9)),
+        (ChangedLater, FedNova(server_momentum=0.9)),
+        (AggregatorOnTheInstance, FedNova(server_momentum=0.9)),
+        (FlayerScoredOtherwise, FLAYER()),
+    ],
+)
+def test_what_a_subclass_changes_has_its_effect_and_no_other(own, built_in, tmp_path):
+    assert same_bytes(*(train(s, TASKS, tmp_path, 3).model for s in (own(), built_in)))
+
+
+def test_a_hook_may_skip_an_evaluation_under_flowers_loop(tmp_path):
+    class Sparing(FedAvg):
+        def configure_evaluate(self, server_round, *rest):
+            return [] if server_round % 2 else super().configure_evaluate(server_round, *rest)
+
+    result = Strategy.start(Sparing(), grid_of(blob_tasks(), tmp_path), START, 4)
+    assert list(result.evaluate_metrics_clientapp) == [2, 4]
+
+
 def test_an_aggregator_of_ones_own_sees_what_the_built_in_one_would(tmp_path):
     seen = []
 
@@ -146,8 +216,14 @@ def test_train_config_reaches_the_clients_run_config(tmp_path):
     assert seen == [dict(training)] * 2 + [{**training, **scoring}]
 
 
-@pytest.mark.parametrize("start", [FedAvg.start, Strategy.start])
-@pytest.mark.parametrize("config", ["train_config", "evaluate_config"])
+@pytest.mark.parametrize(
+    ("start", "config"),
+    [
+        (FedAvg.start, "train_config"),
+        (FedAvg.start, "evaluate_config"),
+        (Strategy.start, "train_config"),
+    ],
+)
 def test_a_config_cannot_pass_for_a_setting(start, config, tmp_path):
     given = {config: ConfigRecord({"local-epochs": 3})}
     with pytest.raises(SettingsError, match="Give it to the strategy instead, as local_epochs=3"):
@@ -160,6 +236,7 @@ class OwnSettings(TrainingSettings):
     tag: str = Field("x", description="Plain pydantic.")
     mode: Literal["a", "b"] = "a"
     window: int = 2
+    order: Literal[1, 2] = 1
 
     @field_validator("window")
     @classmethod
@@ -178,7 +255,7 @@ class OwnSettings(TrainingSettings):
 class Reporting(FedAvgRule):
     def train(self):
         update = super().train()
-        seen = [float(self.settings.nesterov), self.settings.beta, float(self.settings.window)]
+        seen = [float(self.settings.nesterov), self.settings.beta, float(self.settings.order)]
         return Update(update.fit, update.tensors, details={"seen": seen})
 
 
@@ -188,8 +265,10 @@ class Own(FederatedStrategy):
 
 @pytest.mark.parametrize("switch", [True, "true"])
 def test_any_plain_setting_reaches_the_clients(switch, tmp_path):
-    [row] = train(Own(nesterov=switch, beta="0.25", window=4), TASKS[:1], tmp_path, 1).rows
-    assert row.clients["0"]["seen"] == [1, 0.25, 4]
+    [row] = train(
+        Own(nesterov=switch, beta="0.25", window=4, order="2"), TASKS[:1], tmp_path, 1
+    ).rows
+    assert row.clients["0"]["seen"] == [1, 0.25, 2]
 
 
 @pytest.mark.parametrize(
@@ -221,4 +300,5 @@ def test_a_setting_without_a_default_or_of_another_type_is_explained():
     with pytest.raises(SettingsError, match="rho must be given"):
         Needy.parse({})
     with pytest.raises(SettingsError, match="sizes must be a bool, a number or text"):
-        Listed.parse({})
+        Listed.parse({"sizes": [1]}).flat()
+    assert "sizes" not in Listed.parse({}).flat()
