@@ -29,6 +29,6 @@ def _private_home(tmp_path_factory):
         patch.setenv("ORIGINAL_HOME", os.environ.get("HOME", ""))
         patch.setenv("HOME", str(home))
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-        for name in ("XDG_STATE_HOME", "FLWR_HOME", "RAY_ADDRESS"):
+        for name in ("XDG_STATE_HOME", "XDG_CACHE_HOME", "FLWR_HOME", "RAY_ADDRESS"):
             patch.delenv(name, raising=False)
         yield

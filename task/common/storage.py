@@ -33,7 +33,9 @@ def writing(path: Path) -> Iterator[None]:
         raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
-def write_atomically(path: Path, data: bytes, *, durable: bool = True, mode: int = 0o666) -> None:
+def write_atomically(
+    path: Path, data: bytes | memoryview, *, durable: bool = True, mode: int = 0o666
+) -> None:
     """Replace `path` with `data` in one step. A durable write also survives a power cut."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
     try:

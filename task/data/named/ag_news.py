@@ -8,7 +8,6 @@ import numpy as np
 
 from task.common import DataError, log
 from task.data.named.archives import candidate_folders
-from task.data.named.download import fetch
 from task.data.readers.delimited import long_cells_allowed, read_text
 from task.data.samples import Prepared
 from task.data.spec import Column, DataSpec
@@ -17,8 +16,8 @@ from task.data.tokens import MAX_TOKENS, token_ids, words
 _CLASSES = ("World", "Sports", "Business", "Sci/Tech")
 
 
-def load(name: str, data_dir: Path) -> Prepared:
-    train, test = map(_read, _find(name, data_dir) or fetch(name, data_dir))
+def load(name: str, paths: list[Path]) -> Prepared:
+    train, test = map(_read, paths)
     tokens = np.zeros((len(train) + len(test), MAX_TOKENS), np.uint16)
     for row, (_, text) in zip(tokens, train + test, strict=True):
         ids = token_ids(words(text)[:MAX_TOKENS])
@@ -29,7 +28,7 @@ def load(name: str, data_dir: Path) -> Prepared:
     return Prepared(spec, tokens, np.array([label for label, _ in train + test]), len(train))
 
 
-def _find(name: str, data_dir: Path) -> list[Path]:
+def find(name: str, data_dir: Path) -> list[Path]:
     for folder in candidate_folders(data_dir, name):
         trains = sorted(folder.glob("train*.csv"))
         if trains and (folder / "test.csv").is_file():

@@ -1,10 +1,13 @@
 """The data sets that have a name. Their readers are imported only when they are used."""
 
+from functools import partial
 from importlib import import_module, metadata
 from pathlib import Path
 
 import numpy as np
 
+from task.data.named.cache import cached
+from task.data.named.download import fetch
 from task.data.samples import Prepared
 from task.data.spec import DataSpec
 
@@ -23,8 +26,9 @@ HUB_PREFIX = "hf:"
 def load_named(name: str, data_dir: Path) -> Prepared:
     if name == "digits":
         return _digits()
-    samples: Prepared = import_module(f"task.data.named.{_READERS[name]}").load(name, data_dir)
-    return samples
+    reader = import_module(f"task.data.named.{_READERS[name]}")
+    sources = reader.find(name, data_dir) or fetch(name, data_dir)
+    return cached(name, sources, partial(reader.load, name, sources))
 
 
 def _digits() -> Prepared:

@@ -10,7 +10,6 @@ import numpy as np
 
 from task.common import DataError, Tensor
 from task.data.named import archives
-from task.data.named.download import fetch
 from task.data.readers.images import decode, is_image
 from task.data.samples import Labels, Prepared
 from task.data.spec import DataSpec
@@ -22,8 +21,7 @@ _BATCH = re.compile(r"(data_batch_\d|test_batch|train|test)(\.bin)?")
 _ARRAY_MAKERS = r"numpy\.(ndarray|dtype|_?core\.(multiarray\._reconstruct|numeric\._frombuffer))"
 
 
-def load(name: str, data_dir: Path) -> Prepared:
-    places = _find(name, data_dir) or fetch(name, data_dir)
+def load(name: str, places: list[Path]) -> Prepared:
     names: list[str] = []
     batches = {}
     pictures = {}
@@ -61,7 +59,7 @@ def load(name: str, data_dir: Path) -> Prepared:
     return Prepared(spec, inputs, labels, train_count)
 
 
-def _find(name: str, data_dir: Path) -> list[Path]:
+def find(name: str, data_dir: Path) -> list[Path]:
     for folder in archives.candidate_folders(data_dir, name):
         if (folder / "train").is_dir() and (folder / "test").is_dir():
             return [folder / "train", folder / "test"]

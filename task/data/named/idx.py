@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from task.common import DataError, Tensor
-from task.data.named.download import PUBLISHED, fetch
+from task.data.named.download import PUBLISHED
 from task.data.samples import Prepared
 from task.data.spec import DataSpec
 
@@ -19,9 +19,8 @@ _FASHION_CLASSES = (
 )
 
 
-def load(name: str, data_dir: Path) -> Prepared:
-    """Read the training and the test files as one data set, downloading what is missing."""
-    paths = _find(name, data_dir) or fetch(name, data_dir)
+def load(name: str, paths: list[Path]) -> Prepared:
+    """Read the training and the test files as one data set."""
     classes = tuple("0123456789") if name == "mnist" else _FASHION_CLASSES
     images = []
     labels = []
@@ -37,7 +36,7 @@ def load(name: str, data_dir: Path) -> Prepared:
     return Prepared(spec, inputs, np.concatenate(labels), len(labels[0]))
 
 
-def _find(name: str, data_dir: Path) -> list[Path] | None:
+def find(name: str, data_dir: Path) -> list[Path] | None:
     for folder in (data_dir / name, data_dir / _TORCHVISION_FOLDERS[name], data_dir):
         zipped = [folder / url.rpartition("/")[2] for url in PUBLISHED[name]]
         paths = [path if path.is_file() else path.with_suffix("") for path in zipped]

@@ -6,7 +6,6 @@ import numpy as np
 
 from task.common import DataError
 from task.data.named import archives
-from task.data.named.download import fetch
 from task.data.readers.images import decode, is_image
 from task.data.samples import Labels, Prepared
 from task.data.spec import DataSpec
@@ -14,8 +13,8 @@ from task.data.spec import DataSpec
 _SHAPE = (3, 64, 64)
 
 
-def load(name: str, data_dir: Path) -> Prepared:
-    place = _find(name, data_dir) or fetch(name, data_dir)[0]
+def load(name: str, places: list[Path]) -> Prepared:
+    [place] = places
     pictures = {}
     annotations = {}
     with archives.reading(place):
@@ -42,12 +41,12 @@ def load(name: str, data_dir: Path) -> Prepared:
     return Prepared(spec, inputs, labels.codes, sum(not is_test for is_test, _, _ in keys))
 
 
-def _find(name: str, data_dir: Path) -> Path | None:
+def find(name: str, data_dir: Path) -> list[Path]:
     for folder in archives.candidate_folders(data_dir, name):
         for inner in archives.candidate_folders(folder, name):
             if (inner / "train").is_dir() and (inner / "val").is_dir():
-                return inner
+                return [inner]
         found = archives.archives_in(folder, name)
         if found:
-            return found[0]
-    return None
+            return found[:1]
+    return []
