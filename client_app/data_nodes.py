@@ -17,6 +17,7 @@ from task.common import RefusalError, Tensor
 from task.common.names import CLIENTS_FOLDER, SAMPLES_FOLDER, column_key
 from task.data.agreement import Summary
 from task.data.client_data import MANIFEST, ClientData, Manifest, read_manifest
+from task.data.client_file import StoredClient
 from task.data.samples import Samples
 from task.data.splits import own_split
 from task.task import Task
@@ -62,20 +63,24 @@ class SimulatedNode(DataNode):
         if self.task.run_directory is None:
             raise RefusalError("the run lists sites, but this federation is a simulation")
         self._root = Path(self.task.run_directory)
-        self._samples = self._root / SAMPLES_FOLDER / self.name
-        if not self._samples.is_dir():
+        position = unpack_header(message.content, Instruction).position
+        samples = self._root / SAMPLES_FOLDER
+        if not samples.is_dir():
             raise RefusalError(
                 f"its worker on {os.uname().nodename} cannot see {self._root}, which holds the "
                 "clients' data and state: on a cluster, `out` must be on a shared file system"
             )
-        self.name = self.client = read_manifest(self._samples).client or self.name
-        # Ray shows a worker only the GPU that it was given, under the index 0.
-        if os.environ.get("CUDA_VISIBLE_DEVICES", "").isdigit() and self.device.startswith("cuda"):
+        self._stored = StoredClient(samples, int(self.name) if position is None else position)
+        self.name = self.client = self._stored.id
+        # A worker that was given one GPU, by its number or its UUID, sees it under the index 0.
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        if visible and "," not in visible and self.device.startswith("cuda"):
             self.device = "cuda"
 
     @cached_property
     def data(self) -> ClientData:  # type: ignore[override]
-        return ClientData.load(self._samples)
+        assert self.task.spec is not None  # The server has it before anyone joins.
+        return self._stored.load(self.task.spec)
 
     def folder(self, run: str) -> Path:
         return self._root / CLIENTS_FOLDER / self.client

@@ -8,20 +8,20 @@ from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from client_app.guard import IsSimulated, answer, time_limit
+from client_app.joining import as_scored, client_info
 from client_app.node import Node
 from client_app.process import PROCESS
 from client_app.store import GLOBAL, ClientStore
 from strategies.aggregator import in_dtypes_of
 from strategies.parts.client_rules import ClientRule
 from strategies.protocol import wire
-from strategies.protocol.messages import ClientInfo, Instruction, Report, Scores, TrainingReport
+from strategies.protocol.messages import Instruction, Report, Scores, TrainingReport
 from strategies.protocol.uploads import UploadCodec
 from strategies.protocol.wire import Records
 from strategies.provisional import algorithm_of
 from strategies.registry import find_algorithm
 from task.common import derive_rng
 from task.common.storage import Tensors, save_tensors
-from task.task import for_validation
 from task.training.plan import Score
 
 FindNode = Callable[[Message, Context, bool], Node]
@@ -40,19 +40,13 @@ class Client:
         self._algorithm = algorithm_of(strategy, self._settings, at_client=True)
 
     def join(self) -> RecordDict:
-        node, rule, learner = self._node, self.rule, self.rule.learner
-        info = ClientInfo(
-            **node.identity(),
-            client=node.client,
-            samples=learner.samples,
-            test_samples=learner.test_samples,
+        learner = self.rule.learner
+        info = client_info(
+            self.rule,
+            **self._node.identity(),
             device=str(learner.device),
             tensors=wire.signature(learner.weights()),
-            buffers=learner.layout.buffers,
-            private=rule.private,
-            note=rule.describe(),
-            averaged=rule.only_averaged,
-            label_counts=node.label_counts(learner.task),
+            label_counts=self._node.label_counts(learner.task),
         )
         return RecordDict({wire.HEADER: wire.pack_header(info)})
 
@@ -114,10 +108,7 @@ class Client:
         state = self._store.load_state(self._instruction.version)
         if node.threads is not None and torch.get_num_threads() != node.threads:
             torch.set_num_threads(node.threads)
-        task = node.load_task()
-        if settings.validation_fraction:
-            rng = derive_rng(settings.seed, "validation", 0, node.client)
-            task = for_validation(task, settings.validation_fraction, rng)
+        task = as_scored(node.load_task(), settings, node.client)
         device, rng = choose_device(node.device), derive_rng(settings.seed, "model")
         mixed, fast = settings.mixed_precision != "none", settings.fast_paths == "on"
         learner = Learner(task, device, rng, mixed=mixed, fast=fast)

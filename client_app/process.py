@@ -5,6 +5,8 @@ Flower pickles the ClientApp anew for every message to a Ray worker, so this can
 
 import copy
 import gc
+import importlib
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -48,3 +50,14 @@ class Process:
 
 
 PROCESS = Process()
+
+
+def prepare_worker(gpu: str | None) -> None:
+    """Take the GPU with this number or UUID, and import torch before any message needs it."""
+    if gpu is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+    gc.disable()  # Collecting during an import finds nothing, and takes a fifth of its time.
+    for module in ("client_app.app", "task.training.learner", "task.models"):
+        importlib.import_module(module)
+    gc.freeze()
+    gc.enable()

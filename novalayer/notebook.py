@@ -34,6 +34,7 @@ def run(
     """
     from novalayer.launch.display import showing_log  # `load_run` needs none of these.
     from novalayer.launch.runs import start_simulation
+    from novalayer.launch.simulation import Simulator
     from novalayer.settings_file import hyphenated, take_out, with_file
 
     for name, value in settings.items():
@@ -42,8 +43,8 @@ def run(
                 f"{name} must be a name or a reference such as file.py:name, and not an object: "
                 "the clients are other processes, which load their code from a file."
             )
-    with showing_log():
+    with showing_log(), Simulator(ray_address) as simulator:
         chosen = {name: value for name, value in hyphenated(settings).items() if value is not None}
         given = with_file(None if config is None else Path(config), chosen)
         folder = take_out(given, None if out is None else Path(out))
-        return load_run(start_simulation(given, folder, ray_address).path)
+        return load_run(start_simulation(given, folder, simulator).path)

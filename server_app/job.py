@@ -1,6 +1,9 @@
 """Takes a run directory from its last checkpoint to its last round."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from server_app import simulated_data
@@ -15,7 +18,7 @@ from strategies.engine.failures import RunError
 from strategies.engine.federation import Federation
 from strategies.engine.network import Network
 from strategies.engine.query import Survey
-from strategies.engine.state import ClientFacts, id_order
+from strategies.engine.state import ClientFacts, RoundMetrics, id_order
 from strategies.protocol.messages import TaskConfig
 from strategies.protocol.wire import pack_header
 from strategies.registry import find_algorithm
@@ -72,6 +75,8 @@ class Job:
 
     def _lay_out_data(self, split: SplitSettings, machine: MachineSettings) -> DataSpec:
         """Fit the settings to the simulated federation, and give each of its nodes a share."""
+        if self._network.hosted and self._spec:  # The launcher has done this.
+            return self._spec
         question = TaskConfig(device=machine.device)
         node = Survey(self._network, question, self._settings.training).simulated_node()
         if is_given(self._values, "clients") and split.clients != node.federation_size:
@@ -80,8 +85,6 @@ class Job:
                 f"nodes. Add --federation-config num-supernodes={split.clients}."
             )
         self._values |= {"clients": node.federation_size, "device": node.device}
-        if self._spec and simulated_data.is_laid_out(self._directory):
-            return self._spec
         data = SplitData.load(self._values)
         data.settings.check_clients(data.ids)
         simulated_data.lay_out(self._directory, data)
@@ -116,22 +119,28 @@ class Job:
         federation = Federation(self._network, training, state, info.attempts)
         federation.join(self._for_clients(job.algorithm), config, self._settings.machine)
         emit(directory, Event(kind="trained", round=progress.round, rounds=job.rounds))
+
+        def publish(save: Callable[[], None], rows: list[RoundMetrics], trained: int) -> None:
+            save()
+            for row in rows:
+                text = row.summary(job.rounds)
+                log.info("%s", text, extra={"quiet": True})
+                shown = row.model_dump(include=set(Event.model_fields))
+                emit(directory, Event(kind="row", text=text, rounds=job.rounds, **shown))
+                track(row)
+            emit(directory, Event(kind="trained", round=trained, rounds=job.rounds))
+
         try:
-            for rows in strategy.run(federation, job.rounds, config, config):
-                if len(info.clients) != len(progress.clients):
-                    ids = sorted(progress.clients, key=id_order)
-                    facts = {c: ClientFacts(**progress.clients[c].model_dump()) for c in ids}
-                    info = directory.update_info(clients=facts)
-                if checkpoint.is_finished(job.rounds):
-                    checkpoints.save_model(directory, state.model)
-                checkpoints.save_checkpoint(directory, checkpoint, rows)
-                for row in rows:
-                    text = row.summary(job.rounds)
-                    log.info("%s", text, extra={"quiet": True})
-                    shown = row.model_dump(include=set(Event.model_fields))
-                    emit(directory, Event(kind="row", text=text, rounds=job.rounds, **shown))
-                    track(row)
-                emit(directory, Event(kind="trained", round=progress.round, rounds=job.rounds))
+            with one_step_behind() as in_background:
+                for rows in strategy.run(federation, job.rounds, config, config):
+                    if len(info.clients) != len(progress.clients):
+                        ids = sorted(progress.clients, key=id_order)
+                        facts = {c: ClientFacts(**dict(progress.clients[c])) for c in ids}
+                        info = directory.update_info(clients=facts)
+                    if checkpoint.is_finished(job.rounds):
+                        checkpoints.save_model(directory, state.model)
+                    save = checkpoints.snapshot(directory, checkpoint, rows)
+                    in_background(partial(publish, save, rows, progress.round))
         except RunError:
             if progress.pending and progress.pending.skipped:
                 checkpoints.append_rows(directory, [progress.pending])
@@ -152,6 +161,26 @@ class Job:
         old = ", ".join(f"{name} {was}" for name, was in then.items() if now.get(name) != was)
         if old:
             log.warning("This run began with %s, so its weights may differ in the last bits.", old)
+
+
+@contextmanager
+def one_step_behind() -> Iterator[Callable[[Callable[[], None]], None]]:
+    """Do each piece of work in a thread, once the one before has succeeded.
+
+    A checkpoint is thus written while the clients train, and before the round after theirs.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        last = thread.submit(lambda: None)
+
+        def submit(work: Callable[[], None]) -> None:
+            nonlocal last
+            last.result()
+            last = thread.submit(work)
+
+        try:
+            yield submit
+        finally:
+            last.result()
 
 
 def export_facts(config: Mapping[str, Scalar]) -> dict[str, Scalar]:

@@ -4,9 +4,8 @@ import shutil
 
 from server_app.run.directory import RunDirectory
 from server_app.split_data import SplitData
-from task.common import DataError, write_atomically
-
-_READY = ".ready"
+from task.common import DataError
+from task.data.client_file import write_clients
 
 
 def check_unchanged(directory: RunDirectory, data: SplitData) -> None:
@@ -20,17 +19,10 @@ def check_unchanged(directory: RunDirectory, data: SplitData) -> None:
 def lay_out(directory: RunDirectory, data: SplitData) -> None:
     check_unchanged(directory, data)
     clear(directory)
-    for partition_id, (_, share) in enumerate(data.clients()):
-        share.save(directory.samples / str(partition_id), durable=False)
+    write_clients(directory.samples, data.clients())
     directory.update_info(spec=data.spec, data_checksum=data.checksum, samples_moved=data.moved)
-    write_atomically(directory.samples / _READY, b"", durable=False)
-
-
-def is_laid_out(directory: RunDirectory) -> bool:
-    return (directory.samples / _READY).exists()
 
 
 def clear(directory: RunDirectory) -> None:
     """Remove the samples, so that a run directory can be shared without them."""
-    (directory.samples / _READY).unlink(missing_ok=True)
     shutil.rmtree(directory.samples, ignore_errors=True)

@@ -1,23 +1,23 @@
-"""Reads a simulation's data once, and divides it among the clients."""
+"""Divides a simulation's data among the clients."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
+from server_app.data_source import DataSource
 from strategies.engine.state import id_order
 from strategies.run_settings import RunSettings, is_given
 from strategies.settings.job import SplitSettings
 from strategies.settings.paths import resolve_paths
-from task.common import DataError, RefusalError, SettingsError, Tensor, derive_rng, log
+from task.common import SettingsError, Tensor, derive_rng, log
 from task.common.names import client_id, list_few
 from task.data import splits
 from task.data.agreement import agree
 from task.data.client_data import ClientData, Manifest
-from task.data.named.catalog import DATASETS, load_named
+from task.data.named.catalog import DATASETS
 from task.data.samples import Samples
 from task.data.spec import DataSpec
 
@@ -39,12 +39,13 @@ class SplitData:
     _encoded: dict[str, tuple[Tensor, Tensor]]
 
     @classmethod
-    def load(cls, given: Mapping[str, object]) -> "SplitData":
+    def load(cls, given: Mapping[str, object], source: DataSource | None = None) -> "SplitData":
+        source = source or DataSource()
         values = resolve_paths(given)
         settings = RunSettings.resolve(values)
         if _split(settings).dataset in DATASETS:  # The ServerApp has another home than this one.
             values |= resolve_paths({"data-dir": _split(settings).data_dir})
-        found = _read(settings, chose_partition=is_given(values, "partition"))
+        found = source.read(settings, chose_partition=is_given(values, "partition"))
         holders = found if isinstance(found, dict) else {_split(settings).dataset: found}
         moved = 0
         if isinstance(found, dict) or found.owners:
@@ -60,7 +61,7 @@ class SplitData:
         model = settings.job.model if is_given(values, "model") else None
         spec = agree(summaries, model=model, image_size=settings.reading.image_size)
         settings = RunSettings.resolve(values, spec)
-        encoded = {holder: _encode(holder, samples, spec) for holder, samples in holders.items()}
+        encoded = source.encode(holders, spec)
         seen = np.concatenate([encoded[share.holder][1][share.train] for share in shares.values()])
         unseen = [spec.classes[label] for label in np.setdiff1d(range(len(spec.classes)), seen)]
         if unseen:
@@ -81,20 +82,6 @@ class SplitData:
             manifest = Manifest(client=client, spec=self.spec)
             inputs, labels = self._encoded[share.holder]
             yield client, ClientData.of_rows(manifest, inputs, labels, share.train, share.test)
-
-
-def _read(settings: RunSettings, *, chose_partition: bool) -> Samples | dict[str, Samples]:
-    split = _split(settings)
-    if split.dataset in DATASETS:
-        return load_named(split.dataset, Path(split.data_dir).expanduser())
-    from task.data.readers.own import read_own  # Its libraries are slow to import.
-
-    natural = split.partition == "natural" if chose_partition else None
-    options = settings.reading.options(split.client_column).model_copy(update={"natural": natural})
-    found = read_own(split.dataset, options)
-    if isinstance(found, dict) and any(samples.owners for samples in found.values()):
-        raise SettingsError("client-column would be ignored: each client has its own file.")
-    return found
 
 
 def _natural_shares(holders: Mapping[str, Samples], settings: RunSettings) -> dict[str, _Share]:
@@ -167,13 +154,6 @@ def split_samples(
     else:
         shares = splits.few_classes_shares(labels, clients, split.classes_per_client, fewest, rng)
     return [splits.hold_out(rng.permutation(share), test_fraction) for share in shares], moved
-
-
-def _encode(holder: str, samples: Samples, spec: DataSpec) -> tuple[Tensor, Tensor]:
-    try:
-        return samples.encode(spec), samples.labels.among(spec.classes)
-    except RefusalError as error:
-        raise DataError(f"{holder} cannot take part: {error}.") from None
 
 
 def _filled(values: dict[str, object], found: Mapping[str, object]) -> dict[str, object]:

@@ -15,6 +15,7 @@ from novalayer.deploy.kit import ServerKit
 from novalayer.deploy.submit import resume_on_sites
 from novalayer.launch.display import say
 from novalayer.launch.runs import resume_simulation, start_simulation
+from novalayer.launch.simulation import Simulator
 from novalayer.report import write_report
 from novalayer.settings_file import take_out, with_file
 from server_app.run.directory import RunDirectory, default_path, read_settings_file
@@ -35,7 +36,8 @@ def run(
     """Simulate a federation on this machine, or on a Ray cluster."""
     given = with_file(config, flag_values(context))
     out = take_out(given, out)
-    start_simulation(given, out, ray_address)
+    with Simulator(ray_address) as simulator:
+        start_simulation(given, out, simulator)
 
 
 def compare(
@@ -103,7 +105,8 @@ def resume(
     if not directory.config().get("expected-sites"):
         if server:
             raise SettingsError("This run is a simulation, so it needs no --server.")
-        resume_simulation(directory, flag_values(context), ray_address)
+        with Simulator(ray_address) as simulator:
+            resume_simulation(directory, flag_values(context), simulator)
         return
     server_folder = server or directory.info().server
     if ray_address or not server_folder:

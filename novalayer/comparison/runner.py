@@ -8,6 +8,8 @@ from novalayer.comparison.design import Cell, Design
 from novalayer.comparison.directory import ComparisonDirectory
 from novalayer.launch.display import say
 from novalayer.launch.runs import resume_simulation, start_simulation
+from novalayer.launch.simulation import Simulator
+from novalayer.report import write_report
 from novalayer.results import load_run
 from server_app.resuming import CHANGEABLE
 from server_app.run.directory import RunDirectory
@@ -27,9 +29,10 @@ def run_comparison(design: Design, out: Path, ray_address: str | None = None) ->
         directory.save()
         say(f"Writing the comparison to {path}")
         try:
-            for number, (cell, seed) in enumerate(jobs, start=1):
-                title = f"Run {number} of {len(jobs)}: {cell.label}, seed {seed}"
-                _attempt(directory, cell, seed, title, ray_address)
+            with Simulator(ray_address, many=True) as simulator:
+                for number, (cell, seed) in enumerate(jobs, start=1):
+                    title = f"Run {number} of {len(jobs)}: {cell.label}, seed {seed}"
+                    _attempt(directory, cell, seed, title, simulator)
         except KeyboardInterrupt:
             say(f"`novalayer resume {path}` continues the whole comparison.")
             raise
@@ -63,7 +66,7 @@ def sum_up(directory: ComparisonDirectory, figure_format: str = "svg") -> None:
 
 
 def _attempt(
-    directory: ComparisonDirectory, cell: Cell, seed: int, title: str, ray_address: str | None
+    directory: ComparisonDirectory, cell: Cell, seed: int, title: str, simulator: Simulator
 ) -> None:
     path = directory.run_path(cell, seed)
     changes = {name: value for name, value in cell.settings.items() if name in CHANGEABLE}
@@ -72,16 +75,18 @@ def _attempt(
         if run and run.finished and cell.rounds in (None, len(run.metrics)):
             if directory.manifest.failures.pop(path.name, None):
                 directory.save()
+            if not RunDirectory(path).report.exists():
+                write_report(RunDirectory(path))
             say(f"{title}, is done already.")
             return
         say(f"\n{title}.")
         directory.begin(cell, seed)
         if run:
-            resume_simulation(RunDirectory.open(path), changes, ray_address)
+            resume_simulation(RunDirectory.open(path), changes, simulator)
         else:
             if not (path / "checkpoints").exists():  # A kill may have left a few files.
                 shutil.rmtree(path, ignore_errors=True)
-            start_simulation(cell.settings | {"seed": seed}, path, ray_address)
+            start_simulation(cell.settings | {"seed": seed}, path, simulator)
     except StorageError:
         raise
     except NovalayerError as error:

@@ -67,7 +67,7 @@ def _checked(kit: ServerKit, values: Mapping[str, object]) -> RunSettings:
 def _run(kit: ServerKit, control: Control, directory: RunDirectory) -> None:
     directory.update_info(server=str(kit.folder))
     with reporting(directory), Display().shown() as display:
-        run = SubmittedRun(control, directory, {})
+        run = SubmittedRun(control, directory)
         try:
             run.follow(display, control.is_listening)
         except KeyboardInterrupt:

@@ -7,7 +7,6 @@ import ssl
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -65,22 +64,20 @@ class Control:
                 raise ControlError("The SuperLink did not start.")
             time.sleep(0.1)
 
-    def submit(self, directory: RunDirectory, federation: Mapping[str, object]) -> str:
+    def submit(self, directory: RunDirectory) -> str:
         """Start a run that continues `directory`, and return Flower's id for it."""
         components = {"serverapp": "novalayer.flower_app:server", "clientapp": "client_app.app:app"}
         config = {"resume": str(directory.path)}
         app = {"publisher": "novalayer", "components": components, "config": config}
         # The bundle holds only the user's code: each machine runs the novalayer that it has.
         project = {"name": "novalayer", "version": __version__, "dependencies": []}
-        options = " ".join(f"{name}={value}" for name, value in federation.items())
         with tempfile.TemporaryDirectory() as folder:
             bundle = Path(folder, "novalayer-run")
             pyproject = tomli_w.dumps({"project": project, "tool": {"flwr": {"app": app}}})
             write_atomically(bundle / "pyproject.toml", pyproject.encode(), durable=False)
             for file in directory.code_files():
                 write_atomically(bundle / f"{bundled_module(file)}.py", file.read_bytes())
-            extra = ["--federation-config", options] if options else []
-            return str(self.flwr("run", str(bundle), *extra)["run-id"])
+            return str(self.flwr("run", str(bundle))["run-id"])
 
     def flwr(self, *arguments: str) -> dict[str, Any]:
         """Run a command. Its exit code is 0 even when it is refused, so read its answer."""

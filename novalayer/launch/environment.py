@@ -72,6 +72,7 @@ def ray_environment(workspace: Path, ray_address: str | None) -> dict[str, str]:
         "RAY_ADDRESS": "local",
         "RAY_TMPDIR": str(workspace),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Makes Ray use loopback, on Linux too.
+        "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # We deal the GPUs out ourselves.
         # Flower's actors cannot use the workers that Ray would start in advance.
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",

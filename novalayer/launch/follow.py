@@ -1,14 +1,14 @@
 """Follows a submitted run, and says how it ended. `flwr run` itself exits 0 whatever happens."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from novalayer.launch.control import Control, ControlError
 from novalayer.launch.display import Display, say
 from novalayer.report import write_report
 from server_app.run.directory import RunDirectory
-from server_app.run.events import EventReader
+from server_app.run.events import Event, EventReader
 from strategies.engine.failures import DivergedError, RunError
 from task.common import NovalayerError
 
@@ -24,12 +24,19 @@ class CrashError(RunError):
 _ENDINGS = {"failed": RunError, "broke": RunError, "diverged": DivergedError, "crashed": CrashError}
 
 
+def has_finished(event: Event) -> bool:
+    """Tell whether this is a run's last event, and raise if it says that the run has failed."""
+    if event.kind in _ENDINGS:
+        raise _ENDINGS[event.kind](event.text)
+    return event.kind == "finished"
+
+
 class SubmittedRun:
-    def __init__(self, control: Control, directory: RunDirectory, federation: Mapping[str, object]):
+    def __init__(self, control: Control, directory: RunDirectory) -> None:
         self._control = control
         self._directory = directory
         self._events = EventReader(directory)
-        self.id = control.submit(directory, federation)
+        self.id = control.submit(directory)
 
     def follow(self, display: Display, superlink_alive: Callable[[], bool]) -> None:
         """Return when the run has finished, or raise with the cause."""
@@ -42,12 +49,10 @@ class SubmittedRun:
             for event in self._events.read():
                 display.show(event)
                 started = True
-                if event.kind == "finished":
-                    return
                 if event.kind == "broke" and self._was_cut_off():
                     raise self._cause()
-                if event.kind in _ENDINGS:
-                    raise _ENDINGS[event.kind](event.text)
+                if has_finished(event):
+                    return
             if not alive:
                 raise CrashError("The SuperLink has stopped.")
             if gone:

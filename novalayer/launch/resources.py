@@ -1,66 +1,66 @@
 """Sizes a simulation to the machine, or to the Ray cluster, that it runs on."""
 
 import json
-import math
 import os
 import shutil
 import socket
 import subprocess
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import cache
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from novalayer.launch.environment import new_workspace, ray_environment, run_captured
-from server_app.split_data import SplitData
-from strategies.settings.job import MachineSettings
+from strategies.run_settings import RunSettings
+from strategies.settings.schema import split_list
 from task.common import NovalayerError, RefusalError, SettingsError, Tensors, log
+from task.data.spec import FrozenModel
 
 _WORKER_BYTES = 1 << 30
 _MODEL_COPIES = 8
 _WORKERS_PER_GPU = 4
-# Flower feeds its workers from a default thread pool, which has at most this many threads.
-_MOST_WORKERS = 32
 _PROBE_SECONDS = 180
 
 
-@dataclass(frozen=True)
-class Resources:
+class Resources(FrozenModel):
     device: str
     workers: int
-    gpus: int
+    threads: int
+    gpus: tuple[str, ...] = ()
+    """This machine's GPUs to use, each by the number or the UUID that CUDA knows it by."""
+    ray_address: str | None = None
+    gpu_share: float = 0.0
+    """On a cluster, Ray gives each worker this share of a GPU."""
 
-    def federation(self, clients: int, threads: int, *, own_ray: bool) -> dict[str, object]:
-        """Return Flower's federation config. Ray hides every GPU that is not reserved here."""
-        gpu_share = 1000 // math.ceil(self.workers / self.gpus) / 1000 if self.gpus else 0.0
-        options: dict[str, object] = {
-            "num-supernodes": clients,
-            "client-resources-num-cpus": threads,
-            "client-resources-num-gpus": gpu_share,
+    def backend(self) -> dict[str, Any]:
+        """Return Flower's backend config."""
+        own_ray = {"num_cpus": self.workers * self.threads, "num_gpus": 0}
+        return {
+            "client_resources": {"num_cpus": self.threads, "num_gpus": self.gpu_share},
+            "init_args": {} if self.ray_address else own_ray,
         }
-        if own_ray:
-            options["init-args-num-cpus"] = self.workers * threads
-            options["init-args-num-gpus"] = self.gpus
-        return options
 
-    def environment(self) -> dict[str, str]:
-        """Show Ray only the GPU that a device such as `cuda:1` names."""
-        kind, _, index = self.device.partition(":")
-        if kind != "cuda" or not index:
-            return {}
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        return {"CUDA_VISIBLE_DEVICES": visible.split(",")[int(index)] if visible else index}
-
-
-def _most_workers(gpus: int) -> int:
-    return min(gpus * _WORKERS_PER_GPU, _MOST_WORKERS) if gpus else _MOST_WORKERS
+    def gpu_of_each_worker(self) -> list[str | None]:
+        """Deal the GPUs out in turn. Ray would fill one before it used the next."""
+        return list(islice(cycle(self.gpus or [None]), self.workers))
 
 
 def fit_workers(cores: int, threads: int, gpus: int, clients: int, room_for: int) -> int:
-    return max(1, min(cores // threads, clients, room_for, _most_workers(gpus)))
+    return max(1, min(cores // threads, clients, room_for, gpus * _WORKERS_PER_GPU or clients))
+
+
+def gpus_for(device: str, count: int) -> tuple[str, ...]:
+    """Return the GPUs that `device` names, of the `count` that torch sees."""
+    kind, _, index = device.partition(":")
+    if kind != "cuda":
+        return ()
+    visible = split_list(os.environ.get("CUDA_VISIBLE_DEVICES", "")) or range(count)
+    names = tuple(map(str, visible))[:count]
+    return (names[int(index)],) if index else names
 
 
 def usable_device(name: str) -> str:
@@ -72,19 +72,39 @@ def usable_device(name: str) -> str:
         raise SettingsError(f"{error}.") from None
 
 
-def local_resources(machine: MachineSettings, data: SplitData, model: Tensors) -> Resources:
-    import joblib
+def likely_resources(settings: RunSettings) -> Resources:
+    """Guess before torch, the data and the model are loaded, so that Ray can start beside them."""
+    return _fitted(settings, "cpu", (), model_bytes=0)
+
+
+def local_resources(settings: RunSettings, model: Tensors) -> Resources:
     import torch
 
-    chosen = torch.device(usable_device(machine.device))
-    gpus = 0
-    if chosen.type == "cuda":
-        gpus = torch.cuda.device_count() if chosen.index is None else 1
+    assert settings.machine is not None  # It is a simulation.
+    device = usable_device(settings.machine.device)
+    gpus = gpus_for(device, torch.cuda.device_count())
     model_bytes = sum(tensor.nbytes for tensor in model.values())
-    room_for = psutil.virtual_memory().available // (_WORKER_BYTES + _MODEL_COPIES * model_bytes)
-    threads = data.settings.job.threads
-    fitting = fit_workers(joblib.cpu_count(), threads, gpus, len(data.ids), room_for)
-    return Resources(str(chosen), machine.workers or fitting, gpus)
+    return _fitted(settings, device, gpus, model_bytes)
+
+
+def _fitted(
+    settings: RunSettings, device: str, gpus: tuple[str, ...], model_bytes: int
+) -> Resources:
+    assert settings.machine is not None  # It is a simulation.
+    assert settings.split is not None
+    cores, memory = _machine()
+    room_for = memory // (_WORKER_BYTES + _MODEL_COPIES * model_bytes)
+    threads, clients = settings.job.threads, settings.split.clients
+    workers = settings.machine.workers or fit_workers(cores, threads, len(gpus), clients, room_for)
+    return Resources(device=device, workers=workers, threads=threads, gpus=gpus)
+
+
+@cache
+def _machine() -> tuple[int, int]:
+    """Return the cores and the free memory, as they were before our own workers took any."""
+    import joblib
+
+    return joblib.cpu_count(), psutil.virtual_memory().available
 
 
 def check_reachable(address: str) -> None:
@@ -101,23 +121,35 @@ def check_reachable(address: str) -> None:
 
 
 def cluster_resources(address: str, folder: Path, device: str, threads: int) -> Resources:
-    """Return what the cluster offers. Flower starts a worker on every core of it."""
+    """Check that every node of the cluster can work, and return what they offer."""
     nodes = _probe(address, folder)
     problems = [problem for node in nodes for problem in _problems(node, folder)]
     if problems:
         raise NovalayerError("\n".join(problems[:10]))
-    gpus = sum(node["gpus"] for node in nodes) if device in ("auto", "cuda") else 0
-    if device not in ("auto", "cpu") and not gpus:
+    resources = fit_cluster(nodes, address, device, threads)
+    log.info(
+        "The Ray cluster has %d nodes, with room for %d workers.", len(nodes), resources.workers
+    )
+    return resources
+
+
+def fit_cluster(nodes: list[dict[str, Any]], address: str, device: str, threads: int) -> Resources:
+    places = [(node["cores"] // threads, node["gpus"]) for node in nodes]
+    places = [(room, gpus) for room, gpus in places if room]
+    if not places:
+        raise SettingsError(f"threads is {threads}, but no node of the cluster has so many cores.")
+    with_gpus = [(room, gpus) for room, gpus in places if gpus and device in ("auto", "cuda")]
+    common: dict[str, Any] = {"threads": threads, "ray_address": address}
+    if with_gpus:
+        # Ray fills one GPU before the next, so give each only as many as every node can feed.
+        each = max(min(_WORKERS_PER_GPU, *(room // gpus for room, gpus in with_gpus)), 1)
+        workers = sum(min(room, gpus * each) for room, gpus in with_gpus)
+        return Resources(device="cuda", workers=workers, gpu_share=1000 // each / 1000, **common)
+    if device not in ("auto", "cpu"):
         raise SettingsError(
             f"device is {device}, but this cluster offers cpu, or cuda if it has GPUs."
         )
-    workers = sum(node["cores"] // threads for node in nodes)
-    if not workers:
-        raise SettingsError(f"threads is {threads}, but no node of the cluster has so many cores.")
-    if gpus:
-        workers = min(workers, _most_workers(gpus))
-    log.info("The Ray cluster has %d nodes, with room for %d workers.", len(nodes), workers)
-    return Resources("cuda" if gpus else "cpu", min(workers, 256), gpus)
+    return Resources(device="cpu", workers=sum(room for room, _ in places), **common)
 
 
 def _problems(node: dict[str, Any], folder: Path) -> Iterator[str]:

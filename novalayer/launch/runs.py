@@ -7,7 +7,7 @@ from pathlib import Path
 from client_app.store import ClientStore
 from novalayer.launch.display import say
 from novalayer.launch.follow import show_results
-from novalayer.launch.simulation import Simulation
+from novalayer.launch.simulation import Simulator
 from novalayer.report import write_report
 from server_app.resuming import check_continues, with_changes
 from server_app.run.checkpoints import Checkpoint, recover_checkpoint, rewind_to, save_model
@@ -19,18 +19,18 @@ from task.common.storage import load_tensors
 
 
 def start_simulation(
-    given: Mapping[str, object], out: Path | None, ray_address: str | None = None
+    given: Mapping[str, object], out: Path | None, simulator: Simulator
 ) -> RunDirectory:
     out = (out or default_path(RunSettings.resolve(given).job.algorithm)).expanduser()
     refuse_if_used(out)
-    if ray_address and given.get("workers", "auto") != "auto":
-        say("workers is ignored: Flower uses the whole Ray cluster.", warning=True)
-    simulation = Simulation(given, ray_address)
-    directory = RunDirectory.create(out, simulation.settings.flat())
+    if simulator.ray_address and given.get("workers", "auto") != "auto":
+        say("workers is ignored: the whole Ray cluster is used.", warning=True)
+    simulation = simulator.check(given)
+    directory = RunDirectory.create(out, simulation.data.settings.flat())
     say(f"Writing the run to {directory.path}")
     with directory.locked("launcher"):
         try:
-            simulation.run(directory)
+            simulator.run(simulation, directory)
         except NovalayerError:
             if not directory.checkpoints.exists():  # Nothing began, so free `out` for another try.
                 shutil.rmtree(directory.path, ignore_errors=True)
@@ -39,16 +39,16 @@ def start_simulation(
 
 
 def resume_simulation(
-    directory: RunDirectory, changes: Mapping[str, object], ray_address: str | None = None
+    directory: RunDirectory, changes: Mapping[str, object], simulator: Simulator
 ) -> None:
     with directory.locked("launcher"):
         values, checkpoint = reopen(directory, changes)
         if not show_if_finished(directory, values, checkpoint):
             model = checkpoint.state.model if checkpoint else None
-            simulation = Simulation(values, ray_address, model)
+            simulation = simulator.check(values, model)
             check_unchanged(directory, simulation.data)
-            directory.write_config(simulation.settings.flat())
-            simulation.run(directory)
+            directory.write_config(simulation.data.settings.flat())
+            simulator.run(simulation, directory)
 
 
 def reopen(

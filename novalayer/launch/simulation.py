@@ -1,21 +1,25 @@
-"""Runs a job on a private SuperLink with Ray."""
+"""Checks simulated runs, and does them one after another on a federation that stays warm."""
 
-import shutil
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from typing import Self
 
-from novalayer.launch.control import Control, ControlError
+from client_app.joining import introduce
 from novalayer.launch.display import Display, say
-from novalayer.launch.environment import free_port, new_workspace, ray_environment
-from novalayer.launch.follow import CrashError, SubmittedRun, reporting
-from novalayer.launch.guardian import guarded
+from novalayer.launch.follow import CrashError, reporting
+from novalayer.launch.host import LOG, Host, Order
 from novalayer.launch.resources import (
     Resources,
     check_reachable,
     cluster_resources,
+    likely_resources,
     local_resources,
 )
+from novalayer.report import write_report
 from server_app import simulated_data
+from server_app.data_source import DataSource
 from server_app.initial_model import initial_model
 from server_app.resuming import first_checkpoint
 from server_app.run.checkpoints import recover_checkpoint, save_checkpoint
@@ -24,96 +28,134 @@ from server_app.run.tracking import check_installed
 from server_app.split_data import SplitData
 from strategies.engine.failures import RunError
 from strategies.run_settings import RunSettings
-from task.common import SettingsError
-from task.common.storage import Tensors, writing
+from task.common import SettingsError, Tensors
 
 RESTARTS = 2
-_LOG = "superlink.log"
 
 
+@dataclass(frozen=True)
 class Simulation:
-    """A simulation whose settings, data and model have been checked. Nothing is written yet."""
+    """A run whose settings, data and model have been checked. Nothing is written yet."""
 
-    def __init__(
-        self, given: Mapping[str, object], ray_address: str | None, model: Tensors | None = None
-    ) -> None:
+    data: SplitData
+    model: Tensors
+    local: Resources | None
+
+
+class Simulator:
+    """As a context, it ends all that it started.
+
+    With `many` runs to come, each one's report is drawn while the next one trains, and none
+    counts the workers' start in the seconds of its first round.
+    """
+
+    def __init__(self, ray_address: str | None = None, *, many: bool = False) -> None:
+        self.ray_address, self._many = ray_address, many
+        self._source = DataSource()
+        self._host: Host | None = None
+        self._clusters: dict[tuple[str, int], Resources] = {}
+        self._chores: list[Callable[[], object]] = [partial(import_module, "novalayer.report.page")]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self._stop_host()
+        if error_type is None and self._many:
+            self._do_chores()
+
+    def check(self, given: Mapping[str, object], model: Tensors | None = None) -> Simulation:
         provisional = RunSettings.resolve(given)
-        machine = provisional.machine
-        if machine is None:
+        if provisional.machine is None:
             raise SettingsError(
                 "expected-sites is for `novalayer deploy submit`; `run` is a simulation."
             )
         check_installed(provisional.job.tracker)
-        if ray_address:
-            check_reachable(ray_address)
-        self._ray_address, self._device = ray_address, machine.device
-        self.data = SplitData.load(given)
-        self.settings = self.data.settings
-        self.settings.check_clients(self.data.ids)
-        self.model = model or initial_model(self.settings, self.data.spec)
-        self._local = None if ray_address else local_resources(machine, self.data, self.model)
+        if self.ray_address:
+            check_reachable(self.ray_address)
+        elif self._host is None:
+            self._host = Host(likely_resources(provisional))
+        data = SplitData.load(given, self._source)
+        data.settings.check_clients(data.ids)
+        model = model or initial_model(data.settings, data.spec)
+        local = None if self.ray_address else local_resources(data.settings, model)
+        return Simulation(data, model, local)
 
-    def run(self, directory: RunDirectory) -> None:
-        resources = self._local or cluster_resources(
-            self._ray_address or "", directory.path, self._device, self.settings.job.threads
-        )
+    def run(self, simulation: Simulation, directory: RunDirectory) -> None:
+        data = simulation.data
+        resources = simulation.local or self._cluster(data.settings, directory)
+        self._host_with(resources)
         machine = {"device": resources.device, "workers": resources.workers}
-        settings = RunSettings.resolve(directory.config() | machine, self.data.spec)
+        settings = RunSettings.resolve(directory.config() | machine, data.spec)
+        training = settings.training
+        order = Order(
+            directory=directory.path,
+            clients=list(introduce(settings, data.spec, resources.device, data.clients())),
+            is_timed=bool(self._many or training.round_timeout or training.local_seconds),
+        )
         with directory.locked("server"):
             if recover_checkpoint(directory) is None:
-                save_checkpoint(directory, first_checkpoint(directory, settings, self.model))
+                save_checkpoint(directory, first_checkpoint(directory, settings, simulation.model))
             directory.write_config(settings.flat())
         with reporting(directory):
-            self._run_with_restarts(directory, resources)
+            self._run_with_restarts(order, data, resources)
+            if self._many:
+                directory.report.unlink(missing_ok=True)  # A resume then knows that it is due.
+                self._chores.append(partial(write_report, directory))
+            else:
+                self._stop_host()
+                write_report(directory)
 
-    def _run_with_restarts(self, directory: RunDirectory, resources: Resources) -> None:
-        """Run to the end, and restart from the checkpoint if a worker or the SuperLink dies."""
+    def _run_with_restarts(self, order: Order, data: SplitData, resources: Resources) -> None:
+        """Run to the end, and restart from the checkpoint if a worker or their host dies."""
+        directory = RunDirectory(order.directory)
         workers = f"{resources.workers} worker{'s' * (resources.workers > 1)}"
         say(f"Starting {workers} on {resources.device}.")
         for restart in range(RESTARTS + 1):
             try:
-                simulated_data.lay_out(directory, self.data)
-                self._attempt(directory, resources)
+                self._attempt(order, data, resources)
                 return
             except CrashError as crash:
                 if restart == RESTARTS:
                     raise RunError(
                         f"{crash} {RESTARTS} restarts did not help. If memory is short, use fewer "
-                        f"workers. The details are in {directory.logs / _LOG}."
+                        f"workers. The details are in {directory.logs / LOG}."
                     ) from crash
                 count = f"{restart + 1} of {RESTARTS}"
                 say(f"{crash} Restarting from the checkpoint ({count}).", warning=True)
-            finally:
-                simulated_data.clear(directory)
 
-    def _attempt(self, directory: RunDirectory, resources: Resources) -> None:
-        threads = self.settings.job.threads
-        config = resources.federation(len(self.data.ids), threads, own_ray=not self._ray_address)
-        workspace = new_workspace()
-        log_path = directory.logs / _LOG
-        control = Control(workspace / "flwr", free_port())
-        with ExitStack() as stack:
-            stack.callback(shutil.rmtree, workspace, ignore_errors=True)
-            control.write_config()
-            with writing(log_path):
-                log = stack.enter_context(log_path.open("ab"))
-            command = simulation_command(control.port)
-            environment = ray_environment(workspace, self._ray_address) | resources.environment()
-            # The workspace is the working directory too, so that workers import nothing from here.
-            superlink = stack.enter_context(
-                guarded(command, delete_after=workspace, env=environment, cwd=workspace, stdout=log)
-            )
-            display = stack.enter_context(Display().shown())
-            try:
-                control.wait_until_up(superlink)
-                run = SubmittedRun(control, directory, config)
-            except ControlError as error:
-                raise CrashError(f"{error} See {log_path}.") from error
-            run.follow(display, lambda: superlink.poll() is None)
+    def _attempt(self, order: Order, data: SplitData, resources: Resources) -> None:
+        directory = RunDirectory(order.directory)
+        try:
+            host = self._host_with(resources)
+            simulated_data.lay_out(directory, data)
+            with Display().shown() as display:
+                host.run(order, display, meanwhile=self._do_chores)
+        except BaseException:
+            self._stop_host()
+            raise
+        finally:
+            simulated_data.clear(directory)
 
+    def _cluster(self, settings: RunSettings, directory: RunDirectory) -> Resources:
+        assert settings.machine is not None
+        assert self.ray_address is not None
+        wanted = settings.machine.device, settings.job.threads
+        if wanted not in self._clusters:
+            self._clusters[wanted] = cluster_resources(self.ray_address, directory.path, *wanted)
+        return self._clusters[wanted]
 
-def simulation_command(port: int) -> list[str]:
-    return [
-        *("flower-superlink", "--insecure", "--simulation"),
-        *("--disable-runtime-dependency-installation", "--host", "127.0.0.1", "--port", str(port)),
-    ]
+    def _host_with(self, resources: Resources) -> Host:
+        if self._host is None or self._host.resources != resources:
+            self._stop_host()
+            self._host = Host(resources)
+        return self._host
+
+    def _stop_host(self) -> None:
+        host, self._host = self._host, None
+        if host:
+            host.close()
+
+    def _do_chores(self) -> None:
+        while self._chores:
+            self._chores.pop()()

@@ -34,23 +34,31 @@ class Checkpoint:
         return not self.is_finished(rounds) or bool(self.state.progress.without_final_model)
 
 
-def save_checkpoint(
-    directory: RunDirectory, checkpoint: Checkpoint, new_rows: Sequence[RoundMetrics] = ()
-) -> None:
-    """Write the checkpoint with `new_rows` in it, and then show them in `metrics.jsonl`."""
+def save_checkpoint(directory: RunDirectory, checkpoint: Checkpoint) -> None:
+    snapshot(directory, checkpoint, ())()
+
+
+def snapshot(
+    directory: RunDirectory, checkpoint: Checkpoint, new_rows: Sequence[RoundMetrics]
+) -> Callable[[], None]:
+    """Copy the checkpoint with `new_rows`. The result writes it, and then `metrics.jsonl`."""
     state, lines = checkpoint.state, _lines(new_rows)
     if lines:
         checkpoint.metrics += gzip.compress(lines, mtime=0)
     groups = {"model": state.model, "memory": state.memory, "auxiliary": state.auxiliary}
-    tensors = {f"{key}/{n}": t for key, group in groups.items() for n, t in group.items()}
+    tensors = {f"{key}/{n}": np.array(t) for key, group in groups.items() for n, t in group.items()}
     tensors["metrics"] = np.frombuffer(bytes(checkpoint.metrics), np.uint8)
     tensors["ledger"] = np.frombuffer(state.progress.model_dump_json().encode(), np.uint8)
     info = {"settings": checkpoint.settings, "names": list(state.model)}
     path = directory.checkpoints / f"round-{state.progress.round:06d}.safetensors"
-    storage.save_tensors(path, tensors, info)
-    for old in _newest_first(directory)[_KEPT:]:
-        old.unlink(missing_ok=True)
-    append_rows(directory, new_rows)
+
+    def write() -> None:
+        storage.save_tensors(path, tensors, info)
+        for old in _newest_first(directory)[_KEPT:]:
+            old.unlink(missing_ok=True)
+        append_rows(directory, new_rows)
+
+    return write
 
 
 def recover_checkpoint(directory: RunDirectory, verify: Verify | None = None) -> Checkpoint | None:

@@ -3,21 +3,21 @@
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from flwr.app import Message
 
+from strategies.engine.backlog import MOST_WAITING_BYTES, Backlog
 from strategies.engine.network import Inbox, Network
 from strategies.protocol.messages import EVALUATE, UPLOAD
 
-_UNFOLDED_BYTES = 64 << 20
 _RECENT_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
 class Window:
-    """Bounds what a simulation has in flight. Sites need no bound: each is its own machine."""
+    """Bounds what a simulation has in flight. Sites all work at once, and have a `Backlog`."""
 
     workers: int
     model_bytes: int
@@ -25,7 +25,7 @@ class Window:
     @property
     def unfolded(self) -> int:
         """The most updates that may be requested and not yet folded."""
-        return max(2 * self.workers, _UNFOLDED_BYTES // max(self.model_bytes, 1))
+        return max(2 * self.workers, MOST_WAITING_BYTES // max(self.model_bytes, 1))
 
     def unanswered(self, recent_replies: int) -> int:
         """The most requests that may be queued.
@@ -38,7 +38,11 @@ class Window:
 
 
 def deliver(
-    network: Network, requests: Sequence[Message], deadline: float, window: Window | None
+    network: Network,
+    requests: Sequence[Message],
+    deadline: float,
+    window: Window | None,
+    model_bytes: int = 0,
 ) -> Iterator[Message]:
     """Yield the replies that arrive before `deadline`, a time on the monotonic clock."""
     arrived: dict[str, Message] = {}
@@ -59,7 +63,11 @@ def deliver(
         beyond = range(max(sent, folded + window.unfolded), end)
         return next((i for i in beyond if requests[i].metadata.message_type != EVALUATE), end)
 
-    with closing(Inbox(network, poll_seconds)) as inbox:
+    backlog = None if window else Backlog(model_bytes)
+    with ExitStack() as stack:
+        if backlog:
+            stack.callback(backlog.close)
+        inbox = stack.enter_context(closing(Inbox(network, poll_seconds, backlog)))
         for folded, request in enumerate(requests):
             while True:
                 left = deadline - time.monotonic()
@@ -77,4 +85,5 @@ def deliver(
                 if left <= 0 or request.metadata.message_id in arrived:
                     break
             if request.metadata.message_id in arrived:
-                yield arrived.pop(request.metadata.message_id)
+                reply = arrived.pop(request.metadata.message_id)
+                yield backlog.take(reply) if backlog else reply

@@ -14,7 +14,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from strategies.engine.delivery import Window, deliver
 from strategies.engine.failures import RunError, reason_for
 from strategies.engine.network import Network
-from strategies.engine.roster import Member, Roster
+from strategies.engine.roster import HostedRoster, Member, Roster
 from strategies.engine.state import ServerState
 from strategies.protocol import wire
 from strategies.protocol.messages import Instruction, Report, Stamp
@@ -57,7 +57,8 @@ class Federation:
             stamp=self.stamp(0), algorithm=algorithm, settings=flat, seconds=seconds
         )
         join = RecordDict({wire.HEADER: wire.pack_header(self._instruction), wire.CONFIG: config})
-        self.roster = Roster(self.network, join, self.settings, self.state)
+        roster_type = HostedRoster if self.network.hosted else Roster
+        self.roster = roster_type(self.network, join, self.settings, self.state)
         self.roster.simulated = machine is not None
         try:
             self.roster.assemble()
@@ -108,6 +109,7 @@ class Federation:
         orders |= {
             "stamp": self.stamp(round),
             "seconds": seconds if math.isfinite(seconds) else None,
+            "position": member.position,
             "version": record.version,
             "keep": tuple(filter(None, (record.version, record.previous_version))),
         }
@@ -123,7 +125,9 @@ class Federation:
         """Send `requests`, and yield the replies in their order. The default is a round's time."""
         model_bytes = sum(tensor.nbytes for tensor in self.state.model.values())
         window = Window(self._workers, model_bytes) if self.roster.simulated else None
-        for reply in deliver(self.network, requests, deadline or self.deadline(), window):
+        for reply in deliver(
+            self.network, requests, deadline or self.deadline(), window, model_bytes
+        ):
             self._uncollected += model_bytes
             if self._uncollected > _MOST_GARBAGE_BYTES:
                 gc.collect()

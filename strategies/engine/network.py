@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from flwr.app import Error, Message
 from flwr.serverapp import Grid
 
+from strategies.engine.backlog import Backlog
 from strategies.engine.failures import REPLY_LOST
+from strategies.protocol.messages import ClientInfo
 from task.common import log
 
 _PULL_PATIENCE_SECONDS = 15.0
@@ -18,6 +20,8 @@ _PULL_PATIENCE_SECONDS = 15.0
 @dataclass(frozen=True)
 class Network:
     grid: Grid
+    hosted: Sequence[ClientInfo] = ()
+    """A simulation's clients, if any node can act as any of them. Otherwise a node is a client."""
 
     def nodes(self) -> set[int]:
         """Return the connected nodes. This raises if the SuperLink is gone."""
@@ -33,7 +37,10 @@ class Inbox:
     It pulls in daemon threads: Flower's pull blocks for minutes if a node dies while uploading.
     """
 
-    def __init__(self, network: Network, poll_seconds: float) -> None:
+    def __init__(
+        self, network: Network, poll_seconds: float, backlog: Backlog | None = None
+    ) -> None:
+        self._backlog = backlog
         self._grid, self._poll_seconds = network.grid, poll_seconds
         self._replies: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._closed = threading.Event()
@@ -80,7 +87,7 @@ class Inbox:
         while not self._closed.is_set():
             with self._lock:
                 asked = dict(waiting)
-            replies = {reply.metadata.reply_to_message_id: reply for reply in self._pull(asked)}
+            replies = {reply.metadata.reply_to_message_id: reply for reply in self._fetch(asked)}
             with self._lock:
                 for key in replies.keys() & asked.keys():
                     del waiting[key]
@@ -88,6 +95,15 @@ class Inbox:
                 if not waiting:
                     return
             self._closed.wait(self._poll_seconds)
+
+    def _fetch(self, asked: dict[str, Message]) -> list[Message]:
+        if self._backlog is None:
+            return self._pull(asked)
+        with self._backlog.turn():
+            replies = [] if self._closed.is_set() else self._pull(asked)
+            for reply in replies:
+                self._backlog.add(reply)
+            return replies
 
     def _pull(self, asked: dict[str, Message]) -> list[Message]:
         """Return the replies that are there, and a loss for one whose pull keeps failing."""

@@ -1,5 +1,6 @@
 """Which client is on which node, and whether it may take part."""
 
+import time
 from collections import Counter
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ from task.common import SettingsError, log
 class Member(NamedTuple):
     node: int
     info: ClientInfo
+    position: int | None = None
+    """Its place among the clients that the node hosts."""
 
 
 class Roster(NodeQuery[ClientInfo]):
@@ -33,6 +36,8 @@ class Roster(NodeQuery[ClientInfo]):
         self._signature = signature(state.model)
         self._members: dict[str, Member] = {}
         self._announces = bool(self._expected_sites)
+        self._present: dict[str, Member] = {}
+        self._present_on: set[int] | None = None
 
     @property
     def first(self) -> ClientInfo:
@@ -68,8 +73,12 @@ class Roster(NodeQuery[ClientInfo]):
         return self._online()
 
     def _online(self) -> dict[str, Member]:
-        ordered = sorted(self._members.items(), key=lambda item: id_order(item[0]))
-        return {client: m for client, m in ordered if m.node in self.connected}
+        """Sort the members anew only when they or the nodes have changed."""
+        if self._present_on != self.connected:
+            ordered = sorted(self._members.items(), key=lambda item: id_order(item[0]))
+            self._present = {client: m for client, m in ordered if m.node in self.connected}
+            self._present_on = self.connected
+        return self._present
 
     def _missing(self) -> str | None:
         if self._expected_sites:
@@ -80,7 +89,7 @@ class Roster(NodeQuery[ClientInfo]):
         short = expected - len(self._members)
         return f"{short} of {expected} clients" if short > 0 else None
 
-    def admit(self, node: int, info: ClientInfo) -> None:
+    def admit(self, node: int, info: ClientInfo, position: int | None = None) -> None:
         client = info.client
         holder, record = self._members.get(client), self._progress.clients.get(client)
         if holder and holder.node != node and holder.node in self.connected:
@@ -103,9 +112,25 @@ class Roster(NodeQuery[ClientInfo]):
 
         if not self._members and not self._expected_sites:
             self.simulated |= info.simulated
-        self._members[client] = Member(node, info)
+        self._members[client] = Member(node, info, position)
+        self._present_on = None
         if record is None:
-            self._progress.clients[client] = ClientRecord(**info.model_dump())
+            self._progress.clients[client] = ClientRecord(**dict(info))
         if self._announces:
             joined = f"{info.name} joined as client {client}"
             log.info("%s with %d samples, on %s.", joined, info.samples, info.device)
+
+
+class HostedRoster(Roster):
+    """The clients that a simulation's node hosts. They are known, so nobody is asked."""
+
+    def poll(self, wait: float = 0.0) -> None:
+        if self.connected:
+            return
+        time.sleep(wait)
+        self.connected = self._network.nodes()
+        for position, info in enumerate(self._network.hosted if self.connected else ()):
+            try:
+                self.admit(min(self.connected), info, position)
+            except BadMessageError as refusal:
+                self.refused[info.name] = f"{refusal}."

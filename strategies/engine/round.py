@@ -128,7 +128,7 @@ class Round:
             copies = len(kinds) + (self._count(Cause.SIMULATED) if is_first else 0)
             size = payload_bytes(federation.without_private(broadcast).values())
             self.row.bytes_down += copies * size
-        scorers = set(filter(self._scoring.wants, self.online)) if is_first else set()
+        scorers = self._scoring.wanted() & self.online.keys() if is_first else set()
         for client in self._selection.largest_first(scorers):
             kinds.setdefault(client, EVALUATE)
         common = (self.row.round, deadline, self._config, broadcast)
@@ -161,7 +161,8 @@ class Round:
     def _commit(self) -> None:
         row, state, needed = self.row, self.state, self._settings.min_clients
         # One client's NaN is that client's fault, even in a round where it is alone.
-        witnesses = min(2, sum(record.samples > 0 for record in self._clients.values()))
+        with_samples = (record for record in self._clients.values() if record.samples)
+        witnesses = len(list(itertools.islice(with_samples, 2)))
         others = len(self._accepted) + self._count(Cause.INVALID)
         if not others and 0 < witnesses <= self._count(Cause.NOT_FINITE):
             raise self._diverged("every update is")

@@ -25,6 +25,9 @@ class Scoring:
         self._missing = {c: Reason(Cause.NOT_CONNECTED) for c, own in clients if own.test_samples}
         self._reports: dict[str, Report] = {}
 
+    def wanted(self) -> set[str]:
+        return set(self._missing)
+
     def wants(self, client: str) -> bool:
         return client in self._missing
 

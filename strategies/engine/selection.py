@@ -1,15 +1,16 @@
 """Who trains in a round, and which simulated faults await them."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator as Rng
 
 from strategies.engine.federation import Federation
-from strategies.engine.state import id_order
+from strategies.engine.state import ClientRecord, id_order
 from strategies.protocol.reasons import Cause, Reason
 from strategies.settings.training import TrainingSettings
 from task.common import SettingsError, derive_rng
@@ -29,6 +30,26 @@ class Candidate:
 Candidates = Sequence[Candidate]
 Selector = Callable[[int, Candidates, int, Rng], Iterable[str]]
 """Maps (round, candidates, count, rng) to the ids that train."""
+
+
+class _LazyCandidates(Sequence[Candidate]):
+    """Makes a candidate only when it is looked at, so that one who is not chosen costs little."""
+
+    def __init__(self, ids: list[str], records: Mapping[str, ClientRecord]) -> None:
+        self._ids, self._records = ids, records
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def __getitem__(self, index: Any) -> Any:
+        client = self._ids[index]
+        record = self._records[client]
+        times, loss = record.times_selected, record.last_loss
+        return Candidate(id=client, samples=record.samples, times_selected=times, last_loss=loss)
+
+
+def _uniform(round: int, candidates: Candidates, count: int, rng: Rng) -> list[str]:
+    return [candidates[i].id for i in rng.permutation(len(candidates))[:count]]
 
 
 def _by_size(round: int, candidates: Candidates, count: int, rng: Rng) -> list[str]:
@@ -53,7 +74,7 @@ def _loss_rank(candidate: Candidate) -> float:
 
 
 SELECTORS: dict[str, Selector] = {
-    "uniform": partial(_lowest, lambda _candidate: 0),
+    "uniform": _uniform,
     "size": _by_size,
     "least-selected": partial(_lowest, lambda candidate: candidate.times_selected),
     "highest-loss": partial(_lowest, _loss_rank),
@@ -98,17 +119,20 @@ class Selection:
         self.federation, self.round, self._clients = federation, round, clients
         self.online = federation.roster.online()
         self.dropped: dict[str, Reason] = {}
-        faults, candidates = Faults(settings, round), []
-        for client in sorted(clients, key=id_order):
-            record = clients[client]
-            record.bad_link = faults.link_is_bad(client, record.bad_link)
-            if client not in self.online:
-                self.dropped[client] = Reason(Cause.NOT_CONNECTED)
-            elif not record.samples:
-                self.dropped[client] = Reason(Cause.NO_SAMPLES)
-            elif faults.is_available(client):
-                known = record.model_dump(include={"samples", "times_selected", "last_loss"})
-                candidates.append(Candidate(id=client, **known))
+        faults = Faults(settings, round)
+        if settings.burst_start:
+            for client, record in clients.items():
+                record.bad_link = faults.link_is_bad(client, record.bad_link)
+        ids = [client for client in self.online if clients[client].samples]
+        if len(ids) < len(clients):
+            for client in sorted(clients.keys() - ids, key=id_order):
+                cause = Cause.NO_SAMPLES if client in self.online else Cause.NOT_CONNECTED
+                self.dropped[client] = Reason(cause)
+        if settings.availability < 1:
+            ids = list(filter(faults.is_available, ids))
+        candidates: Candidates = _LazyCandidates(ids, clients)
+        if select is not _uniform:
+            candidates = list(candidates)
 
         wanted = settings.count(len(clients))
         count = min(wanted, len(candidates))
@@ -116,7 +140,7 @@ class Selection:
         self.unavailable = min(len(clients) - len(self.dropped), wanted) - count
         rng = derive_rng(settings.seed, "selection", round)
         chosen = set(map(str, select(round, candidates, count, rng) if count else ()))
-        for stranger in sorted(chosen - {candidate.id for candidate in candidates}):
+        for stranger in sorted(chosen.difference(ids)):
             raise SettingsError(f"select chose {stranger}, which is not a candidate.")
         self.chosen = self.largest_first(chosen)
         self.simulated_loss = {c: faults.first_loss(c, clients[c].bad_link) for c in self.chosen}

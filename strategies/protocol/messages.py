@@ -73,6 +73,8 @@ class Instruction(Header):
     algorithm: str
     settings: dict[str, Scalar]
     exchange: str = ""
+    position: Count | None = None
+    """Which of a simulation's clients is meant, where one node hosts them all."""
     seconds: float | None = None
     """How long the handler may take."""
     version: Name | None = None

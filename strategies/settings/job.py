@@ -128,10 +128,14 @@ class MachineSettings(Section):
     device: str = setting(
         "auto",
         "Where clients train.",
-        auto="a CUDA GPU when there is one.",
+        auto="a CUDA GPU when there is one that works.",
         form="auto or a torch device such as cpu, cuda or cuda:1",
         pattern=r"^[a-z]+(:[0-9]+)?$",
     )
     workers: int | None = setting(
-        None, "Clients that train at once.", auto="as many as cores and memory allow.", ge=1, le=256
+        None,
+        "Clients that train at once.",
+        auto="as many as cores and memory allow.",
+        ge=1,
+        le=10_000,
     )

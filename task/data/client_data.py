@@ -1,4 +1,4 @@
-"""One client's samples in a folder: what a simulated client and a site both read."""
+"""One client's samples in a folder: what `novalayer partition` writes, and a site reads."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,10 +45,10 @@ class ClientData:
         return [int(count) for count in counts]
 
     def fingerprint(self) -> str:
-        return checksum(self._tensors(), {"client": self.manifest.client})
+        return checksum(self.tensors(), {"client": self.manifest.client})
 
     def save(self, folder: Path, *, durable: bool = True) -> None:
-        write_atomically(folder / SAMPLES, safetensors.numpy.save(self._tensors()), durable=durable)
+        write_atomically(folder / SAMPLES, safetensors.numpy.save(self.tensors()), durable=durable)
         manifest = self.manifest.model_dump_json(indent=2, exclude_none=True) + "\n"
         write_atomically(folder / MANIFEST, manifest.encode(), durable=durable)
 
@@ -57,16 +57,18 @@ class ClientData:
         manifest = read_manifest(folder)
         path = folder / SAMPLES
         try:
-            tensors = safetensors.numpy.load_file(path)
-            train = _checked_part(tensors, "train", manifest.spec, path)
-            test = _checked_part(tensors, "test", manifest.spec, path)
+            return cls.of_tensors(manifest, safetensors.numpy.load_file(path), path)
         except (OSError, safetensors.SafetensorError) as error:
             raise DataError(f"Cannot read {path}: {error}.") from error
         except KeyError as missing:
             raise DataError(f"{path} has no tensor {missing}.") from None
+
+    @classmethod
+    def of_tensors(cls, manifest: Manifest, tensors: Tensors, path: Path) -> Self:
+        train, test = (_checked_part(tensors, p, manifest.spec, path) for p in ("train", "test"))
         return cls(manifest, train, test)
 
-    def _tensors(self) -> Tensors:
+    def tensors(self) -> Tensors:
         names = ("train_inputs", "train_labels", "test_inputs", "test_labels")
         return dict(zip(names, map(np.ascontiguousarray, (*self.train, *self.test)), strict=True))
 

@@ -1,5 +1,6 @@
 """Trains a task's model on its samples."""
 
+import copy
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
@@ -31,11 +32,23 @@ class Learner(DeviceModel):
         self, task: Task, device: torch.device, rng: Rng, *, mixed: bool = False, fast: bool = True
     ) -> None:
         super().__init__(task.model, device, rng)
+        self._take(task)
+        self._is_mixed = mixed
+        self._fast = choose_paths(enabled=fast, mixed=mixed)
+
+    def for_task(self, task: Task) -> "Learner":
+        """Return a learner for other samples, which shares this one's model."""
+        other = copy.copy(self)
+        for name in vars(self):
+            if isinstance(getattr(type(self), name, None), cached_property):
+                delattr(other, name)
+        other._take(task)
+        return other
+
+    def _take(self, task: Task) -> None:
         self.task = task
         self.samples = len(task.train[1])
         self.test_samples = 0 if task.test is None else len(task.test[1])
-        self._is_mixed = mixed
-        self._fast = choose_paths(enabled=fast, mixed=mixed)
 
     @property
     def objective(self) -> Objective:

@@ -1,12 +1,13 @@
-"""`novalayer compare` and `novalayer.run`, through real `flwr run` and Ray."""
+"""`novalayer compare` and `novalayer.run`, through Flower's real runtime and Ray."""
 
 import csv
+import itertools
 
 import pytest
 
 import novalayer as api
 from tests.support.jobs import run_job, weights_files
-from tests.support.processes import Background, novalayer
+from tests.support.processes import Background, flags, novalayer
 
 pytestmark = pytest.mark.slow
 
@@ -42,6 +43,27 @@ def test_a_killed_comparison_goes_on_and_a_failed_run_costs_only_itself(tmp_path
     ]
     unbroken = run_job(tmp_path / "unbroken", 3, algorithm="ditto", rounds=4)
     assert weights_files(out / "runs/ditto-seed0") == weights_files(unbroken.path)
+
+
+def test_a_comparisons_runs_share_their_workers_and_equal_separate_runs(tmp_path):
+    options = flags(algorithms="flayer,fednova", seeds=2, clients=3, rounds=2, out=tmp_path / "out")
+    with Background(
+        tmp_path / "log", "novalayer", "compare", *options, "--device", "cpu"
+    ) as compare:
+        compare.wait_for("round 1/2")
+        raylets = compare.find("raylet/raylet")
+        compare.wait_for("Run 4 of 4")
+        assert raylets == compare.find("raylet/raylet") != []
+        compare.wait()
+    for algorithm, seed in itertools.product(("flayer", "fednova"), (0, 1)):
+        folder = tmp_path / f"out/runs/{algorithm}-seed{seed}"
+        alone = run_job(tmp_path / folder.name, 3, algorithm=algorithm, seed=seed, rounds=2)
+        assert weights_files(folder) == weights_files(alone.path)
+        assert (folder / "report.html").exists()
+
+    (folder / "report.html").unlink()  # As if a kill had come between a run and its report.
+    assert novalayer("resume", tmp_path / "out").count("is done already") == 4
+    assert (folder / "report.html").exists()
 
 
 @pytest.mark.long

@@ -1,12 +1,14 @@
-"""`novalayer run`, through real `flwr run` and Ray."""
+"""`novalayer run`, through Flower's real runtime and Ray."""
 
 import signal
+import sys
+from pathlib import Path
 
 import pytest
 
 from server_app.run.directory import RunDirectory
-from tests.support.jobs import rows_of, run_job, weights_files
-from tests.support.processes import Background, alive, flags, novalayer, wait_until
+from tests.support.jobs import rows_of, run_job, untimed_rows, weights_files
+from tests.support.processes import Background, alive, flags, novalayer, run, wait_until
 
 JOB = {"clients": 5, "rounds": 6, "fraction": 0.8, "local_steps": "2..9", "device": "cpu"}
 
@@ -61,6 +63,39 @@ def test_ctrl_c_and_kill_9_of_the_launcher_leave_nothing_running(tmp_path):
         wait_until(lambda: not alive(tree), 30, lambda: str(alive(tree)))
 
 
+# It tries Ray's head as another user of the machine could: by its port alone.
+STRANGER = """
+import sys, grpc
+from ray.core.generated.gcs_service_pb2 import GetClusterIdRequest
+from ray.core.generated.gcs_service_pb2_grpc import NodeInfoGcsServiceStub
+try:
+    NodeInfoGcsServiceStub(grpc.insecure_channel(sys.argv[1])).GetClusterId(GetClusterIdRequest())
+except grpc.RpcError as error:
+    print(error.code())
+"""
+
+
+@pytest.mark.slow
+def test_a_run_is_closed_to_other_users_and_survives_its_hosts_death(tmp_path):
+    job = JOB | {"rounds": 15}
+    with launch(tmp_path, **job) as launcher:
+        launcher.wait_until(lambda: rows_of(tmp_path / "run"))
+        [host], [head] = launcher.find("-m novalayer.launch.host_main"), launcher.find("gcs_server")
+        host.suspend()
+        assert not launcher.find("flower-superlink")
+        assert Path(host.cwd()).stat().st_mode & 0o077 == 0
+        assert host.environ()["RAY_AUTH_TOKEN"] not in str(
+            [p.cmdline() for p in alive(launcher.tree())]
+        )
+        [port] = {c.laddr.port for c in head.net_connections() if c.status == "LISTEN"}
+        assert "UNAUTHENTICATED" in run(sys.executable, "-c", STRANGER, f"127.0.0.1:{port}")
+        host.kill()
+        assert "has died. Restarting from the checkpoint (1 of 2)" in launcher.wait()
+    calm = run_job(tmp_path / "calm", 5, **job).path
+    assert weights_files(tmp_path / "run") == weights_files(calm)
+    assert untimed_rows(tmp_path / "run") == untimed_rows(calm)
+
+
 def kill_a_worker(launcher, folder):
     done = len(rows_of(folder))
     launcher.wait_until(lambda: len(rows_of(folder)) > done + 1)
@@ -76,7 +111,7 @@ def test_a_dead_worker_restarts_the_run_and_changes_nothing(tmp_path):
     [warning] = [line for line in output.splitlines() if "Ray" in line or "actor" in line.lower()]
     assert warning.startswith("Warning: A Ray worker died")
     assert warning.endswith("Restarting from the checkpoint (1 of 2).")
-    assert "ActorDiedError" in (tmp_path / "run/logs/superlink.log").read_text()
+    assert "ActorDiedError" in (tmp_path / "run/logs/simulation.log").read_text()
     assert not any(row["dropped"] for row in rows_of(tmp_path / "run"))
     assert weights_files(tmp_path / "run") == weights_files(
         run_job(tmp_path / "calm", 5, **job).path
@@ -107,7 +142,7 @@ def test_the_default_job_learns(tmp_path):
 def test_memory_levels_off_with_200_clients(tmp_path):
     def memory_after(rounds):
         launcher.wait_until(lambda: len(rows_of(tmp_path / "run")) >= rounds)
-        busy = launcher.find("flwr-simulation") + launcher.find("ray::ClientAppActor")
+        busy = launcher.find("-m novalayer.launch.host_main") + launcher.find("ray::ClientAppActor")
         assert len(busy) == 3
         return sum(process.memory_full_info().uss for process in busy)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from novalayer.launch.resources import Resources, fit_workers
+from novalayer.launch.resources import Resources, fit_cluster, fit_workers, gpus_for
 
 
 @pytest.mark.parametrize(
@@ -12,6 +12,7 @@ from novalayer.launch.resources import Resources, fit_workers
         ({"clients": 3}, 3),
         ({"room_for": 5}, 5),
         ({"gpus": 2}, 8),
+        ({"cores": 96}, 96),
     ],
 )
 def test_workers_fit_the_machine(limit, workers):
@@ -19,15 +20,41 @@ def test_workers_fit_the_machine(limit, workers):
     assert fit_workers(**machine | limit) == workers
 
 
+@pytest.mark.parametrize("gpus", range(1, 9))
+def test_workers_are_spread_evenly_over_the_gpus(gpus):
+    names = tuple(map(str, range(gpus)))
+    for workers in range(1, 40):
+        resources = Resources(device="cuda", workers=workers, threads=1, gpus=names)
+        loads = [resources.gpu_of_each_worker().count(name) for name in names]
+        assert sum(loads) == workers
+        assert max(loads) - min(loads) <= 1
+
+
 @pytest.mark.parametrize(
-    ("workers", "gpus", "share"), [(2, 0, 0), (3, 1, 0.333), (5, 2, 0.333), (1, 4, 1)]
+    ("visible", "device", "gpus"),
+    [
+        ("4,6", "cuda:1", ("6",)),
+        ("GPU-1f0a, GPU-77bc", "cuda:1", ("GPU-77bc",)),
+        ("GPU-1f0a,GPU-77bc,-1", "cuda", ("GPU-1f0a", "GPU-77bc")),
+        ("", "cuda", ("0", "1")),
+        ("4,6", "cpu", ()),
+    ],
 )
-def test_each_worker_gets_a_share_of_one_gpu(workers, gpus, share):
-    federation = Resources("cuda" if gpus else "cpu", workers, gpus).federation(9, 1, own_ray=True)
-    assert federation["client-resources-num-gpus"] == share
-    assert (federation["init-args-num-cpus"], federation["init-args-num-gpus"]) == (workers, gpus)
+def test_a_numbered_gpu_counts_among_the_visible_ones(visible, device, gpus, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert gpus_for(device, count=2) == gpus
 
 
-def test_a_numbered_gpu_counts_among_the_visible_ones(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
-    assert Resources("cuda:1", 1, 1).environment() == {"CUDA_VISIBLE_DEVICES": "6"}
+@pytest.mark.parametrize(
+    ("nodes", "workers", "share"),
+    [
+        ([(64, 0)] * 10, 640, 0),
+        ([(64, 8), (64, 0)], 32, 0.25),
+        ([(6, 2), (64, 3)], 15, 0.333),
+        ([(5, 4)], 4, 1),
+        ([(2, 4), (0, 1)], 2, 1),
+    ],
+)
+def test_a_cluster_is_used_whole_and_each_of_its_gpus_alike(nodes, workers, share):
+    found = fit_cluster([{"cores": c, "gpus": g} for c, g in nodes], "head:1", "auto", threads=1)
+    assert (found.workers, found.gpu_share) == (workers, share)

@@ -111,7 +111,7 @@ class Background:
         def matches(process):
             with suppress(psutil.Error):
                 command = process.cmdline()
-                return "guardian.py" not in "".join(command[:3]) and text in " ".join(command[:2])
+                return "guardian.py" not in "".join(command[:3]) and text in " ".join(command[:3])
 
         return [process for process in alive(self.tree()) if matches(process)]
 

@@ -1,0 +1,64 @@
+"""The process that holds Flower's runtime and the ServerApp, and does one run after another.
+
+Usage: host_main RESOURCES_AS_JSON, in the workspace.
+"""
+
+import gc
+import os
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from flwr.serverapp import Grid
+
+from client_app.app import app
+from client_app.process import prepare_worker
+from novalayer.adapter.runtime import Runtime
+from novalayer.launch.host import LOG, ORDER, Order
+from novalayer.launch.resources import Resources
+from server_app.app import serve
+from server_app.run.directory import RunDirectory
+from strategies.engine.network import Network
+
+_POLL_SECONDS = 0.01
+
+
+@contextmanager
+def _ending_the_process() -> Iterator[None]:
+    """After a failure, messages may be under way that no later run should meet."""
+    try:
+        yield
+    finally:
+        traceback.print_exc()
+        os._exit(1)
+
+
+def _serve_orders(runtime: Runtime, grid: Grid) -> None:
+    gc.freeze()  # Collecting old messages then need not walk through every library.
+    with _ending_the_process():
+        while True:
+            while not Path(ORDER).exists():
+                time.sleep(_POLL_SECONDS)
+            order = Order.model_validate_json(Path(ORDER).read_bytes())
+            Path(ORDER).unlink()
+            with (RunDirectory(order.directory).logs / LOG).open("ab") as log:
+                for stream in (sys.stdout, sys.stderr):
+                    os.dup2(log.fileno(), stream.fileno())
+            if order.is_timed:
+                runtime.wait_for_workers()
+            serve(Network(grid, order.clients), {"resume": str(order.directory)}, lambda _: None)
+
+
+def main(resources: Resources) -> None:
+    preparations = [partial(prepare_worker, gpu) for gpu in resources.gpu_of_each_worker()]
+    runtime = Runtime(preparations, resources.backend())
+    with _ending_the_process():
+        runtime.run(partial(_serve_orders, runtime), app)
+
+
+if __name__ == "__main__":
+    main(Resources.model_validate_json(sys.argv[1]))
