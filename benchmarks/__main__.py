@@ -11,7 +11,8 @@ from typing import Annotated
 import joblib
 import typer
 
-from benchmarks.suites import SUITES, Bench
+from benchmarks.bench import Bench
+from benchmarks.suites import SUITES
 from novalayer.launch.environment import QUIET
 from task.common.errors import NovalayerError
 

@@ -1,9 +1,11 @@
 """Starts novalayer and each of its peers on the same clients' samples."""
 
+import compileall
 import os
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,10 +18,11 @@ from benchmarks.measure import Contender, Running
 from novalayer.launch.control import Control
 from novalayer.launch.environment import QUIET, TUNING, free_port, new_workspace, ray_environment
 from novalayer.launch.guardian import guarded
-from novalayer.launch.simulation import simulation_command
 from server_app.run.directory import RunDirectory
 from server_app.split_data import SplitData
+from task.common import NovalayerError
 
+RELEASE = "2d1b355"
 _ROOT = Path(__file__).resolve().parents[1]
 _PEER_ENVIRONMENT = {"PYTHONPATH": str(_ROOT), "CUDA_VISIBLE_DEVICES": ""}
 
@@ -57,6 +60,29 @@ def novalayer(settings: Mapping[str, object]) -> Contender:
             yield Running(partial(_count, '"trained"', events, process, scratch), sent)
 
     return start
+
+
+def released(folder: Path) -> Path:
+    """Unpack the first release from the project's history, once."""
+    tree = folder / RELEASE
+    if not tree.exists():
+        archive = folder / "release.zip"
+        git = ["git", "archive", "--output", str(archive), RELEASE]
+        if subprocess.run(git, cwd=_ROOT, check=False).returncode:
+            raise NovalayerError(f"This suite needs a clone whose history has {RELEASE}.")
+        shutil.unpack_archive(archive, tree)
+        compileall.compile_dir(tree, quiet=1)
+    return tree
+
+
+def whole_command(arguments: Sequence[object], out: Path, tree: Path | None = None) -> float:
+    """Return the seconds that a command takes, with our code or with that in `tree`."""
+    command = [sys.executable, "-m", "novalayer", *arguments, "--device", "cpu", "--out", out]
+    started = time.monotonic()
+    with _process(command, out.parent, {"PYTHONPATH": str(tree or _ROOT)}) as process:
+        if process.wait():
+            raise RuntimeError(f"It failed:\n{(out.parent / 'output').read_text()[-3000:]}")
+    return time.monotonic() - started
 
 
 def plain_loop(shares: Shares, model: str, threads: int) -> Contender:
@@ -104,7 +130,9 @@ def stock_flower(
             f"num-supernodes={shares.clients} client-resources-num-cpus={threads} "
             f"init-args-num-cpus={workers * threads}"
         )
-        command, app = simulation_command(control.port), _ROOT / "benchmarks/peers/stock_flower"
+        command = ["flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1"]
+        command += ["--disable-runtime-dependency-installation", "--port", control.port]
+        app = _ROOT / "benchmarks/peers/stock_flower"
         try:
             with _process(command, scratch, untuned | _PEER_ENVIRONMENT) as superlink:
                 control.wait_until_up(superlink)

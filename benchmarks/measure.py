@@ -14,6 +14,7 @@ import psutil
 _POLL_SECONDS = 0.02
 _MEMORY_SECONDS = 5.0
 _PATIENCE_SECONDS = 1800
+_SERVERS = ("flwr-simulation", "novalayer.launch.host_main")
 
 
 @dataclass
@@ -82,7 +83,8 @@ def _total_memory() -> int:
 def _server_memory() -> int:
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error, OSError):
-            if any(word.endswith("flwr-simulation") for word in process.cmdline()):
+            holds_server = any(word.endswith(_SERVERS) for word in process.cmdline()[:3])
+            if holds_server:
                 status = Path(f"/proc/{process.pid}/status").read_text()
                 return 1024 * int(status.partition("VmHWM:")[2].split()[0])
     return 0

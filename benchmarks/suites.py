@@ -2,44 +2,72 @@
 
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks.contenders import Shares, novalayer, pfl, plain_loop, stock_flower
-from benchmarks.measure import Contender, Measurement, measure
+from benchmarks.bench import MEGABYTE, Bench
+from benchmarks.contenders import (
+    RELEASE,
+    Shares,
+    novalayer,
+    pfl,
+    plain_loop,
+    released,
+    stock_flower,
+    whole_command,
+)
+from benchmarks.measure import Contender
+from strategies.registry import ALGORITHMS
 
-_MEGABYTE = 1e6
+_REPEATS = 3
 
 
-@dataclass
-class Bench:
-    data_dir: Path
-    scratch: Path
-    cores: int
-    rounds: int
-    measured: dict[str, Measurement] = field(default_factory=dict)
-    missed: list[str] = field(default_factory=list)
+def start(bench: Bench) -> None:
+    """The time to the first round against a stock Flower app's, and the default job as a whole."""
+    data = bench.data("fashion-mnist", 20)
+    shares = Shares.write(bench.scratch, data)  # This also fills our cache.
+    contenders = {
+        "idle stock Flower": stock_flower(shares, workers=bench.cores, threads=1, idle=True),
+        "novalayer, one step": novalayer(data | {"algorithm": "fedavg", "local-steps": 1}),
+    }
+    trials = [
+        [bench.run(f"{name}, try {n + 1}", contender, 2) for name, contender in contenders.items()]
+        for n in range(_REPEATS)
+    ]
+    begun, ended = [], []
+    for found in zip(*trials, strict=True):
+        begun.append(statistics.median(one.start_up for one in found))
+        ended.append(statistics.median(one.start_up + one.rounds[0] for one in found))
+    bench.hold("start-up / stock Flower's", begun[1] / begun[0], high=1.0)
+    # Both begin the first round while their workers still import torch.
+    print(
+        f"  the first round ends after {ended[1]:.1f} s, and stock Flower's after {ended[0]:.1f} s"
+    )
 
-    def data(self, dataset: str, clients: int) -> dict[str, object]:
-        return {"dataset": dataset, "data-dir": str(self.data_dir), "clients": clients}
+    trees = (released(bench.scratch), None) * _REPEATS
+    times = [whole_command(["run"], bench.scratch / f"job-{n}", t) for n, t in enumerate(trees)]
+    then, now = statistics.median(times[::2]), statistics.median(times[1::2])
+    bench.hold(f"the default job, {now:.1f} s / {then:.1f} s under {RELEASE}", now / then, high=0.6)
 
-    def run(self, name: str, contender: Contender, rounds: int | None = None) -> Measurement:
-        found = self.measured[name] = measure(contender, rounds or self.rounds)
-        sent = f"{found.bytes_per_round / _MEGABYTE:.0f} MB" if found.bytes_per_round else "none"
-        print(
-            f"{name:<46} {found.median:6.2f} s a round "
-            f"({min(found.steady):.2f} to {max(found.steady):.2f}), "
-            f"start-up {found.start_up:.0f} s, "
-            f"peak {max(found.memory_by_round) / _MEGABYTE:.0f} MB, sent {sent}",
-            flush=True,
-        )
-        return found
 
-    def hold(self, claim: str, ratio: float, low: float = 0.0, high: float | None = None) -> None:
-        met = ratio >= low if high is None else ratio <= high
-        target = f"at least {low:g}" if high is None else f"at most {high:g}"
-        print(f"  {claim}: {ratio:.3f} (target {target}: {'met' if met else 'MISSED'})", flush=True)
-        self.missed += [] if met else [claim]
+def comparison(bench: Bench) -> None:
+    """8 algorithms and 3 seeds on the digits, against the first release's separate runs."""
+    command = [
+        "compare",
+        "--algorithms",
+        ",".join(list(ALGORITHMS)[:8]),
+        "--seeds",
+        3,
+        "--rounds",
+        10,
+    ]
+    warm, apart = bench.scratch / "warm", bench.scratch / "apart"
+    now, then = whole_command(command, warm), whole_command(command, apart, released(bench.scratch))
+    bench.hold(f"{now:.0f} s / {then:.0f} s under {RELEASE}", now / then, high=0.25)
+    models = [*apart.glob("runs/*/model.safetensors"), *apart.glob("runs/*/clients/*/personal.*")]
+    same = sum(
+        path.read_bytes() == (warm / path.relative_to(apart)).read_bytes() for path in models
+    )
+    bench.hold(f"the share of {len(models)} models with the same bytes", same / len(models), low=1)
 
 
 def personal(bench: Bench) -> None:
@@ -49,11 +77,11 @@ def personal(bench: Bench) -> None:
         "plain loop", plain_loop(Shares.write(bench.scratch, data), "cnn", bench.cores)
     )
     ours = bench.run("novalayer flayer, with evaluation", novalayer(data))
-    bench.hold("FLAYER / plain loop", ours.median / plain.median, high=0.55)
+    bench.hold("FLAYER / plain loop", ours.median / plain.median, high=0.40)
 
 
 def peers(bench: Bench) -> None:
-    """FedAvg against a stock Flower app and pfl."""
+    """FedAvg, with our CNN and with a user's own, against a stock Flower app and pfl."""
     data, cores = bench.data("fashion-mnist", 20), bench.cores
     shares, job = Shares.write(bench.scratch, data), data | {"eval-every": 0}
     layouts = dict.fromkeys([(1, cores), (cores, 1)])
@@ -71,9 +99,17 @@ def peers(bench: Bench) -> None:
         "stock Flower", lambda n, threads: stock_flower(shares, workers=n, threads=threads)
     )
     ours = bench.run("novalayer fedavg", novalayer(job | {"algorithm": "fedavg"})).median
+    model = {
+        "model": f"{Path(__file__).parent}/peers/own_cnn.py:Net",
+        "lr": 0.005,
+        "batch-size": 10,
+    }
+    own = bench.run("novalayer fedavg, own CNN", novalayer(job | model | {"algorithm": "fedavg"}))
     peer = best("pfl", lambda n, threads: pfl(shares, processes=n, threads=threads))
     bench.hold("stock Flower / FedAvg", stock / ours, low=1.5)
     bench.hold("FedAvg / pfl", ours / peer, high=1.0)
+    bench.hold("stock Flower / FedAvg with an own CNN", stock / own.median, low=1.3)
+    bench.hold("pfl / FedAvg with an own CNN", peer / own.median, low=1.3)
 
 
 def exchange(bench: Bench) -> None:
@@ -112,25 +148,31 @@ def memory(bench: Bench) -> None:
     for count in (10, 100):
         contender = novalayer(job | {"clients-per-round": count})
         peaks.append(bench.run(f"ResNet-18, {count} clients a round", contender, 3).server_memory)
-        print(f"  the server's peak: {peaks[-1] / _MEGABYTE:.0f} MB")
+        print(f"  the server's peak: {peaks[-1] / MEGABYTE:.0f} MB")
     bench.hold("server's peak, 100 / 10 clients", peaks[1] / peaks[0], high=1.25)
 
 
 def scale(bench: Bench) -> None:
-    """1,000 clients, of which 50 take one step in each round, against an idle Flower app."""
+    """Many clients, of which 50 take one step in each round, against an idle Flower app."""
     nobody = Shares(bench.scratch, 1000)
     contender = stock_flower(nobody, workers=bench.cores, threads=1, fraction=0.05, idle=True)
     idle = bench.run("idle Flower, 1,000 clients", contender, 20)
-    job = bench.data("fashion-mnist", 1000) | {"fraction": 0.05, "local-steps": 1, "eval-every": 0}
-    for name in ("fedavg", "flayer"):
-        contender = novalayer(job | {"algorithm": name})
-        ours = bench.run(f"novalayer {name}, 1,000 clients", contender, 20)
-        early, late = (statistics.mean(ours.memory_by_round[i : i + 8]) for i in (4, 12))
-        if name == "fedavg":  # FLAYER's head epoch is work, and not overhead.
-            bench.hold("FedAvg / idle Flower", ours.median / idle.median, high=1.25)
-        bench.hold(f"{name}'s memory, rounds 13-20 / 5-12", late / early, high=1.05)
+    found = {}
+    for name, clients in (("fedavg", 1000), ("fedavg", 10_000), ("flayer", 10_000)):
+        job = bench.data("fashion-mnist", clients) | {"algorithm": name, "eval-every": 0}
+        contender = novalayer(job | {"clients-per-round": 50, "local-steps": 1})
+        ours = found[name, clients] = bench.run(
+            f"novalayer {name}, {clients:,} clients", contender, 60
+        )
+        early, late = (statistics.mean(ours.memory_by_round[i : i + 24]) for i in (12, 36))
+        bench.hold("memory, rounds 37-60 / 13-36", late / early, high=1.05)
+    few, many = found["fedavg", 1000], found["fedavg", 10_000]
+    bench.hold("FedAvg / idle Flower", few.median / idle.median, high=1.0)
+    bench.hold("FedAvg, 10,000 / 1,000 clients", many.median / few.median, high=1.3)
+    bench.hold("start-up with 10,000 clients, in seconds", many.start_up, high=60)
 
 
 SUITES: dict[str, Callable[[Bench], None]] = {
-    suite.__name__: suite for suite in (personal, peers, exchange, text, memory, scale)
+    suite.__name__: suite
+    for suite in (start, comparison, personal, peers, exchange, text, memory, scale)
 }
