@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 COMPOSE := docker compose -f docker/compose.yaml
 
-.PHONY: install demo test test-slow test-long test-kills lint benchmark docker-demo
+.PHONY: install demo test test-slow test-long test-kills lint benchmark gpu-check docker-demo
 
 install: $(VENV)/.installed
 
@@ -41,6 +41,10 @@ lint: install
 benchmark:
 	$(MAKE) install VENV=.venv-benchmarks EXTRAS=benchmarks
 	.venv-benchmarks/bin/python -m benchmarks $(ARGS)
+
+# It needs only torch and NumPy, so it installs nothing.
+gpu-check:
+	@$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 docker-demo:
 	$(COMPOSE) up --build --detach && $(COMPOSE) logs --follow job; \
