@@ -122,6 +122,8 @@ def stock_flower(
         control = Control(workspace / "flwr", free_port())
         control.write_config()
         untuned = {k: v for k, v in ray_environment(workspace, None).items() if k not in TUNING}
+        # Flower's actors cannot use the workers that Ray would start in advance.
+        untuned |= {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
         config = (
             f'data="{shares.folder}" log="{scratch / "marks"}" clients={shares.clients} '
             f"rounds={rounds} fraction={fraction} idle={str(idle).lower()}"

@@ -1,1 +1,1 @@
-"""All that needs more than the public API of Flower. Its tests hold each assumption."""
+"""All that needs more than the public API of Flower or Ray. Its tests hold each assumption."""

@@ -14,11 +14,13 @@ from functools import partial
 from queue import Queue
 from typing import Any
 
+import ray
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.server.superlink.fleet.vce import vce_api
 from flwr.serverapp import Grid, ServerApp
 from flwr.simulation import run_simulation
+from flwr.simulation.ray_transport.ray_actor import BasicActorPool, ClientAppActor
 
 Preparation = Callable[[], None]
 _IDLE_SECONDS = 0.1
@@ -27,16 +29,16 @@ _IDLE_SECONDS = 0.1
 class Runtime:
     """A node whose messages start in the order sent, on one worker for each of `preparations`.
 
-    Each worker calls its preparation as it starts. `backend` is Flower's `backend_config`.
+    Each worker calls its preparation as it starts. `needs` are its Ray resources.
     """
 
-    def __init__(self, preparations: Sequence[Preparation], backend: dict[str, Any]) -> None:
-        self._preparations, self._backend = preparations, backend
+    def __init__(self, preparations: Sequence[Preparation], needs: dict[str, Any]) -> None:
+        self._preparations, self._backend = preparations, {"client_resources": needs}
         self._pushed, self._started = threading.Event(), threading.Event()
         self._workers: list[Any] = []
 
     def run(self, main: Callable[[Grid], None], client: ClientApp) -> None:
-        """Call `main` in a thread while Ray starts. This changes Flower for the whole process."""
+        """Call `main` in a thread, for good. This changes Flower for the whole process."""
         server = ServerApp()
 
         @server.main()
@@ -60,8 +62,6 @@ class Runtime:
     def wait_for_workers(self) -> None:
         """Return when each worker is prepared or dead. A message then finds out which."""
         self._started.wait()
-        import ray
-
         answers = [worker.__ray_ready__.remote() for worker in self._workers]
         ray.wait(answers, num_returns=len(answers))
 
@@ -81,8 +81,6 @@ class Runtime:
             self._pushed.wait(_IDLE_SECONDS)
 
     def _with_workers(self, backend: Any) -> Any:
-        from flwr.simulation.ray_transport.ray_actor import BasicActorPool, ClientAppActor
-
         def build(app: Callable[[], ClientApp]) -> None:
             arguments: dict[str, Any] = {}
             actor: Any = ClientAppActor

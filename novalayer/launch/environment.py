@@ -65,6 +65,9 @@ def ray_environment(workspace: Path, ray_address: str | None) -> dict[str, str]:
     (workspace / "ray_bootstrap_config.yaml").write_text("cluster_name: local\n")
     environment = flower_environment(workspace / "flwr")
     environment.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
+    environment["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = (
+        "0"  # Under `uv run`, Ray would copy the project.
+    )
     environment |= {"HOME": str(workspace), "PYTHONUSERBASE": site.getuserbase()}
     if ray_address:
         return environment | {"RAY_ADDRESS": ray_address}
@@ -73,7 +76,4 @@ def ray_environment(workspace: Path, ray_address: str | None) -> dict[str, str]:
         "RAY_TMPDIR": str(workspace),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Makes Ray use loopback, on Linux too.
         "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # We deal the GPUs out ourselves.
-        # Flower's actors cannot use the workers that Ray would start in advance.
-        "RAY_enable_worker_prestart": "0",
-        "RAY_prestart_worker_first_driver": "0",
     }

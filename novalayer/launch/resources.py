@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterator
-from functools import cache
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -35,14 +34,6 @@ class Resources(FrozenModel):
     ray_address: str | None = None
     gpu_share: float = 0.0
     """On a cluster, Ray gives each worker this share of a GPU."""
-
-    def backend(self) -> dict[str, Any]:
-        """Return Flower's backend config."""
-        own_ray = {"num_cpus": self.workers * self.threads, "num_gpus": 0}
-        return {
-            "client_resources": {"num_cpus": self.threads, "num_gpus": self.gpu_share},
-            "init_args": {} if self.ray_address else own_ray,
-        }
 
     def gpu_of_each_worker(self) -> list[str | None]:
         """Deal the GPUs out in turn. Ray would fill one before it used the next."""
@@ -72,39 +63,36 @@ def usable_device(name: str) -> str:
         raise SettingsError(f"{error}.") from None
 
 
-def likely_resources(settings: RunSettings) -> Resources:
-    """Guess before torch, the data and the model are loaded, so that Ray can start beside them."""
-    return _fitted(settings, "cpu", (), model_bytes=0)
+class Machine:
+    """This machine's cores and free memory, as they were before our own workers took any."""
 
+    def __init__(self) -> None:
+        import joblib
 
-def local_resources(settings: RunSettings, model: Tensors) -> Resources:
-    import torch
+        self._cores, self._memory = joblib.cpu_count(), psutil.virtual_memory().available
 
-    assert settings.machine is not None  # It is a simulation.
-    device = usable_device(settings.machine.device)
-    gpus = gpus_for(device, torch.cuda.device_count())
-    model_bytes = sum(tensor.nbytes for tensor in model.values())
-    return _fitted(settings, device, gpus, model_bytes)
+    def guess(self, settings: RunSettings) -> Resources:
+        """Answer before torch, the data and the model are loaded, so that Ray can start."""
+        return self._fitted(settings, "cpu", (), model_bytes=0)
 
+    def resources(self, settings: RunSettings, model: Tensors) -> Resources:
+        import torch
 
-def _fitted(
-    settings: RunSettings, device: str, gpus: tuple[str, ...], model_bytes: int
-) -> Resources:
-    assert settings.machine is not None  # It is a simulation.
-    assert settings.split is not None
-    cores, memory = _machine()
-    room_for = memory // (_WORKER_BYTES + _MODEL_COPIES * model_bytes)
-    threads, clients = settings.job.threads, settings.split.clients
-    workers = settings.machine.workers or fit_workers(cores, threads, len(gpus), clients, room_for)
-    return Resources(device=device, workers=workers, threads=threads, gpus=gpus)
+        assert settings.machine is not None  # It is a simulation.
+        device = usable_device(settings.machine.device)
+        gpus = gpus_for(device, torch.cuda.device_count())
+        return self._fitted(settings, device, gpus, sum(t.nbytes for t in model.values()))
 
-
-@cache
-def _machine() -> tuple[int, int]:
-    """Return the cores and the free memory, as they were before our own workers took any."""
-    import joblib
-
-    return joblib.cpu_count(), psutil.virtual_memory().available
+    def _fitted(
+        self, settings: RunSettings, device: str, gpus: tuple[str, ...], model_bytes: int
+    ) -> Resources:
+        assert settings.machine is not None
+        assert settings.split is not None
+        room_for = self._memory // (_WORKER_BYTES + _MODEL_COPIES * model_bytes)
+        threads, clients = settings.job.threads, settings.split.clients
+        fitting = fit_workers(self._cores, threads, len(gpus), clients, room_for)
+        workers = settings.machine.workers or fitting
+        return Resources(device=device, workers=workers, threads=threads, gpus=gpus)
 
 
 def check_reachable(address: str) -> None:

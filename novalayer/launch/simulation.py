@@ -9,14 +9,8 @@ from typing import Self
 from client_app.joining import introduce
 from novalayer.launch.display import Display, say
 from novalayer.launch.follow import CrashError, reporting
-from novalayer.launch.host import LOG, Host, Order
-from novalayer.launch.resources import (
-    Resources,
-    check_reachable,
-    cluster_resources,
-    likely_resources,
-    local_resources,
-)
+from novalayer.launch.host.handle import LOG, Host, Order
+from novalayer.launch.resources import Machine, Resources, check_reachable, cluster_resources
 from novalayer.report import write_report
 from server_app import simulated_data
 from server_app.data_source import DataSource
@@ -51,7 +45,7 @@ class Simulator:
 
     def __init__(self, ray_address: str | None = None, *, many: bool = False) -> None:
         self.ray_address, self._many = ray_address, many
-        self._source = DataSource()
+        self._source, self._machine = DataSource(), Machine()
         self._host: Host | None = None
         self._clusters: dict[tuple[str, int], Resources] = {}
         self._chores: list[Callable[[], object]] = [partial(import_module, "novalayer.report.page")]
@@ -74,11 +68,11 @@ class Simulator:
         if self.ray_address:
             check_reachable(self.ray_address)
         elif self._host is None:
-            self._host = Host(likely_resources(provisional))
+            self._host = Host(self._machine.guess(provisional))
         data = SplitData.load(given, self._source)
         data.settings.check_clients(data.ids)
         model = model or initial_model(data.settings, data.spec)
-        local = None if self.ray_address else local_resources(data.settings, model)
+        local = None if self.ray_address else self._machine.resources(data.settings, model)
         return Simulation(data, model, local)
 
     def run(self, simulation: Simulation, directory: RunDirectory) -> None:

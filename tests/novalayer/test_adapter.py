@@ -1,13 +1,14 @@
 """What the adapter assumes of Flower and Ray, on the real runtime."""
 
 import json
+import re
 import shutil
 import sys
 
 import pytest
 
 from novalayer.launch.environment import new_workspace, ray_environment
-from tests.support.processes import Background
+from tests.support.processes import Background, alive
 
 pytestmark = pytest.mark.slow
 
@@ -20,7 +21,7 @@ from functools import partial
 from pathlib import Path
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
-from novalayer.adapter import runtime
+from novalayer.adapter import lean_ray, runtime
 
 os.cpu_count = os.process_cpu_count = lambda: 1
 runtime._IDLE_SECONDS = 600
@@ -47,8 +48,8 @@ def main(grid):
     replies = [dict(r.content["facts"]) for r in grid.send_and_receive(messages, timeout=60)]
     print("RESULT", json.dumps({"prepared": prepared, "replies": replies}), flush=True)
 
-backend = {"client_resources": {"num_cpus": 1}, "init_args": {"num_cpus": count + 1}}
-flower = runtime.Runtime([partial(prepare, f"GPU-{i % 2}") for i in range(count)], backend)
+lean_ray.start_ray(count + 1)
+flower = runtime.Runtime([partial(prepare, f"GPU-{i % 2}") for i in range(count)], {"num_cpus": 1})
 flower.run(main, client)
 """
 
@@ -62,6 +63,7 @@ def result():
     ) as host:
         host.wait_for("RESULT")
         found = json.loads(host.output().partition("RESULT")[2].splitlines()[0])
+        found["processes"] = str([process.cmdline() for process in alive(host.tree())][1:])
     shutil.rmtree(folder)
     return found
 
@@ -80,3 +82,8 @@ def test_one_nodes_messages_keep_every_worker_busy_whatever_the_launchers_cores(
 
 def test_ray_leaves_a_worker_the_gpu_that_it_took(result):
     assert sorted(reply["gpu"] for reply in result["replies"]) == ["GPU-0"] * 3 + ["GPU-1"] * 3
+
+
+def test_ray_runs_without_its_dashboard_and_its_autoscaler(result):
+    assert "raylet" in result["processes"]
+    assert not re.search(r"/(dashboard|monitor)\.py", result["processes"])

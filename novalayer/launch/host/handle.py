@@ -42,7 +42,7 @@ class Host:
         environment = ray_environment(workspace, resources.ray_address)
         if not resources.ray_address:
             environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        command = [sys.executable, "-m", "novalayer.launch.host_main", resources.model_dump_json()]
+        command = [sys.executable, "-m", "novalayer.launch.host", resources.model_dump_json()]
         with ExitStack() as stack:
             stack.callback(shutil.rmtree, workspace, ignore_errors=True)
             # This stays readable after the workspace is gone.

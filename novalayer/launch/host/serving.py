@@ -1,7 +1,4 @@
-"""The process that holds Flower's runtime and the ServerApp, and does one run after another.
-
-Usage: host_main RESOURCES_AS_JSON, in the workspace.
-"""
+"""What the host does: it runs Flower's runtime and the ServerApp, for one run after another."""
 
 import gc
 import os
@@ -18,7 +15,7 @@ from flwr.serverapp import Grid
 from client_app.app import app
 from client_app.process import prepare_worker
 from novalayer.adapter.runtime import Runtime
-from novalayer.launch.host import LOG, ORDER, Order
+from novalayer.launch.host.handle import LOG, ORDER, Order
 from novalayer.launch.resources import Resources
 from server_app.app import serve
 from server_app.run.directory import RunDirectory
@@ -53,12 +50,10 @@ def _serve_orders(runtime: Runtime, grid: Grid) -> None:
             serve(Network(grid, order.clients), {"resume": str(order.directory)}, lambda _: None)
 
 
-def main(resources: Resources) -> None:
+def serve_runs(resources: Resources) -> None:
     preparations = [partial(prepare_worker, gpu) for gpu in resources.gpu_of_each_worker()]
-    runtime = Runtime(preparations, resources.backend())
+    runtime = Runtime(
+        preparations, {"num_cpus": resources.threads, "num_gpus": resources.gpu_share}
+    )
     with _ending_the_process():
         runtime.run(partial(_serve_orders, runtime), app)
-
-
-if __name__ == "__main__":
-    main(Resources.model_validate_json(sys.argv[1]))
