@@ -20,6 +20,10 @@ class Outer:
     def to_dense(self) -> torch.Tensor:
         return self.left @ self.right
 
+    def add_to(self, tensor: torch.Tensor, factor: float, kept: float) -> None:
+        """Make `tensor` into `kept * tensor + factor * self`."""
+        tensor.addmm_(self.left, self.right, beta=kept, alpha=factor)
+
 
 @dataclass(frozen=True)
 class Rows:

@@ -91,7 +91,9 @@ class Learner(DeviceModel):
             forward = self._mixed(split.tail if split else self.model)
             step = Autograd(forward, self.objective.loss, trained)
             optimizer = self._optimizer(trained, plan, None)
-            train(step, optimizer, [targets, *features], self.objective.score, rng)
+            samples = [targets, *features]
+            if not (split and split.fit and split.fit(optimizer, step.loss, samples, rng)):
+                train(step, optimizer, samples, self.objective.score, rng)
 
     def score(self, rng: Rng) -> Score:
         """Score the model on every held-out sample. There must be one at least."""

@@ -45,8 +45,7 @@ class Sgd(LocalOptimizer):
         for name, gradient in gradients.items():
             rate = rates.get(name, plan.lr)
             if is_plain and isinstance(gradient, Outer):
-                kept = 1 - rate * plan.weight_decay
-                self.parameters[name].addmm_(gradient.left, gradient.right, beta=kept, alpha=-rate)
+                gradient.add_to(self.parameters[name], -rate, 1 - rate * plan.weight_decay)
             elif is_plain and not plan.weight_decay and isinstance(gradient, Rows):
                 gradient.add_to(self.parameters[name], -rate)
             else:

@@ -11,10 +11,11 @@ from task.models import cnn, fasttext, resnet18
 from task.task import Task
 from task.training.augment import crop_and_flip
 from task.training.device_model import CPU
-from task.training.fast.cnn import CnnKernels
-from task.training.fast.cnn_kernels import second_pool
+from task.training.fast.cnn import winograd
+from task.training.fast.cnn.network import CnnKernels
 from task.training.fast.paths import _is_cnn, is_transparent
 from task.training.learner import Learner
+from task.training.optimizers import LocalOptimizer, Sgd
 from task.training.plan import Plan
 from tests.support.processes import REPOSITORY, environment, run
 from tests.support.toys import blobs, mlp, weights_of
@@ -117,7 +118,15 @@ def test_two_models_share_a_pass_only_through_what_they_have_in_common(factory, 
 
 
 @pytest.mark.parametrize(
-    ("shape", "count"), [((1, 28, 28), 10), ((3, 32, 32), 3), ((2, 17, 23), 1), ((1, 16, 64), 11)]
+    ("shape", "count"),
+    [
+        ((1, 28, 28), 10),
+        ((3, 32, 32), 3),
+        ((2, 17, 23), 1),
+        ((1, 16, 64), 11),
+        ((3, 64, 64), 2),
+        ((1, 20, 16), 17),
+    ],
 )
 def test_the_cnns_own_loops_give_autograds_gradients(shape, count):
     torch.manual_seed(0)
@@ -187,20 +196,81 @@ def test_mixed_precision_computes_in_16_bits_and_keeps_whole_weights():
 
 @pytest.mark.parametrize("corner", range(4))
 def test_pooling_passes_a_nan_on_as_torch_does(corner):
-    maps = torch.randn(1, 64, 4, 4)
-    maps[0, 5, corner // 2, corner % 2] = torch.nan
-    pooled, _ = second_pool(maps.permute(0, 2, 3, 1).contiguous().numpy(), np.zeros(64, np.float32))
-    expected = nn.functional.max_pool2d(maps, 2).relu().permute(0, 2, 3, 1)
-    assert expected.isnan().sum() == 1
-    np.testing.assert_array_equal(pooled, expected)
+    torch.manual_seed(0)
+    model, images = cnn((1, 16, 16), 3), torch.randn(1, 1, 16, 16)
+    images[0, 0, 15 * (corner // 2), 15 * (corner % 2)] = torch.nan  # Only one window sees it.
+    first, second, _, _ = CnnKernels(model)._forward(images.numpy())
+    expected = nn.functional.max_pool2d(model.conv1(images), 2).relu().permute(0, 2, 3, 1)
+    assert expected.isnan().sum() == 32
+    np.testing.assert_allclose(first[0, :, :6, :6], expected.detach(), atol=1e-6)
+    assert np.isnan(second[0]).all()
+
+
+def test_winograds_matrices_convolve():
+    signal, kernel = rng().normal(size=8), rng().normal(size=5)
+    found = winograd._A @ ((winograd._G @ kernel) * (winograd._B @ signal))
+    np.testing.assert_allclose(found, np.correlate(signal, kernel), atol=1e-6)
+
+
+class Delayed(LocalOptimizer):
+    """Steps by the previous gradients, which therefore have to stay as they were."""
+
+    def step(self, gradients, rates):
+        for name, gradient in getattr(self, "previous", {}).items():
+            self.parameters[name] -= self.plan.lr * gradient.to_dense().tanh()
+        self.previous = gradients
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"epochs": 2},
+        {"steps": 7, "drop_last": True, "weight_decay": 0.1},
+        {"epochs": 1, "momentum": 0.5, "prox_mu": 0.5, "weight_decay": 0.1},
+        {"epochs": 2, "batch_size": 17},
+        {"epochs": 1, "batch_size": 1, "shuffle": False},
+        {"epochs": 1, "batch_size": 50, "drop_last": True},
+        {"seconds": 0},
+        {"epochs": 1, "optimizer": Delayed},
+        {"epochs": 1, "correction": {"fc1.weight": np.full((512, 128), 0.1, np.float32)}},
+    ],
+    ids="-".join,
+)
+def test_the_cnns_head_and_steps_follow_any_plan(options):
+    data = rng().normal(size=(21, 3, 16, 20)).astype(np.float32), np.arange(21) % 3
+    options = {"lr": 0.01, "batch_size": 5} | options
+    optimizer, correction = options.pop("optimizer", Sgd), options.pop("correction", None)
+
+    def course(fast):
+        learner, generator = (
+            Learner(Task(lambda: cnn((3, 16, 20), 3), data), CPU, rng(), fast=fast),
+            rng(),
+        )
+        learner.optimizer_type = optimizer
+        learner.fit_head(learner.layout.head(1), Plan(**options), generator)
+        fit = learner.fit(Plan(**options), generator, correction=correction)
+        return np.hstack([*(t.ravel() for t in learner.weights().values()), fit.loss])
+
+    np.testing.assert_allclose(course(True), course(False), atol=2e-6)
+    np.testing.assert_array_equal(course(True), course(True))
+
+
+def test_the_cnns_loops_refuse_a_label_beyond_the_classes():
+    data = np.zeros((2, 1, 16, 16), np.float32), np.array([0, 3])
+    learner = Learner(Task(lambda: cnn((1, 16, 16), 3), data), CPU, rng())
+    with pytest.raises(IndexError, match="out of range"):
+        learner.fit(Plan(lr=1, batch_size=2, epochs=1), rng())
+    with pytest.raises(IndexError, match="out of range"):
+        learner.fit_head(learner.layout.head(1), Plan(lr=1, batch_size=2, epochs=1), rng())
 
 
 @pytest.mark.slow
-def test_the_compiled_loops_stay_within_their_arrays(tmp_path):
+@pytest.mark.parametrize("processor", [{}, {"NUMBA_CPU_NAME": "generic"}], ids=["own", "narrow"])
+def test_the_compiled_loops_stay_within_their_arrays(processor, tmp_path):
     # With a cache of its own, or Numba would load the loops that check nothing.
-    variables = environment(NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=str(tmp_path))
+    variables = environment(NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=str(tmp_path), **processor)
     tests = [__file__, "-k", "cnns or fasttext or pooling", "-p", "no:cacheprovider"]
     assert " passed" in run(sys.executable, "-m", "pytest", *tests, env=variables, cwd=REPOSITORY)
-    assert {"cnn_kernels", "fasttext"} <= {
+    assert {"convolutions", "winograd", "linear", "head", "fasttext"} <= {
         p.name.partition(".")[0] for p in tmp_path.rglob("*.nbi")
     }

@@ -4,9 +4,11 @@ from collections.abc import Collection
 from typing import cast
 
 import torch
+from numpy.random import Generator
 from torch import nn
 
 from task.models.builtin import Cnn
+from task.objectives import Measure
 from task.objectives.classes import cross_entropy
 from task.training.augment import crop_and_flip
 from task.training.autograd import Autograd
@@ -14,6 +16,7 @@ from task.training.fast.factored import FactoredAutograd
 from task.training.fast.features import CachedFeatures
 from task.training.fast.interface import Augment, FastPath, Split
 from task.training.gradients import Differentiate
+from task.training.optimizers import LocalOptimizer, Sgd
 
 
 def choose_paths(*, enabled: bool, mixed: bool) -> FastPath:
@@ -30,14 +33,13 @@ class CpuPaths(CachedFeatures):
     ) -> Differentiate | None:
         if plain.loss is not cross_entropy or not is_transparent(model):
             return None
-        are_labels = y.dtype == torch.int64 and y.dim() == 1 and bool((y >= 0).all())
-        if are_labels and all(parameter.requires_grad for parameter in model.parameters()):
+        if _are_labels(y) and all(parameter.requires_grad for parameter in model.parameters()):
             if augment is None and _is_fasttext(model, x):
                 from task.training.fast.fasttext import FastTextKernels
 
                 return FastTextKernels(model)
             if augment in (None, crop_and_flip) and _is_cnn(model, x):
-                from task.training.fast.cnn import CnnKernels
+                from task.training.fast.cnn.network import CnnKernels
 
                 cnn = CnnKernels(model)
                 return (lambda labels, images: cnn(labels, augment(images))) if augment else cnn
@@ -46,9 +48,9 @@ class CpuPaths(CachedFeatures):
     def split(self, model: nn.Module, head: Collection[str], inputs: torch.Tensor) -> Split | None:
         is_last_layer = all(name.startswith("fc.") for name in head)
         if is_last_layer and _is_cnn(model, inputs) and is_transparent(model):
-            from task.training.fast.cnn import CnnKernels
+            from task.training.fast.cnn.network import CnnKernels
 
-            return Split(CnnKernels(model).features, model.get_submodule("fc"))
+            return Split(CnnKernels(model).features, model.get_submodule("fc"), _fit_cnns_head)
         return super().split(model, head, inputs)
 
 
@@ -63,6 +65,24 @@ def is_transparent(model: nn.Module) -> bool:
     return all(p.is_cpu and not p._backward_hooks for p in model.parameters())
 
 
+def _are_labels(y: torch.Tensor) -> bool:
+    return y.dtype == torch.int64 and y.dim() == 1 and bool((y >= 0).all())
+
+
+def _fit_cnns_head(
+    optimizer: LocalOptimizer, loss: Measure, samples: list[torch.Tensor], rng: Generator
+) -> bool:
+    from task.training.fast.cnn.head import fit_last_layer
+
+    labels, features = samples
+    is_sgd = type(optimizer) is Sgd and optimizer.plan.total_steps(len(labels)) is not None
+    is_usual = loss is cross_entropy and _are_labels(labels) and len(optimizer.parameters) == 2
+    if not is_sgd or not is_usual or optimizer.plan.seconds is not None:
+        return False
+    fit_last_layer(optimizer, labels, features, rng)
+    return True
+
+
 def _is_cnn(model: nn.Module, images: torch.Tensor) -> bool:
     """The loops check no bounds, so the model must be exactly the CNN for these images."""
     kinds = [type(layer) for layer in model.children()]
@@ -72,9 +92,11 @@ def _is_cnn(model: nn.Module, images: torch.Tensor) -> bool:
     flat = 64 * ((height - 12) // 4) * ((width - 12) // 4)
     shapes = [(32, channels, 5, 5), (32,), (64, 32, 5, 5), (64,), (512, flat), (512,)]
     parameters = list(model.parameters())
+    classes = len(parameters[-1])
     geometries = {(c.stride, c.padding, c.dilation) for c in (model.conv1, model.conv2)}
     return (
-        [parameter.shape for parameter in parameters[:-2]] == shapes
+        [parameter.shape for parameter in parameters] == [*shapes, (classes, 512), (classes,)]
+        and all(parameter.is_contiguous() for parameter in parameters if parameter.dim() < 4)
         and {tensor.dtype for tensor in (images, *parameters)} == {torch.float32}
         and geometries == {((1, 1), (0, 0), (1, 1))}
     )

@@ -1,0 +1,131 @@
+"""The CNN's forward and backward passes, put together from the compiled loops."""
+
+from functools import cache
+
+import numpy as np
+import torch
+from torch import from_numpy
+from torch.nn import functional
+
+from task.common import Tensor
+from task.training.fast.cnn import convolutions, linear, winograd
+from task.training.fast.cnn.blocks import LANES, cleared, empty
+from task.training.fast.cnn.convolutions import FIRST, SECOND
+from task.training.gradients import Derivatives, Gradient, Outer
+
+_SMALL_BATCH = 16
+"""With more samples, torch's dense products are the faster."""
+
+
+class CnnKernels:
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._names = [name for name, _ in model.named_parameters()]
+        self._weights = [parameter.detach().numpy() for parameter in model.parameters()]
+        # Arrays that never leave this class are used again, and their margins stay zero.
+        self._room = cache(lambda _name, *shape: cleared(*shape))
+        self._second = winograd.Convolution()
+        self._read_kernels()
+
+    def features(self, images: torch.Tensor) -> tuple[torch.Tensor]:
+        """Return what the last layer takes. The base must be as it was when this was made."""
+        return (from_numpy(self._forward(images.contiguous().numpy())[-1]),)
+
+    @np.errstate(all="ignore")  # Divergence is reported from the loss.
+    def __call__(self, labels: torch.Tensor, images: torch.Tensor) -> Derivatives:
+        """Return the mean cross-entropy and its gradients."""
+        *_, fc1, _, fc, fc_bias = self._weights
+        pictures = images.contiguous().numpy()
+        self._read_kernels()
+        first, second, flat, hidden = self._forward(pictures)
+
+        logits, d_logits = np.empty((2, len(flat), len(fc)), np.float32)
+        d_last = np.empty_like(fc), np.empty_like(fc_bias)
+        batch = hidden, np.arange(len(flat)), labels.contiguous().numpy()
+        loss = linear.classify(*batch, fc, fc_bias, logits, d_logits, *d_last)
+        d_hidden = np.zeros_like(hidden)
+        linear.add_sparse_product(d_hidden, d_logits, fc, 1.0, *_list(len(fc)))
+        d_hidden *= hidden > 0
+        factors = from_numpy(d_hidden.T), from_numpy(flat)
+        if len(flat) <= _SMALL_BATCH:
+            d_fc1: Outer = _SparseOuter(*factors)
+            d_flat = self._room("d_flat", *flat.shape)
+            d_flat.fill(0)
+            linear.large_backward(fc1, d_hidden, d_flat)
+        else:
+            d_fc1, d_flat = Outer(*factors), (from_numpy(d_hidden) @ from_numpy(fc1)).numpy()
+
+        arrays = [*self._backward(pictures, first, second, d_flat), d_hidden.sum(0), *d_last]
+        gradients: list[Gradient] = [from_numpy(array) for array in arrays]
+        gradients.insert(4, d_fc1)
+        named = dict(zip(self._names, gradients, strict=True))
+        return from_numpy(logits), from_numpy(np.array(loss, np.float32)), named
+
+    def _read_kernels(self) -> None:
+        taps = self._weights[0].transpose(1, 2, 3, 0)
+        self._taps = self._room("taps", *taps.shape)
+        self._taps[:] = taps
+        self._kernels = np.ascontiguousarray(self._weights[2].transpose(0, 2, 3, 1))
+        self._second.set_weight(self._kernels)
+
+    @np.errstate(all="ignore")
+    def _forward(self, pictures: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        _, conv1_bias, _, conv2_bias, fc1, fc1_bias, _, _ = self._weights
+        count, _, height, width = pictures.shape
+        tops, lefts = (height - 12) // 4, (width - 12) // 4
+        rows, columns = 2 * tops + 4, 2 * lefts + 4
+        first = self._room("first", 2, count, rows + rows % 4, columns + columns % 4, FIRST)
+        convolutions.first_forward(pictures, self._taps, conv1_bias, rows, columns, first)
+        second = self._room("second", 2, count, tops, lefts, SECOND)
+        self._second.forward(first[0], conv2_bias, second)
+        flat = empty(count, SECOND * tops * lefts)
+        flat.reshape(count, SECOND, tops, lefts)[:] = second[0].transpose(0, 3, 1, 2)
+        if count > _SMALL_BATCH:
+            hidden = functional.linear(from_numpy(flat), from_numpy(fc1), from_numpy(fc1_bias))
+            return first, second, flat, hidden.relu_().numpy()
+        lanes = count + -count % LANES
+        upright, sums = (
+            self._room("upright", flat.shape[1], lanes),
+            self._room("sums", len(fc1), lanes),
+        )
+        upright[:, :count] = flat.T
+        linear.large_forward(fc1, upright, sums)
+        return first, second, flat, np.maximum(sums.T[:count] + fc1_bias, 0, order="C")
+
+    def _backward(
+        self, pictures: Tensor, first: Tensor, second: Tensor, d_flat: Tensor
+    ) -> list[Tensor]:
+        """Return the gradients of the two convolutions' weights and biases."""
+        _, count, tops, lefts, _ = second.shape
+        d_second, room = (
+            d_flat.reshape(count, SECOND, tops, lefts),
+            _list(max(tops * lefts, SECOND)),
+        )
+        d_first, spread = (
+            self._room("d_first", *first.shape[1:]),
+            self._room("spread", 3, 4 * lefts + 8, FIRST),
+        )
+        d_first[:] = spread[2] = 0
+        d_kernels, d_bias = cleared(*self._kernels.shape), np.zeros(SECOND, np.float32)
+        convolutions.second_backward(
+            first[0], self._kernels, second[1], d_second, *room, d_first, d_kernels, d_bias
+        )
+        d_taps = np.zeros_like(self._taps)
+        convolutions.first_backward(pictures, first[1], d_first, 2 * tops + 4, spread, d_taps)
+        d_conv1 = np.empty_like(self._weights[0])  # A step is fastest where the strides agree.
+        d_conv1[:] = d_taps.transpose(3, 0, 1, 2)
+        return [d_conv1, spread[2].sum(0), d_kernels.transpose(0, 3, 1, 2), d_bias]
+
+
+class _SparseOuter(Outer):
+    def add_to(self, tensor: torch.Tensor, factor: float, kept: float) -> None:
+        if kept != 1:
+            super().add_to(tensor, factor, kept)
+        else:
+            left, right = np.ascontiguousarray(self.left.numpy()), self.right.numpy()
+            linear.add_sparse_product(
+                tensor.numpy(), left, right, float(factor), *_list(len(right))
+            )
+
+
+def _list(length: int) -> tuple[Tensor, Tensor]:
+    return np.empty(length, np.int64), np.empty(length, np.float32)
