@@ -269,8 +269,9 @@ def test_the_cnns_loops_refuse_a_label_beyond_the_classes():
 def test_the_compiled_loops_stay_within_their_arrays(processor, tmp_path):
     # With a cache of its own, or Numba would load the loops that check nothing.
     variables = environment(NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=str(tmp_path), **processor)
-    tests = [__file__, "-k", "cnns or fasttext or pooling", "-p", "no:cacheprovider"]
+    files = [__file__, __file__.replace("fast_paths", "own_models")]
+    tests = [*files, "-k", "cnns or fasttext or pool", "-p", "no:cacheprovider"]
     assert " passed" in run(sys.executable, "-m", "pytest", *tests, env=variables, cwd=REPOSITORY)
-    assert {"convolutions", "winograd", "linear", "head", "fasttext"} <= {
+    assert {"convolutions", "winograd", "linear", "head", "pooled_kernels", "fasttext"} <= {
         p.name.partition(".")[0] for p in tmp_path.rglob("*.nbi")
     }

@@ -18,9 +18,24 @@ def summing(function: F) -> F:
     return _compile(function, {"contract", "reassoc"})
 
 
-def _compile(function: F, licences: set[str]) -> F:
+def inlined(function: F) -> F:
+    """For a part of other loops, which keep its machine code with their own."""
+    return _compile(function, {"contract"}, cache=False)
+
+
+def compiled_for(*constants: int) -> Callable[[F], F]:
+    """For a closure. Numba would otherwise give its variants one name, in memory and on disk."""
+
+    def named(function: F) -> F:
+        function.__qualname__ += "".join(f"_{constant}" for constant in constants)
+        return compiled(function)
+
+    return named
+
+
+def _compile(function: F, licences: set[str], *, cache: bool = True) -> F:
     options = {"fastmath": licences, "error_model": "numpy", "forceinline": True}
     try:
-        return cast(F, numba.njit(cache=True, **options)(function))
+        return cast(F, numba.njit(cache=cache, **options)(function))
     except RuntimeError:  # There is no folder to keep the machine code in.
         return cast(F, numba.njit(**options)(function))

@@ -1,50 +1,94 @@
-"""Autograd that keeps a large linear layer's gradient as two factors.
+"""Autograd for any model, with the calls into torch that a CPU is slow at done another way.
 
-A CPU is slow to write such a gradient out, and SGD can add it to the weights without that.
+A large linear layer's gradient stays two factors, which SGD adds to the weights without writing
+it out, and maps of features are channels-last. The model's own `forward` runs on every step, so
+nothing is assumed about what it does.
 """
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge, disable_saved_tensors_hooks, get_gradient_edge
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from task.training.autograd import Autograd
+from task.training.fast.fusion import Fusion
 from task.training.gradients import Derivatives, Gradient, Outer
 
-_SMALLEST_FACTORED = 1 << 16
+SMALLEST_FACTORED = 1 << 16
+# These would miss the part of a gradient that is kept as factors.
+_SEE_GRADIENTS = {
+    torch.autograd.grad,
+    torch.autograd.backward,
+    torch.Tensor.backward,
+    torch.Tensor.register_hook,
+}
+
+
+class _Calls(TorchFunctionMode):
+    def __init__(self, parameters: Mapping[str, torch.Tensor], maps: Fusion | None) -> None:
+        super().__init__()
+        self.maps, self.is_sound = maps, True
+        self.linear: list[tuple[str, torch.Tensor, GradientEdge]] = []
+        self._trained = {id(parameter): name for name, parameter in parameters.items()}
+
+    def __torch_function__(
+        self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        self.is_sound &= function not in _SEE_GRADIENTS
+        if function is functional.linear and len(args) == 3 and self._can_factor(*args):
+            inputs, weight, bias = args
+            outputs = functional.linear(inputs, weight.detach(), bias)
+            # An edge still names these outputs after an in-place operation has changed them.
+            self.linear.append(
+                (self._trained[id(weight)], inputs.detach(), get_gradient_edge(outputs))
+            )
+            return outputs
+        if self.maps:
+            return self.maps.call(function, args, kwargs or {})
+        return function(*args, **kwargs or {})
+
+    def _can_factor(self, inputs: torch.Tensor, weight: torch.Tensor, bias: object) -> bool:
+        return (
+            weight.numel() >= SMALLEST_FACTORED
+            and {id(weight), id(bias)} <= self._trained.keys()
+            and inputs.dim() == weight.dim() == 2
+            and inputs.layout == torch.strided
+            and weight.requires_grad
+            and torch.is_grad_enabled()
+            and not torch.is_autocast_enabled("cpu")
+        )
 
 
 class FactoredAutograd(Autograd):
-    def __init__(self, model: nn.Module, plain: Autograd) -> None:
-        super().__init__(plain.forward, plain.loss, plain.parameters)
-        names = {id(parameter): name for name, parameter in self.parameters.items()}
-        self._calls: list[tuple[str, torch.Tensor, GradientEdge]] = []
-        self._forwards = {
-            layer: partial(self._linear, names[id(layer.weight)], layer)
-            for layer in model.modules()
-            if type(layer) is nn.Linear
-            and {id(layer.weight), id(layer.bias)} <= names.keys()
-            and layer.weight.numel() >= _SMALLEST_FACTORED
-        }
+    """A step that cannot be done this way is undone, and `plain` takes it and all later ones."""
+
+    def __init__(self, model: nn.Module, plain: Autograd, *, has_maps: bool) -> None:
+        super().__init__(self._forward, plain.loss, plain.parameters)
+        self._plain = plain
+        self._calls = _Calls(self.parameters, Fusion() if has_maps else None)
+        self._stateful = [m for m in model.modules() if m._buffers or not is_torchs(m)]
 
     def __call__(self, targets: torch.Tensor, *inputs: torch.Tensor) -> Derivatives:
-        self._calls = []
-        for layer, forward in self._forwards.items():
-            vars(layer)["forward"] = forward
-        try:
-            return super().__call__(targets, *inputs)
-        finally:
-            for layer in self._forwards:
-                del vars(layer)["forward"]
+        if self._calls.is_sound:
+            undo, self._calls.linear = _snapshot(self._stateful), []
+            with suppress(Exception):  # If the fault is the model's own, `plain` raises it again.
+                derivatives = super().__call__(targets, *(tensor.clone() for tensor in inputs))
+                if self._calls.is_sound:
+                    return derivatives
+            self._calls.is_sound = False
+            undo()
+        return self._plain(targets, *inputs)
 
     def gradients(self, loss: torch.Tensor, sources: Mapping[Any, Any]) -> dict[Any, Gradient]:
-        edges = {call: edge for call, (_, _, edge) in enumerate(self._calls)}
+        calls = self._calls.linear
+        edges = {call: edge for call, (_, _, edge) in enumerate(calls)}
         gradients = super().gradients(loss, {**sources, **edges})
-        for call, (name, inputs, _) in enumerate(self._calls):
+        for call, (name, inputs, _) in enumerate(calls):
             if call in gradients:
                 part: Gradient = Outer(gradients.pop(call).to_dense().t(), inputs)
                 if name in gradients:  # The weight is tied, or its layer was called twice.
@@ -52,10 +96,33 @@ class FactoredAutograd(Autograd):
                 gradients[name] = part
         return gradients
 
-    def _linear(self, name: str, layer: nn.Linear, input: torch.Tensor) -> torch.Tensor:
-        if input.dim() != 2:
-            return nn.Linear.forward(layer, input)
-        outputs = functional.linear(input, layer.weight.detach(), layer.bias)
-        # An edge still names these outputs after an in-place operation has changed them.
-        self._calls.append((name, input.detach(), get_gradient_edge(outputs)))
+    def _forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        # A checkpoint would run its part again in the backward pass, and then in the plain way.
+        with disable_saved_tensors_hooks("the fast path saves its own tensors"), self._calls:
+            outputs = self._plain.forward(*inputs)
+        if self._calls.maps:
+            self._calls.is_sound &= self._calls.maps.finish(outputs)
         return outputs
+
+
+def is_torchs(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.nn.modules.")
+
+
+def _snapshot(modules: list[nn.Module]) -> Callable[[], None]:
+    """Return what puts back torch's generator, and the modules' attributes and buffers."""
+    generator = torch.get_rng_state()
+    tables: list[dict[str, Any]] = [table for m in modules for table in (vars(m), m._buffers)]
+    entries = [table.copy() for table in tables]
+    buffers = [buffer for m in modules for buffer in m._buffers.values() if buffer is not None]
+    values = [buffer.detach().clone() for buffer in buffers]
+
+    def undo() -> None:
+        torch.set_rng_state(generator)
+        for table, before in zip(tables, entries, strict=True):
+            table.clear()
+            table.update(before)
+        for buffer, value in zip(buffers, values, strict=True):
+            buffer.data = value
+
+    return undo

@@ -12,11 +12,14 @@ from task.objectives import Measure
 from task.objectives.classes import cross_entropy
 from task.training.augment import crop_and_flip
 from task.training.autograd import Autograd
-from task.training.fast.factored import FactoredAutograd
+from task.training.fast.factored import SMALLEST_FACTORED, FactoredAutograd, is_torchs
 from task.training.fast.features import CachedFeatures
 from task.training.fast.interface import Augment, FastPath, Split
 from task.training.gradients import Differentiate
 from task.training.optimizers import LocalOptimizer, Sgd
+
+_SMALLEST_SIDE = 16
+"""Smaller images gain little, and keep plain PyTorch's rounding."""
 
 
 def choose_paths(*, enabled: bool, mixed: bool) -> FastPath:
@@ -31,9 +34,10 @@ class CpuPaths(CachedFeatures):
     def differentiate(
         self, model: nn.Module, plain: Autograd, augment: Augment, x: torch.Tensor, y: torch.Tensor
     ) -> Differentiate | None:
-        if plain.loss is not cross_entropy or not is_transparent(model):
+        if plain.loss is not cross_entropy or not _is_unhooked(model):
             return None
-        if _are_labels(y) and all(parameter.requires_grad for parameter in model.parameters()):
+        is_known, parameters = is_transparent(model), list(model.parameters())
+        if is_known and _are_labels(y) and all(p.requires_grad for p in parameters):
             if augment is None and _is_fasttext(model, x):
                 from task.training.fast.fasttext import FastTextKernels
 
@@ -43,7 +47,14 @@ class CpuPaths(CachedFeatures):
 
                 cnn = CnnKernels(model)
                 return (lambda labels, images: cnn(labels, augment(images))) if augment else cnn
-        return FactoredAutograd(model, plain)
+        is_image = x.dim() == 4 and min(x.shape[2:]) >= _SMALLEST_SIDE
+        # A model that chose another order for its kernels may rely on it.
+        kernels = [p.is_contiguous() for p in parameters if p.dim() == 4]
+        has_maps = is_image and bool(kernels) and all(kernels)
+        is_large = any(p.dim() == 2 and p.numel() >= SMALLEST_FACTORED for p in parameters)
+        if has_maps or (is_large and (is_known or is_image or x.dim() != 4)):
+            return FactoredAutograd(model, plain, has_maps=has_maps)
+        return None
 
     def split(self, model: nn.Module, head: Collection[str], inputs: torch.Tensor) -> Split | None:
         is_last_layer = all(name.startswith("fc.") for name in head)
@@ -56,11 +67,17 @@ class CpuPaths(CachedFeatures):
 
 def is_transparent(model: nn.Module) -> bool:
     """Tell whether a model is on the CPU and runs only known code, so that nothing is skipped."""
+    is_known = all(type(module) is Cnn or is_torchs(module) for module in model.modules())
+    return is_known and _is_unhooked(model)
+
+
+def _is_unhooked(model: nn.Module) -> bool:
+    """Tell whether a model is on the CPU, with no hooks and no parts that torch has compiled."""
     for module in model.modules():
-        known = type(module) is Cnn or type(module).__module__.startswith("torch.nn.modules.")
         # Torch has no public way to ask for hooks.
         hooks = (found for name, found in vars(module).items() if name.endswith("_hooks"))
-        if not known or "forward" in vars(module) or any(hooks):
+        is_compiled = type(module).__module__.startswith(("torch.jit", "torch._dynamo"))
+        if is_compiled or module._compiled_call_impl or "forward" in vars(module) or any(hooks):
             return False
     return all(p.is_cpu and not p._backward_hooks for p in model.parameters())
 

@@ -1,14 +1,12 @@
-"""The first convolution, and the second's backward pass, each together with its pooling and ReLU.
+"""The first convolution, together with its pooling and ReLU.
 
-Pooling passes a gradient to one output in four, and ReLU stops much of what is left, but a dense
-backward pass multiplies the zeros all the same. Maps of features are (image, y, x, channel), and
-pictures are torch's (image, channel, y, x). `pooled` is two such maps: the outputs, and the corner
-of a 2x2 square that each came from, from 0 to 3. `d_x` is the loss's gradient with respect to x.
+Maps of features are (image, y, x, channel), and pictures are torch's (image, channel, y, x).
+`pooled` is two such maps: the outputs, and the corner of a 2x2 square that each came from, from 0
+to 3. `d_x` is the loss's gradient with respect to x.
 """
 
 from task.common import Tensor
-from task.training.fast.cnn.blocks import (
-    NO_WINNER,
+from task.training.fast.blocks import (
     PAIR,
     add_products,
     load,
@@ -46,7 +44,7 @@ def first_forward(
                                     sums, pictures, pixel, square, taps, tap * FIRST + f, 0
                                 )
                     to = ((image * rows + top) * columns + left) * FIRST + f
-                    pool(sums, pooled, to, pooled.size // 2)
+                    pool(sums, pooled, to, pooled.size // 2, 0.0)
 
 
 @compiled
@@ -76,78 +74,3 @@ def first_backward(
                             pixel, start = at + y * width + x, (y * length + x) * FIRST + f
                             sums = add_products(sums, pictures, pixel, 1, spread, start, 0)
                     store(sums, d_taps, line * STRIP + f, FIRST)
-
-
-@compiled
-def _add_windows(
-    out: Tensor,
-    to: int,
-    pitch: int,
-    table: Tensor,
-    table_pitch: int,
-    starts: Tensor,
-    weights: Tensor,
-    used: int,
-) -> None:
-    """Add to a window of `out` the weighted windows of `table`, whose rows are a pitch apart."""
-    for y in range(SIDE):
-        for c in range(0, FIRST, PAIR):
-            sums = load(zeros(SIDE, PAIR), out, to + y * pitch + c, FIRST)
-            for n in range(used):
-                start = starts[n] + y * table_pitch + c
-                sums = add_products(sums, weights, n, 0, table, start, FIRST)
-            store(sums, out, to + y * pitch + c, FIRST)
-
-
-@compiled
-def second_backward(
-    maps: Tensor,
-    weight: Tensor,
-    winners: Tensor,
-    incoming: Tensor,
-    starts: Tensor,
-    values: Tensor,
-    d_maps: Tensor,
-    d_weight: Tensor,
-    d_bias: Tensor,
-) -> None:
-    """Add to the last three. `starts` and `values` are room for a list of winners.
-
-    `weight` is (filter, y, x, channel), and `incoming` is (image, filter, y, x).
-    """
-    count, _, tops, lefts = incoming.shape
-    height, pitch = maps.shape[1], maps.shape[2] * FIRST
-    for image in range(count):
-        for f in range(SECOND):
-            used = 0
-            for top in range(tops):
-                for left in range(lefts):
-                    # Each is written, and only a winner is kept: a branch would be mispredicted.
-                    corner = int(winners[image, top, left, f])
-                    y, x = image * height + 2 * top + (corner >> 1), 2 * left + (corner & 1)
-                    starts[used] = y * pitch + x * FIRST
-                    values[used] = incoming[image, f, top, left]
-                    used += corner != NO_WINNER
-            for n in range(used):
-                d_bias[f] += values[n]
-            if used:
-                _add_windows(d_weight, f * SIDE * STRIP, STRIP, maps, pitch, starts, values, used)
-        for top in range(tops):
-            for left in range(lefts):
-                for corner in range(4):
-                    used = 0
-                    for f in range(SECOND):
-                        starts[used], values[used] = f * SIDE * STRIP, incoming[image, f, top, left]
-                        used += winners[image, top, left, f] == corner
-                    y, x = image * height + 2 * top + (corner >> 1), 2 * left + (corner & 1)
-                    if used:
-                        _add_windows(
-                            d_maps,
-                            y * pitch + x * FIRST,
-                            pitch,
-                            weight,
-                            STRIP,
-                            starts,
-                            values,
-                            used,
-                        )

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from task.common import Tensor
-from task.training.fast.cnn.blocks import LANES, add_products, load, store, zeros
+from task.training.fast.blocks import LANES, add_products, load, store, zeros
 from task.training.fast.compiling import compiled, summing
 
 _STRIP = 4 * LANES

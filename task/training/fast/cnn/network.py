@@ -8,9 +8,10 @@ from torch import from_numpy
 from torch.nn import functional
 
 from task.common import Tensor
+from task.training.fast.blocks import LANES, cleared, empty
 from task.training.fast.cnn import convolutions, linear, winograd
-from task.training.fast.cnn.blocks import LANES, cleared, empty
-from task.training.fast.cnn.convolutions import FIRST, SECOND
+from task.training.fast.cnn.convolutions import FIRST, SECOND, SIDE
+from task.training.fast.pooled import find_windows
 from task.training.gradients import Derivatives, Gradient, Outer
 
 _SMALL_BATCH = 16
@@ -96,19 +97,13 @@ class CnnKernels:
     ) -> list[Tensor]:
         """Return the gradients of the two convolutions' weights and biases."""
         _, count, tops, lefts, _ = second.shape
-        d_second, room = (
-            d_flat.reshape(count, SECOND, tops, lefts),
-            _list(max(tops * lefts, SECOND)),
+        d_second = np.ascontiguousarray(
+            d_flat.reshape(count, SECOND, tops, lefts).transpose(0, 2, 3, 1)
         )
-        d_first, spread = (
-            self._room("d_first", *first.shape[1:]),
-            self._room("spread", 3, 4 * lefts + 8, FIRST),
-        )
-        d_first[:] = spread[2] = 0
-        d_kernels, d_bias = cleared(*self._kernels.shape), np.zeros(SECOND, np.float32)
-        convolutions.second_backward(
-            first[0], self._kernels, second[1], d_second, *room, d_first, d_kernels, d_bias
-        )
+        windows = find_windows(first.shape[1:], SIDE, SIDE, (1, 1), (0, 0), (tops, lefts))
+        d_kernels, d_bias = windows.d_weight(d_second, second[1], first[0])
+        d_first = windows.d_maps(d_second, second[1], self._kernels)
+        spread = cleared(3, 4 * lefts + 8, FIRST)
         d_taps = np.zeros_like(self._taps)
         convolutions.first_backward(pictures, first[1], d_first, 2 * tops + 4, spread, d_taps)
         d_conv1 = np.empty_like(self._weights[0])  # A step is fastest where the strides agree.

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from task.common import Tensor
-from task.training.fast.cnn.blocks import (
+from task.training.fast.blocks import (
     PAIR,
     WIDEST,
     add_products,
@@ -20,7 +20,7 @@ from task.training.fast.cnn.blocks import (
     zeros,
 )
 from task.training.fast.cnn.convolutions import FIRST, SECOND, SIDE
-from task.training.fast.compiling import compiled
+from task.training.fast.compiling import compiled, inlined
 
 _TILE, _PLACES, _GROUP = 8, 64, 8
 """A tile's side and area, and how many tiles are multiplied at once."""
@@ -60,7 +60,7 @@ class Convolution:
         _convolve(maps.reshape(-1), *maps.shape[1:3], self._kernels, bias, _A, _B, *rooms, pooled)
 
 
-@compiled
+@inlined
 def _both_sides(
     zero: Any,
     matrix: Tensor,
@@ -156,4 +156,4 @@ def _convolve(
                         corners = load(zeros(4, PAIR), inputs, at, (0, PAIR, 4 * PAIR, 5 * PAIR))
                         corners = add_products(corners, a, 0, 0, bias, f, 0)  # A begins with 1.
                         to = ((image * tops + top) * lefts + left) * SECOND + f
-                        pool(corners, pooled, to, pooled.size // 2)
+                        pool(corners, pooled, to, pooled.size // 2, 0.0)

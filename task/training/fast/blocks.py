@@ -4,6 +4,8 @@ Numba's own vectoriser keeps sums in memory and avoids 512-bit registers. A bloc
 LLVM's vectors, which every processor's compiler maps to the registers that it has. Arrays are
 float32 and contiguous, and are indexed as if they were flat. Row i lies at `at + i * step`, or at
 `at + step[i]` if `step` is a tuple.
+
+Numba notices only changes to a loop's own file. After editing this one, delete the `.nbi` files.
 """
 
 from collections.abc import Callable
@@ -78,6 +80,11 @@ class _Call:
     def store(self, first: int, row: int, vector: Any) -> None:
         self.builder.store(vector, self.pointer(first, row, self.vector), align=4)
 
+    def spread(self, number: Any) -> Any:
+        first = self.builder.insert_element(self.filled(0), number, cgutils.int32_t(0))
+        everywhere = ir.VectorType(cgutils.int32_t, self.vector.count)(None)
+        return self.builder.shuffle_vector(first, first, everywhere)
+
     def filled(self, number: float) -> Any:
         return self.vector([float(number)] * self.vector.count)
 
@@ -119,13 +126,9 @@ def _add_products(
     """Return the block with each row's number times its vector added. A step of 0 shares one."""
 
     def write(call: _Call) -> list[Any]:
-        builder, zero, sums = call.builder, call.filled(0), []
-        everywhere = ir.VectorType(cgutils.int32_t, call.vector.count)(None)
+        builder, sums = call.builder, []
         for row, vector in enumerate(call.rows):
-            number = builder.insert_element(
-                zero, call.load(1, row, ir.FloatType()), cgutils.int32_t(0)
-            )
-            number = builder.shuffle_vector(number, zero, everywhere)
+            number = call.spread(call.load(1, row, ir.FloatType()))
             product = builder.fmul(number, call.load(4, row, call.vector), flags=["contract"])
             sums.append(builder.fadd(vector, product, flags=["contract"]))
         return sums
@@ -133,11 +136,12 @@ def _add_products(
     return _operation(write, block, numbers, at, step, vectors, start, pitch)
 
 
-def _pool(_: Any, corners: Any, outputs: Any, at: Any, apart: Any) -> Any:
-    """Store ReLU of the largest of four rows at `at`, and `apart` from that, which row won."""
+def _pool(_: Any, corners: Any, outputs: Any, at: Any, apart: Any, floor: Any) -> Any:
+    """Store the largest of four rows and `floor` at `at`, and `apart` from that, which row won."""
 
     def write(call: _Call) -> list[Any]:
-        builder, best, winner = call.builder, call.filled(0), call.filled(NO_WINNER)
+        builder, winner = call.builder, call.filled(NO_WINNER)
+        best = call.spread(call.context.cast(builder, call.values[4], floor, types.float32))
         for corner, vector in enumerate(call.rows):
             # As in torch, a NaN wins and is never beaten by a number.
             is_nan = builder.fcmp_unordered("uno", vector, vector)
@@ -148,7 +152,7 @@ def _pool(_: Any, corners: Any, outputs: Any, at: Any, apart: Any) -> Any:
         call.store(1, 1, winner)
         return list(call.rows)
 
-    return _operation(write, corners, outputs, at, apart)
+    return _operation(write, corners, outputs, at, apart, floor)
 
 
 def _unpool(
