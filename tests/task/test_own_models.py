@@ -167,6 +167,7 @@ def counts(monkeypatch):
         (partly_frozen, 1),
         (tied, 1),
         (keeping, 1),
+        (flipping, 2),
     ],
 )
 def test_only_what_the_model_never_sees_is_fused(middle, fused, counts):
@@ -177,9 +178,7 @@ def test_only_what_the_model_never_sees_is_fused(middle, fused, counts):
     assert counts == {Autograd: STEPS}
 
 
-@pytest.mark.parametrize(
-    "middle", [changing_its_mind, keeping_later, hooking, checkpointed, flipping]
-)
+@pytest.mark.parametrize("middle", [changing_its_mind, keeping_later, hooking, checkpointed])
 def test_a_step_that_the_fast_path_cannot_take_leaves_no_trace(middle, counts):
     model, weights = course(lambda: Own(middle))
     assert counts[Autograd] >= STEPS - 1
@@ -188,14 +187,30 @@ def test_a_step_that_the_fast_path_cannot_take_leaves_no_trace(middle, counts):
     np.testing.assert_allclose(weights, course(lambda: Own(middle), fast=False)[1], atol=2e-6)
 
 
-def test_a_model_with_a_hook_or_its_own_order_is_left_alone(counts):
-    hooked, ordered = Own(usual), Own(usual).to(memory_format=torch.channels_last)
+def test_a_model_with_a_hook_is_left_alone(counts):
+    hooked = Own(usual)
     hooked.conv1.register_forward_hook(lambda *_: None)
     course(lambda: hooked)
     assert counts == {Autograd: STEPS}
-    layers = ordered.conv1, nn.MaxPool2d(2), nn.Flatten(), nn.Linear(384, 3)
-    course(lambda: nn.Sequential(*layers))
-    assert counts == {Autograd: 2 * STEPS}
+
+
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize(
+    ("middle", "fused", "plain"),
+    [
+        (lambda: [nn.ReLU(), nn.MaxPool2d(2)], [2, 2], [0, 0]),
+        (lambda: [nn.BatchNorm2d(32), nn.MaxPool2d(3, 2, 1), nn.ReLU(True)], [0, 0], [0, 2]),
+        (lambda: [nn.AvgPool2d(2)], [0, 0], [2, 2]),
+    ],
+)
+def test_dropout_finds_the_maps_in_the_models_own_order(middle, fused, plain, order, counts):
+    def factory():
+        layers = *middle(), nn.Dropout(), nn.Flatten(), nn.Linear(2048, 3)
+        return nn.Sequential(nn.Conv2d(3, 32, 3, padding=1), *layers).to(memory_format=order)
+
+    weights, which = course(factory)[1], order is torch.channels_last
+    assert (counts["fused"], counts[Autograd]) == (fused[which], plain[which])
+    np.testing.assert_allclose(weights, course(factory, fast=False)[1], atol=1e-5)
 
 
 def test_small_images_keep_plain_pytorchs_bytes():

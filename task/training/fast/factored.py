@@ -1,7 +1,7 @@
 """Autograd for any model, with the calls into torch that a CPU is slow at done another way.
 
 A large linear layer's gradient stays two factors, which SGD adds to the weights without writing
-it out, and maps of features are channels-last. The model's own `forward` runs on every step, so
+it out, and `fusion` sees to convolutions and pooling. The model's own `forward` runs on every step, so
 nothing is assumed about what it does.
 """
 
@@ -65,22 +65,27 @@ class _Calls(TorchFunctionMode):
 
 
 class FactoredAutograd(Autograd):
-    """A step that cannot be done this way is undone, and `plain` takes it and all later ones."""
+    """A step that cannot be done this way is undone, and `plain` takes it and all later ones.
+
+    It also takes over after a step in which there was nothing to gain.
+    """
 
     def __init__(self, model: nn.Module, plain: Autograd, *, has_maps: bool) -> None:
         super().__init__(self._forward, plain.loss, plain.parameters)
-        self._plain = plain
+        self._plain, self._is_on = plain, True
         self._calls = _Calls(self.parameters, Fusion() if has_maps else None)
         self._stateful = [m for m in model.modules() if m._buffers or not is_torchs(m)]
 
     def __call__(self, targets: torch.Tensor, *inputs: torch.Tensor) -> Derivatives:
-        if self._calls.is_sound:
-            undo, self._calls.linear = _snapshot(self._stateful), []
+        calls = self._calls
+        if self._is_on:
+            undo, calls.linear = _snapshot(self._stateful), []
             with suppress(Exception):  # If the fault is the model's own, `plain` raises it again.
                 derivatives = super().__call__(targets, *(tensor.clone() for tensor in inputs))
-                if self._calls.is_sound:
+                if calls.is_sound:
+                    self._is_on = bool(calls.linear or (calls.maps and calls.maps.has_helped))
                     return derivatives
-            self._calls.is_sound = False
+            self._is_on = False
             undo()
         return self._plain(targets, *inputs)
 
@@ -101,7 +106,7 @@ class FactoredAutograd(Autograd):
         with disable_saved_tensors_hooks("the fast path saves its own tensors"), self._calls:
             outputs = self._plain.forward(*inputs)
         if self._calls.maps:
-            self._calls.is_sound &= self._calls.maps.finish(outputs)
+            self._calls.is_sound &= self._calls.maps.finish()
         return outputs
 
 

@@ -2,9 +2,10 @@
 
 The first step only watches the model's calls. Where nothing else saw the maps between them, later
 steps hand the model an empty stand-in, and compute all three at once when it asks for the pooling.
+Every tensor that the model gets has the strides that plain PyTorch would give it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 from weakref import ref
@@ -12,8 +13,6 @@ from weakref import ref
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-
-from task.training.fast.channels_last import ChannelsLast, tensors_in
 
 _RELUS = {functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_}
 _POOLS = {functional.max_pool2d, torch.max_pool2d}
@@ -34,11 +33,11 @@ class _Chain:
 
 class Fusion:
     def __init__(self) -> None:
-        self._layout = ChannelsLast()
+        self.has_helped = False
         self._chain: _Chain | None = None
         self._is_first = True
         # Convolutions go by the ids of their weights.
-        self._fused: set[int] = set()
+        self._fused: dict[int, torch.memory_format] = {}
         self._exposed: set[int] = set()
         self._between: dict[int, tuple[ref[Tensor], int]] = {}
 
@@ -52,7 +51,7 @@ class Fusion:
                 return self._pool(chain)
         if chain:
             self._exposed.add(id(chain.weight))
-        for tensor in tensors_in((args, kwargs)):
+        for tensor in _tensors_in((args, kwargs)) if self._between else ():
             between, weight = self._between.get(id(tensor), (None, 0))
             if between and between() is tensor:
                 self._exposed.add(weight)
@@ -61,15 +60,18 @@ class Fusion:
         chain = self._begin(*args, **kwargs) if function is torch.conv2d and not kwargs else None
         if chain:
             return self._extend(chain, function, args, kwargs)
-        return self._layout.call(function, args, kwargs)
+        if function in _POOLS and args and _is_slow_to_pool(args[0]):
+            self.has_helped = True
+            return _pool_channels_last(*args, **kwargs)
+        return function(*args, **kwargs)
 
-    def finish(self, outputs: object) -> bool:
+    def finish(self) -> bool:
         """End a forward pass, and tell whether the model saw no stand-in that it should not."""
-        self._layout.restore(*tensors_in(outputs))
         self._chain = None
         self._exposed |= {weight for kept, weight in self._between.values() if kept() is not None}
         is_sound = self._is_first or not self._exposed
-        self._fused -= self._exposed
+        self._fused = {key: order for key, order in self._fused.items() if key not in self._exposed}
+        self.has_helped |= bool(self._fused)
         self._is_first, self._exposed, self._between = False, set(), {}
         return is_sound
 
@@ -99,7 +101,7 @@ class Fusion:
             and torch.get_num_threads() <= _MOST_THREADS
             and torch.is_grad_enabled()
             and not torch.is_autocast_enabled("cpu")
-            and self._layout.are_usual(maps, weight)
+            and maps.layout == torch.strided
         )
         return _Chain(maps, weight, bias, _pair(stride), _pair(padding)) if is_possible else None
 
@@ -107,7 +109,7 @@ class Fusion:
         self, chain: _Chain, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Tensor:
         if self._is_first:
-            latest: Tensor = self._layout.call(function, args, kwargs)
+            latest: Tensor = function(*args, **kwargs)
         elif function in (torch.relu_, Tensor.relu_) or kwargs.get("inplace"):
             latest = args[0]
         else:
@@ -119,13 +121,36 @@ class Fusion:
 
     def _pool(self, chain: _Chain) -> Any:
         if self._is_first and chain.latest is not None:
-            self._fused.add(id(chain.weight))
+            is_usual = chain.latest.is_contiguous()
+            order = torch.contiguous_format if is_usual else torch.channels_last
+            if self._fused.setdefault(id(chain.weight), order) != order:
+                self._exposed.add(id(chain.weight))
             # A copy, so that only the model itself can keep the maps alive.
-            return self._layout.adopt(functional.max_pool2d(chain.latest.clone(), 2))
+            return self.call(functional.max_pool2d, (chain.latest.clone(), 2), {})
         from task.training.fast.pooled import PooledConvolution
 
         inputs = chain.maps, chain.weight, chain.bias, chain.stride, chain.padding, chain.has_relu
-        return self._layout.adopt(PooledConvolution.apply(*inputs))
+        return PooledConvolution.apply(*inputs, self._fused[id(chain.weight)])
+
+
+def _is_slow_to_pool(maps: Tensor) -> bool:
+    is_usual = type(maps) is Tensor and maps.dim() == 4 and maps.is_contiguous()
+    return is_usual and maps.shape[1] >= 16 and maps.stride(1) > 1 and maps.numel() >= 1 << 15
+
+
+def _pool_channels_last(maps: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Torch vectorises its search for the largest values only in this order."""
+    reordered = maps.detach().contiguous(memory_format=torch.channels_last)
+    places = functional.max_pool2d_with_indices(reordered, *args, **kwargs)[1].contiguous()
+    return maps.flatten(2).gather(2, places.flatten(2)).view(places.shape)
+
+
+def _tensors_in(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item)
 
 
 def _halves(

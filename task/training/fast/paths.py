@@ -48,9 +48,7 @@ class CpuPaths(CachedFeatures):
                 cnn = CnnKernels(model)
                 return (lambda labels, images: cnn(labels, augment(images))) if augment else cnn
         is_image = x.dim() == 4 and min(x.shape[2:]) >= _SMALLEST_SIDE
-        # A model that chose another order for its kernels may rely on it.
-        kernels = [p.is_contiguous() for p in parameters if p.dim() == 4]
-        has_maps = is_image and bool(kernels) and all(kernels)
+        has_maps = is_image and any(p.dim() == 4 for p in parameters)
         is_large = any(p.dim() == 2 and p.numel() >= SMALLEST_FACTORED for p in parameters)
         if has_maps or (is_large and (is_known or is_image or x.dim() != 4)):
             return FactoredAutograd(model, plain, has_maps=has_maps)

@@ -27,6 +27,7 @@ class PooledConvolution(torch.autograd.Function):
         stride: Pair,
         padding: Pair,
         has_relu: bool,
+        order: torch.memory_format = torch.contiguous_format,
     ) -> torch.Tensor:
         context.save_for_backward(maps, weight)
         filters, channels, rows, columns = weight.shape
@@ -41,16 +42,18 @@ class PooledConvolution(torch.autograd.Function):
         loop = pooled_kernels.forward(rows, columns * channels, lanes)
         loop(context.maps, taps, offsets, windows.starts.ravel(), windows.square, floor, pooled)
         context.winners = pooled[1]
-        return _first(np.ascontiguousarray(pooled[0, ..., :filters]))
+        return _first(pooled[0, ..., :filters]).clone(memory_format=order)
 
     @staticmethod
     def backward(context: Any, incoming: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        _, weight = context.saved_tensors  # Torch checks that neither was changed in place.
+        maps, weight = context.saved_tensors  # Torch checks that neither was changed in place.
         windows, needs = context.windows, context.needs_input_grad
         values = np.ascontiguousarray(_last(incoming))
         gradients: list[torch.Tensor | None] = [None] * len(needs)
         if needs[0]:
-            gradients[0] = _first(windows.d_maps(values, context.winners, _last(weight)))
+            # With the maps' own strides, which a backward pass of the user's may rely on.
+            d_maps = _first(windows.d_maps(values, context.winners, _last(weight)))
+            gradients[0] = torch.empty_like(maps).copy_(d_maps)
         if needs[1] or needs[2]:
             d_weight, d_bias = windows.d_weight(values, context.winners, context.maps)
             gradients[1:3] = _first(d_weight), torch.from_numpy(d_bias) if needs[2] else None
