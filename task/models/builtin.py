@@ -26,10 +26,14 @@ class Cnn(nn.Module):
         self.fc = nn.Linear(512, num_classes)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return cast(torch.Tensor, self.fc(self.before_head(images)))
+
+    def before_head(self, images: torch.Tensor) -> torch.Tensor:
+        """Return what the last layer takes."""
         # Pooling before ReLU gives the same values for a quarter of ReLU's work.
         hidden = functional.max_pool2d(self.conv1(images), 2).relu()
         hidden = functional.max_pool2d(self.conv2(hidden), 2).relu()
-        return cast(torch.Tensor, self.fc(self.fc1(hidden.flatten(1)).relu()))
+        return cast(torch.Tensor, self.fc1(hidden.flatten(1)).relu())
 
 
 def cnn(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:

@@ -92,7 +92,7 @@ class Learner(DeviceModel):
             step = Autograd(forward, self.objective.loss, trained)
             optimizer = self._optimizer(trained, plan, None)
             samples = [targets, *features]
-            if not (split and split.fit and split.fit(optimizer, step.loss, samples, rng)):
+            if not (split and split.fit and split.fit(optimizer, self.objective, samples, rng)):
                 train(step, optimizer, samples, self.objective.score, rng)
 
     def score(self, rng: Rng) -> Score:

@@ -10,10 +10,13 @@ from torch import nn
 from task.models import cnn, fasttext, resnet18
 from task.task import Task
 from task.training.augment import crop_and_flip
+from task.training.autograd import Autograd
 from task.training.device_model import CPU
+from task.training.fast.by_hand import SmallCnn
 from task.training.fast.cnn import winograd
 from task.training.fast.cnn.network import CnnKernels
-from task.training.fast.paths import _is_cnn, is_transparent
+from task.training.fast.factored import FactoredAutograd
+from task.training.fast.known import is_cnn, is_transparent
 from task.training.learner import Learner
 from task.training.optimizers import LocalOptimizer, Sgd
 from task.training.plan import Plan
@@ -174,10 +177,57 @@ def test_the_cnns_loops_take_only_the_cnn_that_they_were_written_for():
     model, wider, strided, poisoned = (cnn((1, 28, 28), 3) for _ in range(4))
     wider.conv1, strided.conv2.stride = nn.Conv2d(1, 40, 5), (2, 2)
     for other in (wider, strided, cnn((3, 28, 28), 3), cnn((1, 32, 32), 3), model.double()):
-        assert not _is_cnn(other, images)
+        assert not is_cnn(other, images)
     poisoned.conv1.weight.data[0] = torch.nan
-    assert _is_cnn(poisoned, images)
+    assert is_cnn(poisoned, images)
     assert CnnKernels(poisoned)(torch.tensor([0]), images)[1].isnan()
+
+
+@pytest.mark.parametrize(("shape", "count"), [((1, 8, 8), 10), ((3, 15, 9), 1), ((1, 4, 4), 3)])
+def test_the_small_cnn_gets_autograds_bytes(shape, count):
+    torch.manual_seed(0)
+    model, images, labels = cnn(shape, 4), torch.randn(count, *shape), torch.arange(count) % 4
+    plain = Autograd(model, nn.functional.cross_entropy, dict(model.named_parameters()))
+    *expected, gradients = FactoredAutograd(model, plain, has_maps=False)(labels, images)
+    *found, own = SmallCnn(model)(labels, images)
+    assert all(map(torch.equal, found, expected))
+    assert list(own) == list(model.state_dict())
+    for name, gradient in gradients.items():
+        assert type(own[name]) is type(gradient)
+        assert torch.equal(own[name].to_dense(), gradient.to_dense())
+
+
+def tied_head():
+    twice = nn.Linear(8, 8)
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 8), twice, nn.Tanh(), twice)
+
+
+@pytest.mark.parametrize(
+    ("factory", "traces"),
+    [
+        (lambda: cnn((1, 8, 8), 3), 0),
+        (lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 8), nn.ReLU(), nn.Linear(8, 3)), 0),
+        (tied_head, 1),
+    ],
+)
+def test_a_known_last_layer_is_fitted_to_the_same_bytes_untraced(factory, traces, monkeypatch):
+    data = rng().normal(size=(23, 1, 8, 8)), np.arange(23) % 3
+    calls, trace = [], torch.fx.symbolic_trace
+    monkeypatch.setattr(torch.fx, "symbolic_trace", lambda model: calls.append(1) or trace(model))
+
+    def fitted():
+        learner, plan = (
+            Learner(Task(factory, data), CPU, rng()),
+            Plan(lr=0.1, batch_size=5, epochs=2),
+        )
+        learner.fit_head(learner.layout.head(1), plan, rng())
+        return learner.weights()
+
+    found = fitted()
+    assert len(calls) == traces
+    monkeypatch.delattr("task.training.fast.paths.CpuPaths._divide")
+    np.testing.assert_equal(found, fitted())
+    assert len(calls) == traces + 1
 
 
 def test_mixed_precision_computes_in_16_bits_and_keeps_whole_weights():

@@ -1,8 +1,8 @@
 """Autograd for any model, with the calls into torch that a CPU is slow at done another way.
 
 A large linear layer's gradient stays two factors, which SGD adds to the weights without writing
-it out, and `fusion` sees to convolutions and pooling. The model's own `forward` runs on every step, so
-nothing is assumed about what it does.
+it out, and `fusion` sees to convolutions and pooling. The model's own `forward` runs on every
+step, so nothing is assumed about what it does.
 """
 
 from collections.abc import Callable, Mapping
@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from task.training.autograd import Autograd
 from task.training.fast.fusion import Fusion
+from task.training.fast.known import is_torchs
 from task.training.gradients import Derivatives, Gradient, Outer
 
 SMALLEST_FACTORED = 1 << 16
@@ -57,6 +58,7 @@ class _Calls(TorchFunctionMode):
             weight.numel() >= SMALLEST_FACTORED
             and {id(weight), id(bias)} <= self._trained.keys()
             and inputs.dim() == weight.dim() == 2
+            and type(inputs) is torch.Tensor
             and inputs.layout == torch.strided
             and weight.requires_grad
             and torch.is_grad_enabled()
@@ -108,10 +110,6 @@ class FactoredAutograd(Autograd):
         if self._calls.maps:
             self._calls.is_sound &= self._calls.maps.finish()
         return outputs
-
-
-def is_torchs(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("torch.nn.modules.")
 
 
 def _snapshot(modules: list[nn.Module]) -> Callable[[], None]:

@@ -20,7 +20,7 @@ class CachedFeatures(FastPath):
             return None
         probe = inputs[:_PROBE_ROWS]
         try:
-            split = _split(fx.symbolic_trace(model), {id(model.get_parameter(n)) for n in head})
+            split = self._divide(model, {id(model.get_parameter(name)) for name in head})
             features = split.base(probe.clone())
             first = split.base(probe[:1].clone())
             row_per_sample = all(
@@ -32,6 +32,9 @@ class CachedFeatures(FastPath):
         except Exception:  # Tracing runs the user's code, which may fail in any way.
             return None
         return split if features and row_per_sample and small and faithful else None
+
+    def _divide(self, model: nn.Module, head: set[int]) -> Split:
+        return _split(fx.symbolic_trace(model), head)
 
 
 def _split(traced: fx.GraphModule, head: set[int]) -> Split:

@@ -85,9 +85,7 @@ class Fusion:
         dilation: Any = 1,
         groups: int = 1,
     ) -> _Chain | None:
-        is_wanted = (
-            isinstance(weight, nn.Parameter) if self._is_first else id(weight) in self._fused
-        )
+        is_wanted = type(weight) is nn.Parameter if self._is_first else id(weight) in self._fused
         is_possible = (
             is_wanted
             and (groups, _pair(dilation), maps.dim(), weight.dim()) == (1, (1, 1), 4, 4)

@@ -19,8 +19,8 @@ class Split:
     base: Callable[[torch.Tensor], tuple[torch.Tensor, ...]]
     tail: Forward
     fit: Callable[..., bool] | None = None
-    """Given the optimiser, the loss, the targets and features, and a generator, this trains the
-    head itself, or answers False."""
+    """Given the optimiser, the objective, the targets and features, and a generator, this trains
+    the head itself, or answers False."""
 
     @torch.no_grad()
     def features(self, inputs: torch.Tensor, batch_size: int) -> list[torch.Tensor]:

@@ -25,12 +25,12 @@ def fit_last_layer(
     )
     factors = np.array([plan.lr, plan.weight_decay, plan.prox_mu, plan.momentum], np.float32)
     bounds, steps = np.array(plan.batch_bounds(count)), plan.total_steps(count) or 0
-    logits = np.empty((2, min(plan.batch_size + 1, count), len(bias)), np.float32)
+    logits, d_logits = np.empty((2, min(plan.batch_size + 1, count), len(bias)), np.float32)
     orders = plan.orders(count, rng)
     while steps > 0:
         order = next(orders)
         samples = features.numpy(), order, labels.numpy()[order]
-        _epoch(*samples, bounds[:steps], w, b, *logits, d_w, d_b, state, factors)
+        _epoch(*samples, bounds[:steps], w, b, logits, d_logits, d_w, d_b, state, factors)
         steps -= len(bounds)
     weight[:], bias[:] = w, b
 

@@ -56,8 +56,9 @@ class Convolution:
 
     def forward(self, maps: Tensor, bias: Tensor, pooled: Tensor) -> None:
         """Convolve, pool and apply ReLU. The sides of `maps` are multiples of 4."""
+        _, height, width, _ = maps.shape
         rooms = self._inputs, self._products, self._half
-        _convolve(maps.reshape(-1), *maps.shape[1:3], self._kernels, bias, _A, _B, *rooms, pooled)
+        _convolve(maps.reshape(-1), height, width, self._kernels, bias, _A, _B, *rooms, pooled)
 
 
 @inlined
