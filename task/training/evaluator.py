@@ -6,21 +6,28 @@ from numpy.random import Generator
 
 from task.common import Tensors
 from task.objectives import Objective
+from task.objectives.classes import cross_entropy, top1_correct
 from task.task import Samples
 from task.training.autograd import Forward
 from task.training.device_model import DeviceModel, seeded_torch
 from task.training.fast.interface import FastPath
 from task.training.plan import Score
 
+_DEFAULT = Objective(cross_entropy, top1_correct)
+
 
 class Evaluator:
     def __init__(self, held: DeviceModel, samples: Samples, fast: FastPath) -> None:
         self._held, self._fast = held, fast
         self._inputs, self._targets = map(held.on_device, samples)
+        self._latest: tuple[Tensors, Score] | None = None
 
     def score(self, objective: Objective, rng: Generator) -> Score:
         self._held.model.eval()
         with seeded_torch(rng, self._held.device):
+            # FLAYER may ask again for the score of the personal model that it has just reported.
+            if self._latest and objective == _DEFAULT and self._is_loaded(self._latest[0]):
+                return self._latest[1]
             return self._score(objective, self._whole_forward(), [self._inputs])
 
     def score_both(
@@ -38,7 +45,13 @@ class Evaluator:
             forward = split.tail if split else self._whole_forward()
             first = self._score(objective, forward, inputs)
             held.load(changes)
-            return first, self._score(objective, forward, inputs) if changes else first
+            second = self._score(objective, forward, inputs) if changes else first
+            is_repeatable = split and split.is_pure and objective == _DEFAULT
+            self._latest = (held.weights(), second) if is_repeatable else None
+            return first, second
+
+    def _is_loaded(self, weights: Tensors) -> bool:
+        return all(np.array_equal(t, weights[name]) for name, t in self._held.weights().items())
 
     def _whole_forward(self) -> Forward:
         split = self._fast.split(self._held.model, (), self._inputs)

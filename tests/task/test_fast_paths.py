@@ -164,7 +164,9 @@ def test_a_learner_gets_the_same_with_and_without_the_cnns_loops(augment, monkey
         learner.fit_head(learner.layout.head(1), plan, rng())
         after = learner.weights()
         scores = (*learner.score_both(before, after, rng()), learner.score(rng()))
-        # Three steps, the head's features, and two passes to score.
+        learner.load(before)
+        scores += (learner.score(rng()),)
+        # Three steps, the head's features, and two passes for the four scores.
         assert len(calls) == (6 if fast and not hooked else 0)
         return np.hstack([*(t.ravel() for t in after.values()), *(s.loss for s in scores)])
 

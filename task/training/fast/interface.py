@@ -21,6 +21,8 @@ class Split:
     fit: Callable[..., bool] | None = None
     """Given the optimiser, the objective, the targets and features, and a generator, this trains
     the head itself, or answers False."""
+    is_pure: bool = False
+    """Whether the outputs depend on nothing but the inputs and the weights."""
 
     @torch.no_grad()
     def features(self, inputs: torch.Tensor, batch_size: int) -> list[torch.Tensor]:

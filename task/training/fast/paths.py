@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from functools import partial
-from typing import cast
 
 import torch
 from numpy.random import Generator
@@ -40,7 +39,7 @@ def choose_paths(*, enabled: bool, mixed: bool) -> FastPath:
 
 
 class CpuPaths(CachedFeatures):
-    """Compiled loops for the built-in CNN and fastText, and factored gradients for the rest."""
+    """Compiled loops for the built-in CNN and fastText, and a tuned autograd for the rest."""
 
     def differentiate(
         self, model: nn.Module, plain: Autograd, augment: Augment, x: torch.Tensor, y: torch.Tensor
@@ -71,18 +70,17 @@ class CpuPaths(CachedFeatures):
         if is_last_layer and is_cnn(model, inputs) and is_transparent(model):
             from task.training.fast.cnn.network import CnnKernels
 
-            return Split(CnnKernels(model).features, model.get_submodule("fc"), _fit_cnns_head)
+            last = model.get_submodule("fc")
+            return Split(CnnKernels(model).features, last, _fit_cnns_head, is_pure=True)
         return super().split(model, head, inputs)
 
     def _divide(self, model: nn.Module, head: set[int]) -> Split:
         """Spare the tracing where the head is the last layer of a model that is known."""
-        if type(model) in (Cnn, nn.Sequential) and is_transparent(model):
+        if (type(model) is Cnn or type(model) is nn.Sequential) and is_transparent(model):
             last = model[-1] if isinstance(model, nn.Sequential) else model.fc
             uses = [p for _, p in model.named_parameters(remove_duplicate=False) if id(p) in head]
             if type(last) is nn.Linear and list(map(id, uses)) == [id(last.weight), id(last.bias)]:
-                base = (
-                    model.before_head if isinstance(model, Cnn) else cast(nn.Sequential, model)[:-1]
-                )
+                base = model[:-1] if isinstance(model, nn.Sequential) else model.before_head
                 return Split(lambda inputs: (base(inputs),), last, _fit_last_layer)
         return super()._divide(model, head)
 
