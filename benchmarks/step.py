@@ -3,7 +3,9 @@
 python -m benchmarks.step
 """
 
+import cProfile
 import os
+import pstats
 import statistics
 import sys
 import tempfile
@@ -12,7 +14,9 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from torch.nn import functional
 
+from benchmarks.peers.common import usual_model
 from novalayer.launch.environment import TUNING
 from task.models import cnn
 from task.task import Task
@@ -33,6 +37,14 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
+def bare_epoch(model: torch.nn.Module, inputs: torch.Tensor, labels: torch.Tensor) -> None:
+    optimiser = torch.optim.SGD(model.parameters(), PLAN.lr)
+    for rows in torch.randperm(len(labels)).split(PLAN.batch_size):
+        optimiser.zero_grad()
+        functional.cross_entropy(model(inputs[rows]), labels[rows]).backward()
+        optimiser.step()
+
+
 def main() -> None:
     torch.set_num_threads(1)
     rng, square = np.random.default_rng(0), torch.randn(512, 512)
@@ -41,6 +53,8 @@ def main() -> None:
     learner = Learner(task, CPU, rng)
     stock, compiled = (Learner(task, CPU, rng, fast=False) for _ in range(2))
     compiled.model.compile()
+    own, bare = Learner(Task(lambda: usual_model("cnn"), data), CPU, rng), usual_model("cnn")
+    tensors = [own.on_device(values) for values in data]
     print(f"Numba starts in {seconds(lambda: learner.fit(PLAN, rng)):.0f} s")
     print(f"torch.compile starts in {seconds(lambda: compiled.fit(PLAN, rng)):.0f} s")
 
@@ -48,6 +62,8 @@ def main() -> None:
         "training": lambda: learner.fit(PLAN, rng),
         "training with autograd": lambda: stock.fit(PLAN, rng),
         "training with torch.compile": lambda: compiled.fit(PLAN, rng),
+        "training your own CNN": lambda: own.fit(PLAN, rng),
+        "training it in a bare loop": lambda: bare_epoch(bare, *tensors),
         "the head epoch": lambda: learner.fit_head(learner.layout.head(1), PLAN, rng),
         "scoring": lambda: learner.score(rng),
         "peak": lambda: [square @ square for _ in range(10)],
@@ -60,11 +76,12 @@ def main() -> None:
         least = 10 * (TRAINING if name.startswith("training") else FORWARD) / peak
         print(f"{name}: {1e3 * taken / STEPS:.2f} ms per 10 samples, {1e3 * least:.2f} at the peak")
 
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    # Torch's profiler does not see the compiled loops.
+    with cProfile.Profile() as profile:
         learner.fit(PLAN, rng)
-    operations = sorted(profile.key_averages(), key=lambda found: -found.self_cpu_time_total)
-    for found in operations[:4]:
-        print(f"{found.self_cpu_time_total / 1e3 / STEPS:.2f} ms of a step in {found.key}")
+    calls = pstats.Stats(profile).get_stats_profile().func_profiles
+    for name in sorted(calls, key=lambda name: -calls[name].tottime)[:6]:
+        print(f"{1e3 * calls[name].tottime / STEPS:.2f} ms of a step in {name}")
 
 
 if __name__ == "__main__":
