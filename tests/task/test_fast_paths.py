@@ -10,11 +10,15 @@ from torch import nn
 from task.models import cnn, fasttext, resnet18
 from task.task import Task
 from task.training.augment import crop_and_flip
+from task.training.autograd import Autograd
 from task.training.device_model import CPU
-from task.training.fast.cnn import CnnKernels
-from task.training.fast.cnn_kernels import second_pool
-from task.training.fast.paths import _is_cnn, is_transparent
+from task.training.fast.by_hand import SmallCnn
+from task.training.fast.cnn import winograd
+from task.training.fast.cnn.network import CnnKernels
+from task.training.fast.factored import FactoredAutograd
+from task.training.fast.known import is_cnn, is_transparent
 from task.training.learner import Learner
+from task.training.optimizers import LocalOptimizer, Sgd
 from task.training.plan import Plan
 from tests.support.processes import REPOSITORY, environment, run
 from tests.support.toys import blobs, mlp, weights_of
@@ -117,7 +121,15 @@ def test_two_models_share_a_pass_only_through_what_they_have_in_common(factory, 
 
 
 @pytest.mark.parametrize(
-    ("shape", "count"), [((1, 28, 28), 10), ((3, 32, 32), 3), ((2, 17, 23), 1), ((1, 16, 64), 11)]
+    ("shape", "count"),
+    [
+        ((1, 28, 28), 10),
+        ((3, 32, 32), 3),
+        ((2, 17, 23), 1),
+        ((1, 16, 64), 11),
+        ((3, 64, 64), 2),
+        ((1, 20, 16), 17),
+    ],
 )
 def test_the_cnns_own_loops_give_autograds_gradients(shape, count):
     torch.manual_seed(0)
@@ -152,7 +164,9 @@ def test_a_learner_gets_the_same_with_and_without_the_cnns_loops(augment, monkey
         learner.fit_head(learner.layout.head(1), plan, rng())
         after = learner.weights()
         scores = (*learner.score_both(before, after, rng()), learner.score(rng()))
-        # Three steps, the head's features, and two passes to score.
+        learner.load(before)
+        scores += (learner.score(rng()),)
+        # Three steps, the head's features, and two passes for the four scores.
         assert len(calls) == (6 if fast and not hooked else 0)
         return np.hstack([*(t.ravel() for t in after.values()), *(s.loss for s in scores)])
 
@@ -165,10 +179,57 @@ def test_the_cnns_loops_take_only_the_cnn_that_they_were_written_for():
     model, wider, strided, poisoned = (cnn((1, 28, 28), 3) for _ in range(4))
     wider.conv1, strided.conv2.stride = nn.Conv2d(1, 40, 5), (2, 2)
     for other in (wider, strided, cnn((3, 28, 28), 3), cnn((1, 32, 32), 3), model.double()):
-        assert not _is_cnn(other, images)
+        assert not is_cnn(other, images)
     poisoned.conv1.weight.data[0] = torch.nan
-    assert _is_cnn(poisoned, images)
+    assert is_cnn(poisoned, images)
     assert CnnKernels(poisoned)(torch.tensor([0]), images)[1].isnan()
+
+
+@pytest.mark.parametrize(("shape", "count"), [((1, 8, 8), 10), ((3, 15, 9), 1), ((1, 4, 4), 3)])
+def test_the_small_cnn_gets_autograds_bytes(shape, count):
+    torch.manual_seed(0)
+    model, images, labels = cnn(shape, 4), torch.randn(count, *shape), torch.arange(count) % 4
+    plain = Autograd(model, nn.functional.cross_entropy, dict(model.named_parameters()))
+    *expected, gradients = FactoredAutograd(model, plain, has_maps=False)(labels, images)
+    *found, own = SmallCnn(model)(labels, images)
+    assert all(map(torch.equal, found, expected))
+    assert list(own) == list(model.state_dict())
+    for name, gradient in gradients.items():
+        assert type(own[name]) is type(gradient)
+        assert torch.equal(own[name].to_dense(), gradient.to_dense())
+
+
+def tied_head():
+    twice = nn.Linear(8, 8)
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 8), twice, nn.Tanh(), twice)
+
+
+@pytest.mark.parametrize(
+    ("factory", "traces"),
+    [
+        (lambda: cnn((1, 8, 8), 3), 0),
+        (lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 8), nn.ReLU(), nn.Linear(8, 3)), 0),
+        (tied_head, 1),
+    ],
+)
+def test_a_known_last_layer_is_fitted_to_the_same_bytes_untraced(factory, traces, monkeypatch):
+    data = rng().normal(size=(23, 1, 8, 8)), np.arange(23) % 3
+    calls, trace = [], torch.fx.symbolic_trace
+    monkeypatch.setattr(torch.fx, "symbolic_trace", lambda model: calls.append(1) or trace(model))
+
+    def fitted():
+        learner, plan = (
+            Learner(Task(factory, data), CPU, rng()),
+            Plan(lr=0.1, batch_size=5, epochs=2),
+        )
+        learner.fit_head(learner.layout.head(1), plan, rng())
+        return learner.weights()
+
+    found = fitted()
+    assert len(calls) == traces
+    monkeypatch.delattr("task.training.fast.paths.CpuPaths._divide")
+    np.testing.assert_equal(found, fitted())
+    assert len(calls) == traces + 1
 
 
 def test_mixed_precision_computes_in_16_bits_and_keeps_whole_weights():
@@ -187,20 +248,82 @@ def test_mixed_precision_computes_in_16_bits_and_keeps_whole_weights():
 
 @pytest.mark.parametrize("corner", range(4))
 def test_pooling_passes_a_nan_on_as_torch_does(corner):
-    maps = torch.randn(1, 64, 4, 4)
-    maps[0, 5, corner // 2, corner % 2] = torch.nan
-    pooled, _ = second_pool(maps.permute(0, 2, 3, 1).contiguous().numpy(), np.zeros(64, np.float32))
-    expected = nn.functional.max_pool2d(maps, 2).relu().permute(0, 2, 3, 1)
-    assert expected.isnan().sum() == 1
-    np.testing.assert_array_equal(pooled, expected)
+    torch.manual_seed(0)
+    model, images = cnn((1, 16, 16), 3), torch.randn(1, 1, 16, 16)
+    images[0, 0, 15 * (corner // 2), 15 * (corner % 2)] = torch.nan  # Only one window sees it.
+    first, second, _, _ = CnnKernels(model)._forward(images.numpy())
+    expected = nn.functional.max_pool2d(model.conv1(images), 2).relu().permute(0, 2, 3, 1)
+    assert expected.isnan().sum() == 32
+    np.testing.assert_allclose(first[0, :, :6, :6], expected.detach(), atol=1e-6)
+    assert np.isnan(second[0]).all()
+
+
+def test_winograds_matrices_convolve():
+    signal, kernel = rng().normal(size=8), rng().normal(size=5)
+    found = winograd._A @ ((winograd._G @ kernel) * (winograd._B @ signal))
+    np.testing.assert_allclose(found, np.correlate(signal, kernel), atol=1e-6)
+
+
+class Delayed(LocalOptimizer):
+    """Steps by the previous gradients, which therefore have to stay as they were."""
+
+    def step(self, gradients, rates):
+        for name, gradient in getattr(self, "previous", {}).items():
+            self.parameters[name] -= self.plan.lr * gradient.to_dense().tanh()
+        self.previous = gradients
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"epochs": 2},
+        {"steps": 7, "drop_last": True, "weight_decay": 0.1},
+        {"epochs": 1, "momentum": 0.5, "prox_mu": 0.5, "weight_decay": 0.1},
+        {"epochs": 2, "batch_size": 17},
+        {"epochs": 1, "batch_size": 1, "shuffle": False},
+        {"epochs": 1, "batch_size": 50, "drop_last": True},
+        {"seconds": 0},
+        {"epochs": 1, "optimizer": Delayed},
+        {"epochs": 1, "correction": {"fc1.weight": np.full((512, 128), 0.1, np.float32)}},
+    ],
+    ids="-".join,
+)
+def test_the_cnns_head_and_steps_follow_any_plan(options):
+    data = rng().normal(size=(21, 3, 16, 20)).astype(np.float32), np.arange(21) % 3
+    options = {"lr": 0.01, "batch_size": 5} | options
+    optimizer, correction = options.pop("optimizer", Sgd), options.pop("correction", None)
+
+    def course(fast):
+        learner, generator = (
+            Learner(Task(lambda: cnn((3, 16, 20), 3), data), CPU, rng(), fast=fast),
+            rng(),
+        )
+        learner.optimizer_type = optimizer
+        learner.fit_head(learner.layout.head(1), Plan(**options), generator)
+        fit = learner.fit(Plan(**options), generator, correction=correction)
+        return np.hstack([*(t.ravel() for t in learner.weights().values()), fit.loss])
+
+    np.testing.assert_allclose(course(True), course(False), atol=2e-6)
+    np.testing.assert_array_equal(course(True), course(True))
+
+
+def test_the_cnns_loops_refuse_a_label_beyond_the_classes():
+    data = np.zeros((2, 1, 16, 16), np.float32), np.array([0, 3])
+    learner = Learner(Task(lambda: cnn((1, 16, 16), 3), data), CPU, rng())
+    with pytest.raises(IndexError, match="out of range"):
+        learner.fit(Plan(lr=1, batch_size=2, epochs=1), rng())
+    with pytest.raises(IndexError, match="out of range"):
+        learner.fit_head(learner.layout.head(1), Plan(lr=1, batch_size=2, epochs=1), rng())
 
 
 @pytest.mark.slow
-def test_the_compiled_loops_stay_within_their_arrays(tmp_path):
+@pytest.mark.parametrize("processor", [{}, {"NUMBA_CPU_NAME": "generic"}], ids=["own", "narrow"])
+def test_the_compiled_loops_stay_within_their_arrays(processor, tmp_path):
     # With a cache of its own, or Numba would load the loops that check nothing.
-    variables = environment(NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=str(tmp_path))
-    tests = [__file__, "-k", "cnns or fasttext or pooling", "-p", "no:cacheprovider"]
+    variables = environment(NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=str(tmp_path), **processor)
+    files = [__file__, __file__.replace("fast_paths", "own_models")]
+    tests = [*files, "-k", "cnns or fasttext or pool", "-p", "no:cacheprovider"]
     assert " passed" in run(sys.executable, "-m", "pytest", *tests, env=variables, cwd=REPOSITORY)
-    assert {"cnn_kernels", "fasttext"} <= {
+    assert {"convolutions", "winograd", "linear", "head", "pooled_kernels", "fasttext"} <= {
         p.name.partition(".")[0] for p in tmp_path.rglob("*.nbi")
     }

@@ -1,19 +1,35 @@
 """Decides which tuned path can run a model. Numba is imported only once one needs it."""
 
 from collections.abc import Collection
-from typing import cast
+from functools import partial
 
 import torch
+from numpy.random import Generator
 from torch import nn
 
 from task.models.builtin import Cnn
-from task.objectives.classes import cross_entropy
+from task.objectives import Objective
+from task.objectives.classes import cross_entropy, top1_correct
 from task.training.augment import crop_and_flip
 from task.training.autograd import Autograd
-from task.training.fast.factored import FactoredAutograd
+from task.training.fast.by_hand import SmallCnn, last_layer_step
+from task.training.fast.factored import SMALLEST_FACTORED, FactoredAutograd
 from task.training.fast.features import CachedFeatures
 from task.training.fast.interface import Augment, FastPath, Split
+from task.training.fast.known import (
+    are_labels,
+    is_cnn,
+    is_fasttext,
+    is_small_cnn,
+    is_transparent,
+    is_unhooked,
+)
 from task.training.gradients import Differentiate
+from task.training.loop import train
+from task.training.optimizers import LocalOptimizer, Sgd
+
+_SMALLEST_SIDE = 16
+"""Smaller images gain little, and keep plain PyTorch's rounding."""
 
 
 def choose_paths(*, enabled: bool, mixed: bool) -> FastPath:
@@ -23,72 +39,81 @@ def choose_paths(*, enabled: bool, mixed: bool) -> FastPath:
 
 
 class CpuPaths(CachedFeatures):
-    """Compiled loops for the built-in CNN and fastText, and factored gradients for the rest."""
+    """Compiled loops for the built-in CNN and fastText, and a tuned autograd for the rest."""
 
     def differentiate(
         self, model: nn.Module, plain: Autograd, augment: Augment, x: torch.Tensor, y: torch.Tensor
     ) -> Differentiate | None:
-        if plain.loss is not cross_entropy or not is_transparent(model):
+        if plain.loss is not cross_entropy or not is_unhooked(model):
             return None
-        are_labels = y.dtype == torch.int64 and y.dim() == 1 and bool((y >= 0).all())
-        if are_labels and all(parameter.requires_grad for parameter in model.parameters()):
-            if augment is None and _is_fasttext(model, x):
+        is_known, parameters = is_transparent(model), list(model.parameters())
+        if is_known and are_labels(y) and all(p.requires_grad for p in parameters):
+            if augment is None and is_fasttext(model, x):
                 from task.training.fast.fasttext import FastTextKernels
 
                 return FastTextKernels(model)
-            if augment in (None, crop_and_flip) and _is_cnn(model, x):
-                from task.training.fast.cnn import CnnKernels
+            if augment in (None, crop_and_flip) and is_cnn(model, x):
+                from task.training.fast.cnn.network import CnnKernels
 
-                cnn = CnnKernels(model)
-                return (lambda labels, images: cnn(labels, augment(images))) if augment else cnn
-        return FactoredAutograd(model, plain)
+                return _augmented(CnnKernels(model), augment)
+            if augment in (None, crop_and_flip) and is_small_cnn(model, x):
+                return _augmented(SmallCnn(model), augment)
+        is_image = x.dim() == 4 and min(x.shape[2:]) >= _SMALLEST_SIDE
+        has_maps = is_image and any(p.dim() == 4 for p in parameters)
+        is_large = any(p.dim() == 2 and p.numel() >= SMALLEST_FACTORED for p in parameters)
+        if has_maps or (is_large and (is_known or is_image or x.dim() != 4)):
+            return FactoredAutograd(model, plain, has_maps=has_maps)
+        return None
 
     def split(self, model: nn.Module, head: Collection[str], inputs: torch.Tensor) -> Split | None:
         is_last_layer = all(name.startswith("fc.") for name in head)
-        if is_last_layer and _is_cnn(model, inputs) and is_transparent(model):
-            from task.training.fast.cnn import CnnKernels
+        if is_last_layer and is_cnn(model, inputs) and is_transparent(model):
+            from task.training.fast.cnn.network import CnnKernels
 
-            return Split(CnnKernels(model).features, model.get_submodule("fc"))
+            last = model.get_submodule("fc")
+            return Split(CnnKernels(model).features, last, _fit_cnns_head, is_pure=True)
         return super().split(model, head, inputs)
 
+    def _divide(self, model: nn.Module, head: set[int]) -> Split:
+        """Spare the tracing where the head is the last layer of a model that is known."""
+        if (type(model) is Cnn or type(model) is nn.Sequential) and is_transparent(model):
+            last = model[-1] if isinstance(model, nn.Sequential) else model.fc
+            uses = [p for _, p in model.named_parameters(remove_duplicate=False) if id(p) in head]
+            if type(last) is nn.Linear and list(map(id, uses)) == [id(last.weight), id(last.bias)]:
+                base = model[:-1] if isinstance(model, nn.Sequential) else model.before_head
+                return Split(lambda inputs: (base(inputs),), last, _fit_last_layer)
+        return super()._divide(model, head)
 
-def is_transparent(model: nn.Module) -> bool:
-    """Tell whether a model is on the CPU and runs only known code, so that nothing is skipped."""
-    for module in model.modules():
-        known = type(module) is Cnn or type(module).__module__.startswith("torch.nn.modules.")
-        # Torch has no public way to ask for hooks.
-        hooks = (found for name, found in vars(module).items() if name.endswith("_hooks"))
-        if not known or "forward" in vars(module) or any(hooks):
-            return False
-    return all(p.is_cpu and not p._backward_hooks for p in model.parameters())
+
+def _augmented(step: Differentiate, augment: Augment) -> Differentiate:
+    return (lambda labels, images: step(labels, augment(images))) if augment else step
 
 
-def _is_cnn(model: nn.Module, images: torch.Tensor) -> bool:
-    """The loops check no bounds, so the model must be exactly the CNN for these images."""
-    kinds = [type(layer) for layer in model.children()]
-    if type(model) is not Cnn or kinds != [nn.Conv2d] * 2 + [nn.Linear] * 2 or images.dim() != 4:
+def _fit_last_layer(
+    optimizer: LocalOptimizer, objective: Objective, samples: list[torch.Tensor], rng: Generator
+) -> bool:
+    if not _is_usual_head(optimizer, objective, *samples):
         return False
-    _, channels, height, width = images.shape
-    flat = 64 * ((height - 12) // 4) * ((width - 12) // 4)
-    shapes = [(32, channels, 5, 5), (32,), (64, 32, 5, 5), (64,), (512, flat), (512,)]
-    parameters = list(model.parameters())
-    geometries = {(c.stride, c.padding, c.dilation) for c in (model.conv1, model.conv2)}
-    return (
-        [parameter.shape for parameter in parameters[:-2]] == shapes
-        and {tensor.dtype for tensor in (images, *parameters)} == {torch.float32}
-        and geometries == {((1, 1), (0, 0), (1, 1))}
-    )
+    train(partial(last_layer_step, optimizer.parameters), optimizer, samples, None, rng)
+    return True
 
 
-def _is_fasttext(model: nn.Module, tokens: torch.Tensor) -> bool:
-    kinds = [type(layer) for layer in model.children()]
-    if type(model) is not nn.Sequential or kinds != [nn.EmbeddingBag, nn.Linear, nn.Linear]:
-        return False
-    bag, weights = cast(nn.EmbeddingBag, model[0]), list(model.parameters())
-    options = (bag.mode, bag.padding_idx, bag.max_norm, bag.scale_grad_by_freq)
-    return (
-        options == ("mean", 0, None, False)
-        and (len(model), len(weights), tokens.dim(), tokens.dtype) == (3, 5, 2, torch.int64)
-        and {weight.dtype for weight in weights} in ({torch.float32}, {torch.float64})
-        and (weights[1].shape[1], weights[3].shape[1]) == (bag.embedding_dim, len(weights[1]))
-    )
+def _fit_cnns_head(
+    optimizer: LocalOptimizer, objective: Objective, samples: list[torch.Tensor], rng: Generator
+) -> bool:
+    from task.training.fast.cnn.head import fit_last_layer
+
+    plan = optimizer.plan
+    is_counted = plan.seconds is None and plan.total_steps(len(samples[0])) is not None
+    if type(optimizer) is Sgd and is_counted and _is_usual_head(optimizer, objective, *samples):
+        fit_last_layer(optimizer, samples[0], samples[1], rng)
+        return True
+    return _fit_last_layer(optimizer, objective, samples, rng)
+
+
+def _is_usual_head(
+    optimizer: LocalOptimizer, objective: Objective, y: torch.Tensor, x: torch.Tensor
+) -> bool:
+    # A score of the user's own is left to run, because it may draw random numbers.
+    is_default = objective.loss is cross_entropy and objective.score in (top1_correct, None)
+    return is_default and are_labels(y) and x.dim() == len(optimizer.parameters) == 2

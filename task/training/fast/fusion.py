@@ -1,0 +1,167 @@
+"""Finds, in any model, a convolution that goes straight into 2x2 max-pooling, with or without ReLU.
+
+The first step only watches the model's calls. Where nothing else saw the maps between them, later
+steps hand the model an empty stand-in, and compute all three at once when it asks for the pooling.
+Every tensor that the model gets has the strides that plain PyTorch would give it.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+_RELUS = {functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_}
+_POOLS = {functional.max_pool2d, torch.max_pool2d}
+# The loops have one thread, and need the weights in its cache and a window's rows in its registers.
+_MOST_THREADS, _MOST_WEIGHTS, _MOST_ROWS = 2, 1 << 17, 7
+
+
+@dataclass
+class _Chain:
+    maps: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    stride: tuple[int, int]
+    padding: tuple[int, int]
+    latest: Tensor | None = None
+    has_relu: bool = False
+
+
+class Fusion:
+    def __init__(self) -> None:
+        self.has_helped = False
+        self._chain: _Chain | None = None
+        self._is_first = True
+        # Convolutions go by the ids of their weights.
+        self._fused: dict[int, torch.memory_format] = {}
+        self._exposed: set[int] = set()
+        self._between: dict[int, tuple[ref[Tensor], int]] = {}
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        chain, self._chain = self._chain, None
+        if chain and args and args[0] is chain.latest and torch.is_grad_enabled():
+            if function in _RELUS:
+                chain.has_relu = True
+                return self._extend(chain, function, args, kwargs)
+            if function in _POOLS and _halves(*args[1:], **kwargs):
+                return self._pool(chain)
+        if chain:
+            self._exposed.add(id(chain.weight))
+        for tensor in _tensors_in((args, kwargs)) if self._between else ():
+            between, weight = self._between.get(id(tensor), (None, 0))
+            if between and between() is tensor:
+                self._exposed.add(weight)
+        if self._exposed and not self._is_first:
+            raise RuntimeError("the model now needs maps that it did not on its first step")
+        chain = self._begin(*args, **kwargs) if function is torch.conv2d and not kwargs else None
+        if chain:
+            return self._extend(chain, function, args, kwargs)
+        if function in _POOLS and args and _is_slow_to_pool(args[0]):
+            self.has_helped = True
+            return _pool_channels_last(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    def finish(self) -> bool:
+        """End a forward pass, and tell whether the model saw no stand-in that it should not."""
+        self._chain = None
+        self._exposed |= {weight for kept, weight in self._between.values() if kept() is not None}
+        is_sound = self._is_first or not self._exposed
+        self._fused = {key: order for key, order in self._fused.items() if key not in self._exposed}
+        self.has_helped |= bool(self._fused)
+        self._is_first, self._exposed, self._between = False, set(), {}
+        return is_sound
+
+    def _begin(
+        self,
+        maps: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> _Chain | None:
+        is_wanted = type(weight) is nn.Parameter if self._is_first else id(weight) in self._fused
+        is_possible = (
+            is_wanted
+            and (groups, _pair(dilation), maps.dim(), weight.dim()) == (1, (1, 1), 4, 4)
+            and type(maps) is Tensor
+            and maps.dtype == weight.dtype == torch.float32
+            and maps.shape[1] == weight.shape[1]
+            and maps.numel() > 0
+            and not isinstance(padding, str)
+            and weight.numel() <= _MOST_WEIGHTS
+            and weight.shape[2] <= _MOST_ROWS
+            and torch.get_num_threads() <= _MOST_THREADS
+            and torch.is_grad_enabled()
+            and not torch.is_autocast_enabled("cpu")
+            and maps.layout == torch.strided
+        )
+        return _Chain(maps, weight, bias, _pair(stride), _pair(padding)) if is_possible else None
+
+    def _extend(
+        self, chain: _Chain, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Tensor:
+        if self._is_first:
+            latest: Tensor = function(*args, **kwargs)
+        elif function in (torch.relu_, Tensor.relu_) or kwargs.get("inplace"):
+            latest = args[0]
+        else:
+            # It has no values, so code that gets round torch's functions fails on it.
+            latest = torch.empty(0, device="meta")
+        self._chain, chain.latest = chain, latest
+        self._between[id(latest)] = ref(latest), id(chain.weight)
+        return latest
+
+    def _pool(self, chain: _Chain) -> Any:
+        if self._is_first and chain.latest is not None:
+            is_usual = chain.latest.is_contiguous()
+            order = torch.contiguous_format if is_usual else torch.channels_last
+            if self._fused.setdefault(id(chain.weight), order) != order:
+                self._exposed.add(id(chain.weight))
+            # A copy, so that only the model itself can keep the maps alive.
+            return self.call(functional.max_pool2d, (chain.latest.clone(), 2), {})
+        from task.training.fast.pooled import PooledConvolution
+
+        inputs = chain.maps, chain.weight, chain.bias, chain.stride, chain.padding, chain.has_relu
+        return PooledConvolution.apply(*inputs, self._fused[id(chain.weight)])
+
+
+def _is_slow_to_pool(maps: Tensor) -> bool:
+    is_usual = type(maps) is Tensor and maps.dim() == 4 and maps.is_contiguous()
+    return is_usual and maps.shape[1] >= 16 and maps.stride(1) > 1 and maps.numel() >= 1 << 15
+
+
+def _pool_channels_last(maps: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Torch vectorises its search for the largest values only in this order."""
+    reordered = maps.detach().contiguous(memory_format=torch.channels_last)
+    places = functional.max_pool2d_with_indices(reordered, *args, **kwargs)[1].contiguous()
+    return maps.flatten(2).gather(2, places.flatten(2)).view(places.shape)
+
+
+def _tensors_in(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item)
+
+
+def _halves(
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> bool:
+    geometry = [_pair(value) for value in (kernel_size, stride or kernel_size, padding, dilation)]
+    return geometry == [(2, 2), (2, 2), (0, 0), (1, 1)] and not (ceil_mode or return_indices)
+
+
+def _pair(value: Any) -> tuple[int, int]:
+    return (value, value) if isinstance(value, int) else (value[0], value[-1])
