@@ -12,6 +12,7 @@ def main() -> None:
         check_installation()
     except ImportError as error:
         sys.exit(f"Error: {error}")
+    gc.set_threshold(50_000)  # At Python's own rate, collecting takes a fifth of an import's time.
     from novalayer.cli.app import run_cli
 
     # Python's last collection would spend seconds on torch's objects.

@@ -64,6 +64,7 @@ def save(panels: Iterator[Panel], folder: Path, file_format: str) -> list[tuple[
         for panel in panels:
             if panel.figure is None:
                 continue
+            _lay_out(panel.figure)
             svg = _render(panel.figure, "svg")
             content = svg if file_format == "svg" else _render(panel.figure, file_format)
             write_atomically(folder / f"figures/{panel.name}.{file_format}", content, durable=False)
@@ -72,9 +73,16 @@ def save(panels: Iterator[Panel], folder: Path, file_format: str) -> list[tuple[
     return shown
 
 
+def _lay_out(figure: Figure) -> None:
+    """Do this once, or `savefig` would do it for each format, and draw the figure twice."""
+    engine = figure.get_layout_engine()
+    assert engine is not None  # `new_figure` gave it one.
+    engine.execute(figure)
+    figure.set_layout_engine(None)
+
+
 def _render(figure: Figure, file_format: str) -> bytes:
     file = io.BytesIO()
     no_metadata = {"svg": dict.fromkeys(("Date", "Creator", "Format", "Type"))}
     figure.savefig(file, format=file_format, dpi=200, metadata=no_metadata.get(file_format))
-    figure.set_layout_engine("none")  # The layout is the slowest part, and now it is done.
     return file.getvalue()

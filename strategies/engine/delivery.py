@@ -48,7 +48,7 @@ def deliver(
     arrived: dict[str, Message] = {}
     recent: deque[float] = deque()
     sent = answered = 0
-    poll_seconds = 0.02 if window else min(0.1 + 0.01 * len(requests), 1.0)
+    poll_seconds = 0.005 if window else min(0.1 + 0.01 * len(requests), 1.0)
 
     def sendable(folded: int) -> int:
         """Return how many of the requests may have been sent by now."""

@@ -19,9 +19,10 @@ SCRIPT = """
 import json, os, sys, time
 from functools import partial
 from pathlib import Path
-from flwr.app import ConfigRecord, Message, RecordDict
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
-from novalayer.adapter import lean_ray, runtime
+from novalayer.adapter import backend, lean_ray, runtime
 
 os.cpu_count = os.process_cpu_count = lambda: 1
 runtime._IDLE_SECONDS = 600
@@ -34,6 +35,8 @@ def answer(message, context):
     while len(list(Path().glob("busy-*"))) < count and time.monotonic() < give_up:
         time.sleep(0.05)
     facts = {"gpu": os.environ["CUDA_VISIBLE_DEVICES"], "busy": len(list(Path().glob("busy-*")))}
+    facts["sum"] = sum(int(r["0"].numpy().sum()) for r in message.content.array_records.values())
+    facts["is_lean"] = "flwr.simulation" not in sys.modules
     return Message(RecordDict({"facts": ConfigRecord(facts)}), reply_to=message)
 
 def prepare(gpu):
@@ -46,11 +49,17 @@ def main(grid):
     [node] = grid.get_node_ids()
     messages = [Message(RecordDict(), node, "query") for _ in range(count)]
     replies = [dict(r.content["facts"]) for r in grid.send_and_receive(messages, timeout=60)]
-    print("RESULT", json.dumps({"prepared": prepared, "replies": replies}), flush=True)
+    one, two = (ArrayRecord([np.full(1 << 16, n)]) for n in (1, 2))
+    sums = []
+    for records in [{"a": one}, {"a": one}, {}, {"a": two}, {"a": two, "b": one}, {"a": one}] * 2:
+        [reply] = grid.send_and_receive([Message(RecordDict(records), node, "query")], timeout=60)
+        sums.append(reply.content["facts"]["sum"] >> 16)
+    found = {"prepared": prepared, "sums": sums, "replies": replies}
+    print("RESULT", json.dumps(found), flush=True)
 
 lean_ray.start_ray(count + 1)
-flower = runtime.Runtime([partial(prepare, f"GPU-{i % 2}") for i in range(count)], {"num_cpus": 1})
-flower.run(main, client)
+flower = backend.Backend([partial(prepare, f"GPU-{i % 2}") for i in range(count)], {"num_cpus": 1})
+runtime.run_on_one_node(main, client, flower)
 """
 
 
@@ -87,3 +96,11 @@ def test_ray_leaves_a_worker_the_gpu_that_it_took(result):
 def test_ray_runs_without_its_dashboard_and_its_autoscaler(result):
     assert "raylet" in result["processes"]
     assert not re.search(r"/(dashboard|monitor)\.py", result["processes"])
+
+
+def test_each_message_gets_its_own_tensors_though_a_broadcast_is_stored_once(result):
+    assert result["sums"] == [1, 1, 0, 2, 3, 1] * 2
+
+
+def test_a_worker_does_not_import_flowers_runtime(result):
+    assert all(reply["is_lean"] for reply in result["replies"])

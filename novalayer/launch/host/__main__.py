@@ -1,12 +1,14 @@
 """The host's entry point. Its one argument is the `Resources`, as JSON."""
 
+import gc
 import json
 import sys
 
-from novalayer.adapter.lean_ray import start_ray
-
 
 def main(text: str) -> None:
+    gc.disable()  # Collecting during an import finds nothing, and takes a fifth of its time.
+    from novalayer.adapter.lean_ray import start_ray
+
     # Ray comes first, so that its workers start while Flower is imported here.
     wanted = json.loads(text)
     if not wanted["ray_address"]:
@@ -14,6 +16,8 @@ def main(text: str) -> None:
     from novalayer.launch.host.serving import serve_runs
     from novalayer.launch.resources import Resources
 
+    gc.freeze()  # Collecting old messages then need not walk through every library.
+    gc.enable()
     serve_runs(Resources.model_validate_json(text))
 
 

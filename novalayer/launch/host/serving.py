@@ -1,6 +1,5 @@
 """What the host does: it runs Flower's runtime and the ServerApp, for one run after another."""
 
-import gc
 import os
 import sys
 import time
@@ -14,7 +13,8 @@ from flwr.serverapp import Grid
 
 from client_app.app import app
 from client_app.process import prepare_worker
-from novalayer.adapter.runtime import Runtime
+from novalayer.adapter.backend import Backend
+from novalayer.adapter.runtime import run_on_one_node
 from novalayer.launch.host.handle import LOG, ORDER, Order
 from novalayer.launch.resources import Resources
 from server_app.app import serve
@@ -34,8 +34,7 @@ def _ending_the_process() -> Iterator[None]:
         os._exit(1)
 
 
-def _serve_orders(runtime: Runtime, grid: Grid) -> None:
-    gc.freeze()  # Collecting old messages then need not walk through every library.
+def _serve_orders(backend: Backend, grid: Grid) -> None:
     with _ending_the_process():
         while True:
             while not Path(ORDER).exists():
@@ -46,14 +45,13 @@ def _serve_orders(runtime: Runtime, grid: Grid) -> None:
                 for stream in (sys.stdout, sys.stderr):
                     os.dup2(log.fileno(), stream.fileno())
             if order.is_timed:
-                runtime.wait_for_workers()
+                backend.wait_for_workers()
             serve(Network(grid, order.clients), {"resume": str(order.directory)}, lambda _: None)
 
 
 def serve_runs(resources: Resources) -> None:
     preparations = [partial(prepare_worker, gpu) for gpu in resources.gpu_of_each_worker()]
-    runtime = Runtime(
-        preparations, {"num_cpus": resources.threads, "num_gpus": resources.gpu_share}
-    )
+    needs = {"num_cpus": resources.threads, "num_gpus": resources.gpu_share}
     with _ending_the_process():
-        runtime.run(partial(_serve_orders, runtime), app)
+        backend = Backend(preparations, needs)
+        run_on_one_node(partial(_serve_orders, backend), app, backend)

@@ -72,6 +72,9 @@ class CpuPaths(CachedFeatures):
 
             last = model.get_submodule("fc")
             return Split(CnnKernels(model).features, last, _fit_cnns_head, is_pure=True)
+        if head and is_last_layer and is_small_cnn(model, inputs) and is_transparent(model):
+            # Its features are few, and its parts are known to add up to it, so nothing is probed.
+            return self._divide(model, {id(model.get_parameter(name)) for name in head})
         return super().split(model, head, inputs)
 
     def _divide(self, model: nn.Module, head: set[int]) -> Split:

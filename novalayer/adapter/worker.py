@@ -1,0 +1,26 @@
+"""A Ray worker. Flower's own actor would have it import a web server and a database library."""
+
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from flwr.app import ArrayRecord, Context, Message
+
+Preparation = Callable[[], None]
+
+
+class ClientAppActor:
+    def __init__(self, prepare: Preparation, app: Any) -> None:
+        prepare()
+        self._app = app
+        self._shared: list[Any] = []
+        self._records: dict[str, ArrayRecord] = {}
+
+    def run(self, message: Message, context: Context, shared: list[Any]) -> Message:
+        """Answer `message`, whose tensors lie in Ray's store if `shared` has a reference."""
+        if shared and shared != self._shared:
+            self._records, self._shared = ray.get(shared[0]), shared
+        if shared:
+            message.content.update(self._records)
+        reply: Message = self._app(message, context)
+        return reply
