@@ -20,9 +20,9 @@ class Backend(RayBackend):
     def __init__(self, preparations: Sequence[Preparation], needs: dict[str, Any]) -> None:
         super().__init__({"client_resources": needs, "init_args": {"logging_level": "WARNING"}})
         self._preparations = preparations
-        self._workers: list[Any] = []
         self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._lock, self._built = threading.Lock(), threading.Event()
+        self._lock, self._changed = threading.Lock(), threading.Condition()
+        self._started = 0
         self._stored: tuple[list[tuple[str, str, Array]], Any] = [], None
 
     @property
@@ -31,16 +31,28 @@ class Backend(RayBackend):
 
     def build(self, app_fn: Callable[[], ClientApp]) -> None:
         actor: Any = ray.remote(ClientAppActor)
-        for prepare in self._preparations:
-            self._workers.append(actor.options(**self.client_resources).remote(prepare, app_fn()))
-            self._idle.put(self._workers[-1])
-        self._built.set()
+        actor = actor.options(**self.client_resources)
+        workers = [actor.remote(prepare, app_fn()) for prepare in self._preparations]
+        threading.Thread(target=self._admit, args=(workers,), daemon=True).start()
 
-    def wait_for_workers(self) -> None:
-        """Return when each worker is prepared or dead. A message then finds out which."""
-        self._built.wait()
-        answers = [worker.__ray_ready__.remote() for worker in self._workers]
-        ray.wait(answers, num_returns=len(answers))
+    def _admit(self, workers: list[Any]) -> None:
+        """Use a worker once it is prepared, or dead, which a message then finds out.
+
+        On a cluster that others use too, some may never start.
+        """
+        starting = {worker.__ray_ready__.remote(): worker for worker in workers}
+        while starting:
+            [answer], _ = ray.wait(list(starting))
+            self._idle.put(starting.pop(answer))
+            with self._changed:
+                self._started += 1
+                self._changed.notify_all()
+
+    def wait_for_workers(self, count: int, seconds: float) -> int:
+        """Wait until `count` workers have started or the time is up, and return how many have."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._started >= count, seconds)
+            return self._started
 
     def process_message(self, message: Message, context: Context) -> tuple[Message, Context]:
         """The context comes back unchanged: our clients keep their state in files."""

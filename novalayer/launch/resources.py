@@ -69,7 +69,8 @@ class Machine:
     def __init__(self) -> None:
         import joblib
 
-        self._cores, self._memory = joblib.cpu_count(), psutil.virtual_memory().available
+        self._cores = joblib.cpu_count()
+        self._memory = psutil.virtual_memory().available + psutil.Process().memory_info().rss
 
     def guess(self, settings: RunSettings) -> Resources:
         """Answer before torch, the data and the model are loaded, so that Ray can start."""
@@ -88,7 +89,8 @@ class Machine:
     ) -> Resources:
         assert settings.machine is not None
         assert settings.split is not None
-        room_for = self._memory // (_WORKER_BYTES + _MODEL_COPIES * model_bytes)
+        free = self._memory - psutil.Process().memory_info().rss  # This process holds the data.
+        room_for = free // (_WORKER_BYTES + _MODEL_COPIES * model_bytes)
         threads, clients = settings.job.threads, settings.split.clients
         fitting = fit_workers(self._cores, threads, len(gpus), clients, room_for)
         workers = settings.machine.workers or fitting

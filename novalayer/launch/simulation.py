@@ -69,7 +69,7 @@ class Simulator:
             check_reachable(self.ray_address)
         elif self._host is None:
             self._host = Host(self._machine.guess(provisional))
-        data = SplitData.load(given, self._source)
+        data = SplitData.load(given, self._source if self._many else None)
         data.settings.check_clients(data.ids)
         model = model or initial_model(data.settings, data.spec)
         local = None if self.ray_address else self._machine.resources(data.settings, model)
@@ -82,10 +82,11 @@ class Simulator:
         machine = {"device": resources.device, "workers": resources.workers}
         settings = RunSettings.resolve(directory.config() | machine, data.spec)
         training = settings.training
+        is_timed = self._many or training.round_timeout or training.local_seconds
         order = Order(
             directory=directory.path,
             clients=list(introduce(settings, data.spec, resources.device, data.clients())),
-            is_timed=bool(self._many or training.round_timeout or training.local_seconds),
+            patience=training.join_timeout if is_timed or self.ray_address else 0,
         )
         with directory.locked("server"):
             if recover_checkpoint(directory) is None:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import tempfile
 from contextlib import ExitStack
 
@@ -66,6 +67,41 @@ def test_two_raylets_give_the_same_weights_and_a_blind_one_is_named(tmp_path):
         assert f"(127.0.0.4) cannot see {hidden}/run" in output
         assert "(127.0.0.4) cannot see the code" in output
         assert not (hidden / "run").exists()
+
+
+HOG = """
+import sys, time, ray
+ray.init(sys.argv[1])
+@ray.remote(num_cpus=1)
+class Hog: ...
+hog = Hog.remote()
+ray.get(hog.__ray_ready__.remote())
+print("holding a core", flush=True)
+time.sleep(900)
+"""
+
+
+@pytest.mark.long
+def test_a_busy_cluster_gives_the_workers_that_it_has_or_says_that_it_has_none(tmp_path):
+    address = f"127.0.0.2:{free_port()}"
+    with ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
+        variables = environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="1", RAY_TMPDIR=scratch)
+
+        def start(name, *command, until):
+            process = Background(tmp_path / name, *command, env=variables, cwd=scratch)
+            stack.enter_context(process).wait_for(until)
+
+        def simulate_beside_one_more_job(name, expect):
+            start(f"{name}.log", sys.executable, "-c", HOG, address, until="holding a core")
+            options = flags(ray_address=address, out=tmp_path / name, join_timeout=20, **JOB)
+            return run("novalayer", "run", *options, env=variables, expect=expect)
+
+        head = ["--head", f"--port={address.split(':')[1]}", "--node-ip-address=127.0.0.2"]
+        head += ["--block", "--num-cpus=2", "--include-dashboard=false"]
+        start("ray.log", "ray", "start", *head, until="Ray runtime started")
+        assert "Only 1 of 2 workers have started" in simulate_beside_one_more_job("half", 0)
+        assert "No worker has started after 20 s" in simulate_beside_one_more_job("full", 1)
 
 
 def test_an_address_without_a_cluster_fails_at_once(tmp_path):

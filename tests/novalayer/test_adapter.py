@@ -44,7 +44,7 @@ def prepare(gpu):
     Path(f"prepared-{os.getpid()}").touch()
 
 def main(grid):
-    flower.wait_for_workers()
+    flower.wait_for_workers(count, 200)
     prepared = len(list(Path().glob("prepared-*")))
     [node] = grid.get_node_ids()
     messages = [Message(RecordDict(), node, "query") for _ in range(count)]

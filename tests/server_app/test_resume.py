@@ -14,6 +14,7 @@ from strategies.registry import ALGORITHMS
 from task.common.errors import DamagedFileError
 from tests.support.grid import lost, round_of
 from tests.support.jobs import resume_job, rows_of, run_job, untimed_rows, weights_files
+from tests.support.processes import wait_until
 
 COMMON = {"rounds": 6, "local_steps": "2..4", "fraction": 0.5, "burst_start": 0.2}
 JOBS = {
@@ -122,6 +123,7 @@ def test_a_write_that_does_not_fit_leaves_the_last_checkpoint_whole(unbroken, tm
 
     def network(client, request, deliver):
         if round_of(request) == 3:
+            wait_until((tmp_path / "checkpoints/round-000002.safetensors").exists)
             resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, limits[1]))
         return deliver()
 

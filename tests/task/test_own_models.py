@@ -38,9 +38,9 @@ def test_the_pooled_convolution_gives_autograds_gradients(maps, weight, stride, 
     found = PooledConvolution.apply(*inputs, stride, padding, has_relu)
     incoming = dropout(torch.randn(expected.shape)) / expected[:, 0].numel()
     torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(y, inputs, incoming) for y in (found, expected))
-    )
+    ours, torchs = (torch.autograd.grad(y, inputs, incoming) for y in (found, expected))
+    torch.testing.assert_close(ours, torchs)
+    assert all(gradient.is_contiguous() for gradient in ours)  # An optimiser may take a view.
 
 
 class Own(nn.Module):
@@ -223,3 +223,30 @@ def test_small_images_keep_plain_pytorchs_bytes():
 def test_the_models_own_error_is_raised():
     with pytest.raises(ZeroDivisionError):
         course(lambda: Own(lambda *_: 1 / 0))
+
+
+def test_an_input_that_is_overwritten_gets_torchs_own_error():
+    class Slip(nn.Linear):
+        def forward(self, x):
+            x += super().forward(x)
+            return x
+
+    def factory():
+        return nn.Sequential(nn.Flatten(), nn.Linear(768, 256), Slip(256, 256), nn.Linear(256, 3))
+
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        course(factory)
+
+
+def test_a_repeated_step_draws_the_same_noise_and_moves_a_frozen_average_once():
+    def noisy(model, maps):
+        model.average.data.lerp_(maps.detach().mean(), 0.5)
+        return hooking(model, maps + torch.randn(maps.shape, generator=model.noise))
+
+    def factory():
+        model = Own(noisy)
+        model.noise = torch.Generator().manual_seed(1)
+        model.average = nn.Parameter(torch.ones(()), requires_grad=False)
+        return model
+
+    np.testing.assert_allclose(course(factory)[1], course(factory, fast=False)[1], atol=2e-6)

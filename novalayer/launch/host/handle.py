@@ -31,8 +31,8 @@ _POLL_SECONDS = 0.03
 class Order(BaseModel):
     directory: Path
     clients: Sequence[ClientInfo]
-    is_timed: bool
-    """Whether the first round must wait for the workers, because its seconds matter."""
+    patience: float
+    """How long the first round may wait for the workers. With 0 it begins while they start."""
 
 
 class Host:

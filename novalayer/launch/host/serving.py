@@ -19,9 +19,11 @@ from novalayer.launch.host.handle import LOG, ORDER, Order
 from novalayer.launch.resources import Resources
 from server_app.app import serve
 from server_app.run.directory import RunDirectory
+from server_app.run.events import Event, emit
 from strategies.engine.network import Network
 
 _POLL_SECONDS = 0.01
+_STRAGGLER_SECONDS = 60
 
 
 @contextmanager
@@ -34,7 +36,21 @@ def _ending_the_process() -> Iterator[None]:
         os._exit(1)
 
 
+def _wait_for_workers(backend: Backend, order: Order) -> None:
+    directory, wanted = RunDirectory(order.directory), backend.num_workers
+    cause = "Other jobs may be using Ray's cores."
+    if not backend.wait_for_workers(1, order.patience):
+        text = f"No worker has started after {order.patience:g} s, the join-timeout. {cause}"
+        emit(directory, Event(kind="failed", text=text))
+        raise TimeoutError(text)
+    started = backend.wait_for_workers(wanted, min(order.patience, _STRAGGLER_SECONDS))
+    if started < wanted:
+        text = f"Only {started} of {wanted} workers have started so far. {cause}"
+        emit(directory, Event(kind="warning", text=text))
+
+
 def _serve_orders(backend: Backend, grid: Grid) -> None:
+    has_waited = False
     with _ending_the_process():
         while True:
             while not Path(ORDER).exists():
@@ -44,8 +60,9 @@ def _serve_orders(backend: Backend, grid: Grid) -> None:
             with (RunDirectory(order.directory).logs / LOG).open("ab") as log:
                 for stream in (sys.stdout, sys.stderr):
                     os.dup2(log.fileno(), stream.fileno())
-            if order.is_timed:
-                backend.wait_for_workers()
+            if order.patience and not has_waited:
+                has_waited = True
+                _wait_for_workers(backend, order)
             serve(Network(grid, order.clients), {"resume": str(order.directory)}, lambda _: None)
 
 

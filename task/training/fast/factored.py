@@ -34,7 +34,7 @@ class _Calls(TorchFunctionMode):
     def __init__(self, parameters: Mapping[str, torch.Tensor], maps: Fusion | None) -> None:
         super().__init__()
         self.maps, self.is_sound = maps, True
-        self.linear: list[tuple[str, torch.Tensor, GradientEdge]] = []
+        self.linear: list[tuple[str, torch.Tensor, int, GradientEdge]] = []
         self._trained = {id(parameter): name for name, parameter in parameters.items()}
 
     def __torch_function__(
@@ -45,9 +45,8 @@ class _Calls(TorchFunctionMode):
             inputs, weight, bias = args
             outputs = functional.linear(inputs, weight.detach(), bias)
             # An edge still names these outputs after an in-place operation has changed them.
-            self.linear.append(
-                (self._trained[id(weight)], inputs.detach(), get_gradient_edge(outputs))
-            )
+            name, edge = self._trained[id(weight)], get_gradient_edge(outputs)
+            self.linear.append((name, inputs.detach(), inputs._version, edge))
             return outputs
         if self.maps:
             return self.maps.call(function, args, kwargs or {})
@@ -93,10 +92,11 @@ class FactoredAutograd(Autograd):
 
     def gradients(self, loss: torch.Tensor, sources: Mapping[Any, Any]) -> dict[Any, Gradient]:
         calls = self._calls.linear
-        edges = {call: edge for call, (_, _, edge) in enumerate(calls)}
+        edges = {call: edge for call, (*_, edge) in enumerate(calls)}
         gradients = super().gradients(loss, {**sources, **edges})
-        for call, (name, inputs, _) in enumerate(calls):
+        for call, (name, inputs, version, _) in enumerate(calls):
             if call in gradients:
+                self._calls.is_sound &= inputs._version == version  # Else changed in place.
                 part: Gradient = Outer(gradients.pop(call).to_dense().t(), inputs)
                 if name in gradients:  # The weight is tied, or its layer was called twice.
                     part = part.to_dense() + gradients[name].to_dense()
@@ -113,15 +113,19 @@ class FactoredAutograd(Autograd):
 
 
 def _snapshot(modules: list[nn.Module]) -> Callable[[], None]:
-    """Return what puts back torch's generator, and the modules' attributes and buffers."""
-    generator = torch.get_rng_state()
+    """Return what puts back the generators, and the modules' attributes and untrained tensors."""
     tables: list[dict[str, Any]] = [table for m in modules for table in (vars(m), m._buffers)]
     entries = [table.copy() for table in tables]
-    buffers = [buffer for m in modules for buffer in m._buffers.values() if buffer is not None]
+    held = [value for table in tables for value in table.values()]
+    generators = [torch.default_generator, *(g for g in held if isinstance(g, torch.Generator))]
+    states = [generator.get_state() for generator in generators]
+    tensors = [t for m in modules for t in (*m._buffers.values(), *m._parameters.values())]
+    buffers = [tensor for tensor in tensors if tensor is not None and not tensor.requires_grad]
     values = [buffer.detach().clone() for buffer in buffers]
 
     def undo() -> None:
-        torch.set_rng_state(generator)
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
         for table, before in zip(tables, entries, strict=True):
             table.clear()
             table.update(before)

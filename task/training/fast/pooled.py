@@ -56,7 +56,8 @@ class PooledConvolution(torch.autograd.Function):
             gradients[0] = torch.empty_like(maps).copy_(d_maps)
         if needs[1] or needs[2]:
             d_weight, d_bias = windows.d_weight(values, context.winners, context.maps)
-            gradients[1:3] = _first(d_weight), torch.from_numpy(d_bias) if needs[2] else None
+            gradients[1] = torch.empty_like(weight).copy_(_first(d_weight))
+            gradients[2] = torch.from_numpy(d_bias) if needs[2] else None
         return tuple(gradients)
 
 
