@@ -41,16 +41,12 @@ def test_two_raylets_give_the_same_weights_and_a_blind_one_is_named(tmp_path):
             options = flags(ray_address=address, out=out, **JOB)
             return Background(tmp_path / "log", "novalayer", "run", *options, env=variables)
 
-        def has_trained(node):
-            workers = node.find("ray::ClientAppActor")
-            return any("libtorch" in part.path for w in workers for part in w.memory_maps())
-
         head = start_node(
             2, "--head", f"--port={address.split(':')[1]}", "--include-dashboard=false"
         )
         second = start_node(3, f"--address={address}")
         with simulate(tmp_path / "run") as launcher:
-            launcher.wait_until(lambda: has_trained(head) and has_trained(second))
+            launcher.wait_until(lambda: head.workers() and second.workers())
             assert "2 nodes" in launcher.wait()
         assert weights_files(tmp_path / "run") == weights_files(
             run_job(tmp_path / "alone", 6, **JOB).path

@@ -99,7 +99,7 @@ def test_a_run_is_closed_to_other_users_and_survives_its_hosts_death(tmp_path):
 def kill_a_worker(launcher, folder):
     done = len(rows_of(folder))
     launcher.wait_until(lambda: len(rows_of(folder)) > done + 1)
-    launcher.find("ray::ClientAppActor")[0].kill()
+    launcher.workers()[0].kill()
 
 
 @pytest.mark.slow
@@ -142,7 +142,7 @@ def test_the_default_job_learns(tmp_path):
 def test_memory_levels_off_with_200_clients(tmp_path):
     def memory_after(rounds):
         launcher.wait_until(lambda: len(rows_of(tmp_path / "run")) >= rounds)
-        busy = launcher.find("-m novalayer.launch.host") + launcher.find("ray::ClientAppActor")
+        busy = launcher.find("-m novalayer.launch.host") + launcher.workers()
         assert len(busy) == 3
         return sum(process.memory_full_info().uss for process in busy)
 

@@ -57,7 +57,8 @@ def main(grid):
     found = {"prepared": prepared, "sums": sums, "replies": replies}
     print("RESULT", json.dumps(found), flush=True)
 
-lean_ray.start_ray(count + 1)
+lean_ray.start_ray(count + 1, Path("meanwhile").touch)
+assert Path("meanwhile").exists()
 flower = backend.Backend([partial(prepare, f"GPU-{i % 2}") for i in range(count)], {"num_cpus": 1})
 runtime.run_on_one_node(main, client, flower)
 """

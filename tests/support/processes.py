@@ -115,6 +115,16 @@ class Background:
 
         return [process for process in alive(self.tree()) if matches(process)]
 
+    def workers(self):
+        """Return Ray's workers that have loaded torch. Ray sometimes fails to set their titles."""
+
+        def has_torch(process):
+            with suppress(psutil.Error):
+                return any("libtorch" in part.path for part in process.memory_maps())
+
+        children = (child for raylet in self.find("raylet/raylet") for child in raylet.children())
+        return list(filter(has_torch, children))
+
     def kill_all(self):
         """`kill -9` the whole tree at one moment."""
         frozen = set()

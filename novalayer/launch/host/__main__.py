@@ -3,16 +3,19 @@
 import gc
 import json
 import sys
+from importlib import import_module
+
+_SERVING = "novalayer.launch.host.serving"
 
 
 def main(text: str) -> None:
     gc.disable()  # Collecting during an import finds nothing, and takes a fifth of its time.
     from novalayer.adapter.lean_ray import start_ray
 
-    # Ray comes first, so that its workers start while Flower is imported here.
+    # Ray comes first, so that its processes start while Flower is imported here.
     wanted = json.loads(text)
     if not wanted["ray_address"]:
-        start_ray(wanted["workers"] * wanted["threads"])
+        start_ray(wanted["workers"] * wanted["threads"], lambda: import_module(_SERVING))
     from novalayer.launch.host.serving import serve_runs
     from novalayer.launch.resources import Resources
 
