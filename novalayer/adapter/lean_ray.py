@@ -13,11 +13,11 @@ def start_ray(cores: int, meanwhile: Callable[[], object]) -> None:
     for unused in ("start_api_server", "start_monitor"):
         assert hasattr(Node, unused)
         setattr(Node, unused, lambda *_, **__: None)
-    start_processes = Node.start_ray_processes
+    start_processes: Callable[[Node], None] = Node.start_ray_processes
 
     def start_and_go_on(node: Node) -> None:
         start_processes(node)
         meanwhile()
 
-    Node.start_ray_processes = start_and_go_on  # type: ignore[assignment]
+    Node.start_ray_processes = start_and_go_on  # type: ignore[method-assign]
     ray.init(num_cpus=cores, num_gpus=0, include_dashboard=False, logging_level=logging.WARNING)
