@@ -2,18 +2,20 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 import safetensors
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 
 from strategies.protocol.wire import signature
+from strategies.settings.schema import split_list
 from task.common import Tensor, Tensors, derive_rng, write_atomically
 from task.common.errors import NovalayerError, RefusalError, SettingsError
 from task.common.plugins import is_reference
 from task.common.storage import read_safetensors, to_safetensors
-from task.data.spec import DataSpec
+from task.data.spec import DataSpec, optional
+from task.data.tuning import Tuning
 from task.task import Task
 
 if TYPE_CHECKING:
@@ -34,6 +36,16 @@ class ModelCard(BaseModel):
     batch_size: PositiveInt
     label_column: str | None = None
     spec: DataSpec
+    freeze: str = optional("")
+    lora_rank: int = optional(0)
+    optimizer: Literal["sgd", "adam", "adamw"] = optional("sgd")
+    class_weights: str = optional("none")
+    reading: str = optional("")
+    """The settings that `predict` and `adapt` read files with, as JSON."""
+
+    @property
+    def tuning(self) -> Tuning:
+        return Tuning(freeze=tuple(split_list(self.freeze)), lora_rank=self.lora_rank)
 
 
 @dataclass(frozen=True)
@@ -75,7 +87,9 @@ class TrainedModel:
                 "no code because a file names it. Say where it is: --model FILE.py:FACTORY."
             )
         model = code or self.card.model
-        task = Task(model_for(model, self.card.spec), train or (np.empty(0),) * 2, test)
+        task = Task(
+            model_for(model, self.card.spec, self.card.tuning), train or (np.empty(0),) * 2, test
+        )
         try:
             learner = Learner(task, choose_device(device), derive_rng(0, "model"))
         except RefusalError as error:

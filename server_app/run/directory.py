@@ -46,6 +46,8 @@ class RunInfo(BaseModel):
     data_checksum: str | None = None
     samples_moved: int = 0
     clients: dict[str, ClientFacts] = {}
+    names: dict[str, str] = {}
+    """The clients' names as the data spells them, by id, where the two differ."""
 
 
 class RunDirectory:
@@ -53,6 +55,7 @@ class RunDirectory:
         self.path = path
         self.metrics = path / "metrics.jsonl"
         self.model = path / "model.safetensors"
+        self.result = path / "result.json"
         self.report = path / "report.html"
         self.checkpoints = path / "checkpoints"
         self.clients = path / CLIENTS_FOLDER
@@ -178,6 +181,8 @@ def read_settings_file(path: Path) -> dict[str, Any]:
         raise SettingsError(f"Cannot read {path}: {error.strerror}.") from error
     except ValueError as error:
         raise SettingsError(f"{path} is not valid TOML: {error}.") from error
+    except RecursionError:
+        raise SettingsError(f"{path} nests its brackets too deeply to hold settings.") from None
 
 
 def installed_versions() -> dict[str, str]:

@@ -12,6 +12,8 @@ from task.common import Tensors
 
 SCORES = ("global_accuracy", "personal_accuracy", "global_loss", "personal_loss")
 
+Metrics = dict[str, float | None]
+
 
 class RoundMetrics(BaseModel):
     """One line of `metrics.jsonl`."""
@@ -21,6 +23,8 @@ class RoundMetrics(BaseModel):
     personal_accuracy: float | None = None
     global_loss: float | None = None
     personal_loss: float | None = None
+    global_metrics: Metrics | None = None
+    personal_metrics: Metrics | None = None
     train_loss: float | None = None
     lr: float
     selected: list[str] = []

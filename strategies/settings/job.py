@@ -1,28 +1,70 @@
 """The settings that say what is run and where, as opposed to how it is trained."""
 
-from typing import Any, Literal
+import math
+from typing import Annotated, Any, Literal
 
-from strategies.settings.schema import Section, setting, split_list
+from pydantic import AfterValidator
+
+from strategies.settings.schema import Section, setting, split_list, split_pairs
 from task.common import SettingsError, column_key
+from task.common.plugins import is_reference
 from task.data.named.catalog import DATASETS
 from task.data.samples import ReadOptions
+from task.data.spec import ObjectiveName
 
 _COLUMN, _COLUMNS = "a column's name", "column names such as age,zip"
 _ONE_KIND = "A column can be only one of numeric, categorical and text."
+
+
+def _pairs(text: str) -> str:
+    split_pairs(text)
+    return text
+
+
+def _weights(text: str) -> str:
+    weights = () if text in ("none", "balanced") else map(float, split_pairs(text).values())
+    if not text or not all(0 < weight < math.inf for weight in weights):
+        raise ValueError("a weight must be positive")
+    return text
+
+
+def _code(text: str) -> str:
+    if text and not is_reference(text):
+        raise ValueError("it names no function")
+    return text
 
 
 class JobSettings(Section):
     algorithm: str = setting(
         "flayer",
         "The algorithm.",
-        form="fednova, flayer, fedavg, fedprox, fedavg-ft, fedper, ditto, local, "
+        form="fednova, flayer, fedavg, fedprox, fedavg-ft, fedper, ditto, local, pooled, "
         "module:Class or file.py:Class",
     )
     model: str = setting(
         "cnn",
         "The model.",
         auto="cnn for images, fasttext for text, else mlp.",
-        form="cnn, resnet18, vgg11, mlp, fasttext, module:factory or file.py:factory",
+        form="linear, mlp, cnn, resnet18, vgg11, fasttext, timm:NAME, hf:NAME, a pretrained "
+        "model's folder, module:factory or file.py:factory",
+    )
+    task: Annotated[str, AfterValidator(_code)] = setting(
+        "",
+        "Your own data sets, model, loss and metrics.",
+        form="module:function or file.py:function",
+    )
+    freeze: str = setting(
+        "",
+        "What does not train, and is not sent each round.",
+        form="base (all but the head), or module names such as conv1,layer1",
+    )
+    lora_rank: int = setting(
+        0, "Train the head and low-rank adapters of this rank, and freeze the rest.", ge=0, le=1024
+    )
+    class_weights: Annotated[str, AfterValidator(_weights)] = setting(
+        "none",
+        "Each class's weight in the loss. balanced goes by each client's own counts.",
+        form="none, balanced or weights such as yes=8,no=1",
     )
     init_weights: str = setting(
         "", "Starting weights, instead of random ones.", form="a .safetensors file"
@@ -40,10 +82,33 @@ class JobSettings(Section):
 class ReadingSettings(Section):
     """How data is read, in a simulation and at every site alike."""
 
+    objective: ObjectiveName | None = setting(
+        None,
+        "What the model learns.",
+        auto="survival with time-column, multi-label with several label columns, regression for "
+        "numbers that are too many to be classes, else classes.",
+    )
     label_column: str = setting(
         "",
-        "The column with the label. Without it, one called label, class or target.",
-        form=_COLUMN,
+        "The column with the label; for survival, with the event. Without it, one called label, "
+        "class or target.",
+        form="a column's name, or several for multi-label",
+    )
+    time_column: str = setting(
+        "", "For survival: the time to the event, or to the end of follow-up.", form=_COLUMN
+    )
+    positive_class: str = setting(
+        "",
+        "The class that sensitivity, specificity, F1 and AUC are about; for survival, the label "
+        "of an event. Without it, the second of two classes.",
+        form="a class's name",
+    )
+    label_map: Annotated[str, AfterValidator(_pairs)] = setting(
+        "", "New names for labels, which can merge them.", form="pairs such as 0=no,1=yes,2=yes"
+    )
+    column_names: str = setting("", "The header of a table that has none.", form=_COLUMNS)
+    sheet: str = setting(
+        "", "Which sheet of an .xlsx or .ods file to read.", form="a sheet's name or number"
     )
     ignore_columns: str = setting("", "Columns to leave out.", form=_COLUMNS)
     numeric_columns: str = setting(
@@ -69,13 +134,31 @@ class ReadingSettings(Section):
             for name in split_list(getattr(self, f"{kind}_columns")):
                 if kinds.setdefault(column_key(name), kind) != kind:
                     raise SettingsError(_ONE_KIND)
+        if self.objective == "survival" and not self.time_column:
+            raise SettingsError("objective survival needs time-column.")
+        if self.time_column and self.objective not in (None, "survival"):
+            raise SettingsError(f"time-column is for survival, and objective is {self.objective}.")
         return ReadOptions(
-            label_column=column_key(self.label_column) or None,
+            **label_options(self.label_column),
+            objective="survival" if self.time_column else self.objective,
+            time_column=column_key(self.time_column) or None,
+            positive_class=self.positive_class or None,
+            label_map=split_pairs(self.label_map),
+            column_names=tuple(split_list(self.column_names)),
+            sheet=self.sheet or None,
             client_column=column_key(client_column) or None,
             ignore_columns=tuple(map(column_key, split_list(self.ignore_columns))),
             kinds=kinds,
             decimal=None if self.decimal == "detect" else self.decimal,
         )
+
+
+def label_options(text: str) -> dict[str, Any]:
+    """Return the `ReadOptions` for label-column. Only the table can say if a comma parts names."""
+    names = tuple(map(column_key, split_list(text)))
+    if len(names) > 1:
+        return {"label_column": column_key(text), "label_columns": names}
+    return {"label_column": names[0] if names else None, "label_columns": ()}
 
 
 class SplitSettings(Section):

@@ -7,7 +7,8 @@ from pathlib import Path
 from task.common.plugins import file_of, with_place
 from task.data.named.catalog import DATASETS, HUB_PREFIX
 
-CODE_SETTINGS = ("model", "algorithm")
+CODE_SETTINGS = ("model", "algorithm", "task")
+BUILT_IN_MODELS = ("auto", "linear", "mlp", "cnn", "resnet18", "vgg11", "fasttext")
 
 
 def is_path(dataset: str, base: Path = Path()) -> bool:
@@ -28,8 +29,13 @@ def resolve_paths(values: Mapping[str, object], base: Path = Path()) -> dict[str
         text = str(value)
         file = file_of(text) if name in CODE_SETTINGS else None
         is_file = name in ("data-dir", "init-weights") and text not in ("", "auto")
+        is_folder = name == "model" and text not in BUILT_IN_MODELS and is_path(text, base)
         if file:
             result[name] = with_place(text, absolute(file))
-        elif is_file or (name == "dataset" and is_path(text, base)):
+        elif (
+            is_file
+            or (is_folder and ":" not in text)
+            or (name == "dataset" and is_path(text, base))
+        ):
             result[name] = absolute(text)
     return result

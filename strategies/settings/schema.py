@@ -1,7 +1,9 @@
 """Declares settings, checks values against the declarations, and describes them."""
 
+import csv
+import io
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, Literal, Self
@@ -46,7 +48,8 @@ class Declaration:
         extra = field.json_schema_extra if isinstance(field.json_schema_extra, dict) else {}
         auto, form = str(extra.get("auto", "")), str(extra.get("form", ""))
         kinds = typing.get_args(field.annotation) or (field.annotation,)
-        choices = {str(k): k for k in kinds if typing.get_origin(field.annotation) is Literal}
+        literals = (k for k in (field.annotation, *kinds) if typing.get_origin(k) is Literal)
+        choices = {str(k): k for literal in literals for k in typing.get_args(literal)}
         has_default = not (auto or field.is_required() or field.default is None)
         return cls(
             name=flat_name(name),
@@ -157,14 +160,31 @@ class Section(BaseModel):
         return {name: value for name, value in values.items() if name not in unused}
 
 
-def split_list(text: str) -> list[str]:
-    return [item.strip() for item in text.split(",") if item.strip()]
+def split_list(text: str, separator: str = ",") -> list[str]:
+    """Split as CSV does, so that an item in double quotes may hold the separator."""
+    if '"' not in text:
+        return [item.strip() for item in text.split(separator) if item.strip()]
+    rows = csv.reader([" ".join(text.splitlines())], delimiter=separator, skipinitialspace=True)
+    return [item.strip() for item in next(rows) if item.strip()]
+
+
+def split_pairs(text: str) -> dict[str, str]:
+    """Read `a=1,b=2`. Raises `ValueError`."""
+    pairs = [split_list(item, "=") for item in split_list(text)]
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        raise ValueError("a name is listed twice")
+    return found
+
+
+def _join(items: Iterable[object], separator: str) -> str:
+    line = io.StringIO()
+    csv.writer(line, delimiter=separator, lineterminator="").writerow(map(str, items))
+    return line.getvalue()
 
 
 def _as_text(value: object) -> str:
     """Write what TOML or Python can give as a list or a table the way a flag would."""
     if isinstance(value, Mapping):
-        return ",".join(f"{key}={item}" for key, item in value.items())
-    if isinstance(value, list | tuple):
-        return ",".join(map(str, value))
-    return str(value)
+        value = [_join(pair, "=") for pair in value.items()]
+    return _join(value, ",") if isinstance(value, list | tuple) else str(value)

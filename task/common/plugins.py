@@ -11,9 +11,16 @@ from typing import NoReturn
 
 from task.common.errors import SettingsError, suggestion
 
+PRETRAINED_PREFIXES = ("timm:", "hf:")
+
 
 def is_reference(text: str) -> bool:
-    return ":" in text
+    return ":" in text and not text.startswith(PRETRAINED_PREFIXES)
+
+
+def is_pretrained(model: str) -> bool:
+    """Tell whether the setting `model` names a model of a hub, or a folder."""
+    return model.startswith(PRETRAINED_PREFIXES) or ("/" in model and not is_reference(model))
 
 
 def file_of(reference: str) -> Path | None:

@@ -3,17 +3,16 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from statistics import mode, multimode
+from statistics import mode
 from typing import Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from task.common import DataError, log
 from task.common.names import list_few, value_key, value_order
+from task.data.image_form import PixelSummary, agree_on_images
 from task.data.spec import MAX_CLASSES, Column, DataSpec, FrozenModel
 from task.data.tokens import MAX_TOKENS, WORD_FEATURES
-
-LARGEST_AUTO_SIDE = 64
 
 ColumnKind = Literal["numeric", "categorical", "text", "id", "date", "empty"]
 
@@ -36,6 +35,9 @@ class Summary(FrozenModel):
     classes: tuple[str, ...] = ()
     shape: tuple[PositiveInt, ...] = ()
     """For images: the most channels, and the commonest height and width."""
+    pixels: PixelSummary | None = None
+    id_shape: tuple[PositiveInt, ...] = ()
+    """A sample's shape, if the inputs are an array of whole numbers that could be ids."""
     columns: tuple[ColumnSummary, ...] = ()
     spec: DataSpec | None = None
     """Given for data that is already encoded."""
@@ -62,11 +64,8 @@ def agree(
         _require_same({site: f"has the shape {s.shape}" for site, s in summaries.items()})
         return DataSpec(kind="arrays", input_shape=first.shape, classes=classes)
 
-    channels = max(summary.shape[0] for summary in summaries.values())
-    size = min(multimode(summary.shape[1:] for summary in summaries.values()))
-    shrink = min(1.0, LARGEST_AUTO_SIDE / max(size))
-    sides = [image_size] * 2 if image_size else [max(round(side * shrink), 1) for side in size]
-    return DataSpec(input_shape=(channels, *sides), classes=classes, pixel_max=255)
+    shapes, pixels = zip(*((s.shape, s.pixels) for s in summaries.values()), strict=True)
+    return DataSpec(classes=classes, **agree_on_images(shapes, pixels, image_size))
 
 
 def _classes(summaries: Mapping[str, Summary]) -> tuple[str, ...]:

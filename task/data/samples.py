@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,13 +13,27 @@ from pydantic import Field
 from task.common import DataError, RefusalError, Tensor, log
 from task.common.names import list_few, tidy, value_key, value_order
 from task.data.agreement import Summary
-from task.data.spec import DataSpec, FrozenModel
+from task.data.lazy import Inputs
+from task.data.spec import DataSpec, FrozenModel, ObjectiveName
 
 
 class ReadOptions(FrozenModel):
     """How to read a table. Columns are named by `column_key`."""
 
     label_column: str | None = None
+    """The setting as one name, which may hold a comma."""
+    label_columns: tuple[str, ...] = ()
+    """The setting as a list, if it can be read as several names."""
+    objective: ObjectiveName | None = None
+    """`None` goes by the labels' look."""
+    time_column: str | None = None
+    positive_class: str | None = None
+    """For survival, the label that means an event."""
+    label_map: dict[str, str] = Field(default_factory=dict)
+    """New names for labels, both as the user typed them."""
+    column_names: tuple[str, ...] = ()
+    """The header of a table that has none, as the user typed it."""
+    sheet: str | None = None
     client_column: str | None = None
     ignore_columns: tuple[str, ...] = ()
     kinds: dict[str, Literal["numeric", "categorical", "text"]] = Field(default_factory=dict)
@@ -36,8 +50,12 @@ class Labels:
     codes: Tensor
 
     @classmethod
-    def of(cls, texts: Sequence[str], *, quiet: bool = False) -> "Labels":
-        """Merge the spellings of each label under its commonest one."""
+    def of(
+        cls, texts: Sequence[str], *, quiet: bool = False, renames: Mapping[str, str] | None = None
+    ) -> "Labels":
+        """Apply `renames`, and merge the spellings of each label under its commonest one."""
+        if renames:
+            texts = [renames.get(text, text) for text in texts]
         counts = Counter(texts)
         names: dict[str, str] = {}
         for text in sorted(counts, key=lambda text: (-counts[text], text)):
@@ -67,6 +85,9 @@ class Samples(ABC):
     """One holder's samples, not yet encoded."""
 
     labels: Labels
+    """The classes. For another objective, groups of similar targets for a split to deal out."""
+    owner: str | None = None
+    """The holder's name as its file or folder spells it, where it is one of several."""
     is_test: Tensor | None = None
     """Given where the data comes divided into training and test samples."""
     owners: Labels | None = None
@@ -76,33 +97,18 @@ class Samples(ABC):
     def summarise(self, train_rows: Tensor) -> Summary: ...
 
     @abstractmethod
-    def encode(self, spec: DataSpec) -> Tensor:
+    def encode(self, spec: DataSpec) -> Inputs:
         """Return every sample's inputs, as they are stored."""
+
+    def targets(self, spec: DataSpec) -> Tensor:
+        """Return every sample's target, in the form of `DataSpec.blank_targets`."""
+        if spec.objective != "classes":
+            raise RefusalError(f"its data has classes, but the objective is {spec.objective}")
+        return self.labels.among(spec.classes)
 
     def describe_rows(self) -> list[str]:
         """Name each sample the way its owner would look it up."""
         return [str(row) for row in range(len(self.labels.codes))]
-
-
-class Prepared(Samples):
-    """Samples that are encoded already. Those after the first `train_count` are for testing."""
-
-    def __init__(
-        self, spec: DataSpec, inputs: Tensor, labels: Tensor, train_count: int | None
-    ) -> None:
-        self.spec = spec
-        self.inputs = inputs
-        self.labels = Labels(spec.classes, labels.astype(np.int64))
-        self.is_test = None if train_count is None else np.arange(len(labels)) >= train_count
-
-    def summarise(self, train_rows: Tensor) -> Summary:
-        return Summary(kind="prepared", spec=self.spec)
-
-    def encode(self, spec: DataSpec) -> Tensor:
-        difference = spec.difference(self.spec)
-        if difference:
-            raise RefusalError(f"its data does not fit: {difference}")
-        return self.inputs
 
 
 def check_fits_in_memory(what: object, size: int, advice: str) -> None:

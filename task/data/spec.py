@@ -1,13 +1,21 @@
 """How samples become a model's inputs, which all the clients of a run agree on."""
 
-from typing import Literal
+from typing import Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 from task.common import Tensor, list_few
+from task.data.lazy import Inputs, LazyArray
 
 MAX_CLASSES = 10_000
+
+ObjectiveName = Literal["classes", "regression", "multi-label", "survival"]
+
+
+def optional(default: object) -> Any:
+    """Declare a field that files leave out while it has its default."""
+    return Field(default, exclude_if=lambda value: value == default)
 
 
 class FrozenModel(BaseModel):
@@ -24,28 +32,93 @@ class Column(FrozenModel):
     categories: tuple[str, ...] = ()
 
 
+class Resize(FrozenModel):
+    """Scale an image's shorter side to `side`, and cut the input out of its centre."""
+
+    side: PositiveInt
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bilinear"
+    squash: bool = False
+    """Whether both sides are scaled to `side`."""
+
+
 class DataSpec(FrozenModel):
     """The classes and the encoding of a run's data. It holds no sample."""
 
     name: str | None = None
     """The named data set that the samples come from, which brings its own defaults."""
-    kind: Literal["images", "arrays", "features", "tokens"] = "images"
-    """A table becomes `features`, a vector of numbers, or `tokens`, a list of word ids."""
+    kind: Literal["images", "arrays", "features", "tokens", "ids", "task"] = "images"
+    """A table becomes `features`, a vector of numbers, or `tokens`, a list of word ids. `ids`
+    are whole numbers that reach the model as they are. `task` is what a user's task loads."""
     input_shape: tuple[PositiveInt, ...] = Field(min_length=1)
-    classes: tuple[str, ...] = Field(min_length=2, max_length=MAX_CLASSES)
+    classes: tuple[str, ...] = Field(max_length=MAX_CLASSES)
+    """The classes, or the labels of `multi-label`. The other objectives have none."""
     pixel_max: PositiveInt | None = None
     """Pixels from 0 to this value are scaled to [-1, 1]. `None` leaves the inputs as they are."""
     columns: tuple[Column, ...] = ()
+    objective: ObjectiveName = optional("classes")
+    target: Column | None = optional(None)
+    """For regression: the model learns (value - mean) / scale."""
+    positive_class: str | None = optional(None)
+    """As it is spelled in `classes`. Without it, the second of two classes."""
+    pixel_mean: tuple[float, ...] = optional(())
+    pixel_std: tuple[PositiveFloat, ...] = optional(())
+    """If given, each channel becomes (pixel / pixel_max - mean) / std, and not [-1, 1]."""
+    resize: Resize | None = optional(None)
+    """A pretrained model's own way to its input size."""
+    tokenizer: str | None = optional(None)
+    """The pretrained model whose tokenizer makes the `tokens`."""
 
-    def model_inputs(self, stored: Tensor) -> Tensor:
-        if self.kind == "tokens":
+    @model_validator(mode="after")
+    def _has_what_its_objective_needs(self) -> Self:
+        fewest = {"classes": 2, "multi-label": 1}.get(self.objective, 0)
+        if len(self.classes) < fewest and self.kind != "task":
+            raise ValueError(f"classes must hold {fewest} names at least")
+        if (self.target is None) == (self.objective == "regression"):
+            raise ValueError("a target is given for regression, and only for that")
+        if self.positive_class not in (None, *self.classes):
+            raise ValueError("positive_class is not among the classes")
+        return self
+
+    @property
+    def outputs(self) -> int:
+        """How many numbers the model gives for one sample."""
+        return len(self.classes) or 1
+
+    @property
+    def positive(self) -> int | None:
+        """The index of the class that sensitivity and specificity are about."""
+        if self.positive_class is not None:
+            return self.classes.index(self.positive_class)
+        return 1 if self.objective == "classes" and len(self.classes) == 2 else None
+
+    def model_inputs(self, stored: Inputs) -> Any:
+        if isinstance(stored, LazyArray):
+            return stored.map(self.model_inputs)
+        if self.kind in ("tokens", "ids"):
             return stored.astype(np.int64)
         if self.pixel_max is None:
             return stored
+        if self.pixel_mean:
+            mean, std = np.array([self.pixel_mean, self.pixel_std], np.float32)[..., None, None]
+            return (stored.astype(np.float32) / np.float32(self.pixel_max) - mean) / std
         return stored.astype(np.float32) / np.float32(self.pixel_max / 2) - np.float32(1)
 
     def blank_inputs(self, count: int) -> Tensor:
-        return self.model_inputs(np.zeros((count, *self.input_shape), np.float32))
+        blank: Tensor = self.model_inputs(np.zeros((count, *self.input_shape), np.float32))
+        return blank
+
+    def blank_targets(self, count: int) -> Tensor:
+        """Return targets in the form in which they are stored, and reach the loss.
+
+        A class is an index. A regression's target is standardised, and a multi-label one holds a
+        0 or a 1 for each label. A survival target is the rank of its time among its holder's, which
+        is all that Cox's loss and the C-index need, and then 1 for an event or 0 if censored.
+        """
+        if self.objective == "survival":
+            return np.ones((count, 2), np.int64)
+        if self.objective == "multi-label":
+            return np.zeros((count, len(self.classes)), np.float32)
+        return np.zeros(count, np.int64 if self.objective == "classes" else np.float32)
 
     def sentence(self) -> str:
         """Say how the data was understood, so that a wrong guess is seen."""
@@ -54,7 +127,20 @@ class DataSpec(FrozenModel):
             names = [column.name for column in self.columns if column.kind == kind]
             parts.append(f"{kind.capitalize()} columns: {list_few(names)}.")
         inputs = " ".join(parts) or f"{self.kind.capitalize()} of the shape {self.input_shape}."
-        return f"{len(self.classes)} classes: {list_few(self.classes)}. {inputs}"
+        return f"{self._goal()} {inputs}"
+
+    def _goal(self) -> str:
+        if self.target:
+            spread = f"mean {self.target.mean:.4g}, standard deviation {self.target.scale:.4g}"
+            return f"Regression on {self.target.name} ({spread})."
+        if self.objective == "survival":
+            return "Survival, with Cox's model."
+        if self.objective == "multi-label":
+            return f"Multi-label, with {len(self.classes)} labels: {list_few(self.classes)}."
+        named = f"{len(self.classes)} classes: {list_few(self.classes)}."
+        if self.positive is None:
+            return named
+        return f"{named} The positive class is {self.classes[self.positive]}."
 
     def difference(self, other: "DataSpec") -> str | None:
         """Say how `other` differs from this, or return `None`."""

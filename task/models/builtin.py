@@ -75,6 +75,16 @@ def vgg11(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
     return _channels_last(model)
 
 
+def linear(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
+    """Logistic, linear or Cox regression, by the objective. It starts from zero, as they do."""
+    model = nn.Sequential()
+    model.flatten = nn.Flatten()
+    model.fc = nn.Linear(math.prod(input_shape), num_classes)
+    for parameter in model.parameters():
+        nn.init.zeros_(parameter)
+    return model
+
+
 def mlp(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
     model = nn.Sequential()
     model.flatten = nn.Flatten()

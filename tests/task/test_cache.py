@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from task.data.named.cache import cached
-from task.data.samples import Prepared
+from task.data.prepared import Prepared
 from task.data.spec import DataSpec
 
 SPEC = DataSpec(name="toy", input_shape=(1, 2, 2), classes=("a", "b"), pixel_max=255)

@@ -16,7 +16,7 @@ import numpy as np
 from task.common import log
 from task.common.errors import DamagedFileError, StorageError
 from task.common.storage import checksum, load_tensors, save_tensors, write_atomically
-from task.data.samples import Prepared
+from task.data.prepared import Prepared
 from task.data.spec import DataSpec
 
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from task.common import DataError, Tensor
 from task.data.named import archives
+from task.data.prepared import Prepared
 from task.data.readers.images import decode, is_image
-from task.data.samples import Labels, Prepared
+from task.data.samples import Labels
 from task.data.spec import DataSpec
 
 _SHAPE = (3, 32, 32)

@@ -9,7 +9,7 @@ import numpy as np
 
 from task.common import DataError, Tensor
 from task.data.named.download import PUBLISHED
-from task.data.samples import Prepared
+from task.data.prepared import Prepared
 from task.data.spec import DataSpec
 
 _TORCHVISION_FOLDERS = {"mnist": "MNIST/raw", "fashion-mnist": "FashionMNIST/raw"}

@@ -8,11 +8,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 import numpy.lib.format as npy
 import pyarrow as pa
-from PIL import Image
 
 from task.common import DataError, RefusalError, Tensor, Tensors, list_few, log
 from task.data.agreement import Summary
-from task.data.readers.images import to_pixels, with_range
+from task.data.lazy import Inputs
+from task.data.readers.images import convert_pixels
 from task.data.readers.table import Table
 from task.data.readers.table_file import MAX_COLUMNS, TableFile
 from task.data.samples import Labels, ReadOptions, Samples, check_fits_in_memory, expect_kind
@@ -40,7 +40,7 @@ class Arrays(Samples):
         kind: Literal["images", "arrays"] = "images" if self._are_images else "arrays"
         return Summary(kind=kind, classes=self.labels.names, shape=self._inputs.shape[1:])
 
-    def encode(self, spec: DataSpec) -> Tensor:
+    def encode(self, spec: DataSpec) -> Inputs:
         shape = self._inputs.shape[1:]
         if not self._are_images:
             expect_kind(spec, "arrays of numbers", "arrays")
@@ -48,12 +48,7 @@ class Arrays(Samples):
                 raise RefusalError(f"its samples have the shape {shape}, not {spec.input_shape}")
             return self._inputs.astype(np.float32)
         expect_kind(spec, "images", "images")
-        if shape == spec.input_shape:
-            return with_range(self._inputs, spec)
-        log.info("The images are converted from the shape %s to %s.", shape, spec.input_shape)
-        channels_last = self._inputs[:, 0] if shape[0] == 1 else self._inputs.transpose(0, 2, 3, 1)
-        pixels = [to_pixels(Image.fromarray(image), spec.input_shape) for image in channels_last]
-        return with_range(np.stack(pixels), spec)
+        return convert_pixels(self._inputs, spec)
 
 
 class _Split(NamedTuple):

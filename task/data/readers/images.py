@@ -12,6 +12,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from task.common import DataError, Tensor, log
 from task.data.agreement import Summary
+from task.data.lazy import Inputs
 from task.data.samples import Labels, Samples, check_fits_in_memory, expect_kind
 from task.data.spec import DataSpec
 
@@ -73,6 +74,17 @@ class Images(Samples):
 
 def is_image(path: PurePath) -> bool:
     return path.suffix.lower() in SUFFIXES and not path.name.startswith(".")
+
+
+def convert_pixels(images: Tensor, spec: DataSpec) -> Inputs:
+    """Bring bytes of the shape (samples, channels, height, width) into the form of `spec`."""
+    shape = images.shape[1:]
+    if shape == spec.input_shape:
+        return with_range(images, spec)
+    log.info("The images are converted from the shape %s to %s.", shape, spec.input_shape)
+    channels_last = images[:, 0] if shape[0] == 1 else images.transpose(0, 2, 3, 1)
+    pixels = [to_pixels(Image.fromarray(image), spec.input_shape) for image in channels_last]
+    return with_range(np.stack(pixels), spec)
 
 
 def with_range(pixels: Tensor, spec: DataSpec) -> Tensor:

@@ -12,12 +12,13 @@ from task.common import DataError, log
 from task.common.names import client_id, list_few, value_key
 from task.data.client_data import MANIFEST, ClientData
 from task.data.named.catalog import HUB_PREFIX
+from task.data.prepared import Prepared
 from task.data.readers.arrays import pickled, read_npz
 from task.data.readers.hub import read_hub
 from task.data.readers.images import Images, is_image
 from task.data.readers.table import Table
 from task.data.readers.table_file import SUFFIXES, TableFile
-from task.data.samples import Prepared, ReadOptions, Samples
+from task.data.samples import ReadOptions, Samples
 
 _TRAIN = {"train", "training"}
 _TEST = ("test", "testing", "val", "valid", "validation")
@@ -149,7 +150,10 @@ def _read_clients(folder: Path, files: Sequence[Path], options: ReadOptions) -> 
         found = list_few([top.name for top in groups])
         raise DataError(f"Two clients in {folder} have the same name: {found}.")
     log.info("%s holds %d clients: %s.", folder, len(clients), list_few(clients))
-    return {name: _read_holder(top, groups[top], options) for name, top in clients.items()}
+    found = {name: _read_holder(top, groups[top], options) for name, top in clients.items()}
+    for name, top in clients.items():
+        found[name].owner = names[top]
+    return found
 
 
 def _are_clients(groups: Mapping[Path, Sequence[Path]], natural: bool | None) -> bool:
