@@ -19,8 +19,9 @@ from novalayer.launch.simulation import Simulator
 from novalayer.report import write_report
 from novalayer.settings_file import take_out, with_file
 from server_app.run.directory import RunDirectory, default_path, read_settings_file
+from strategies.settings.schema import split_list
 from task.common import NovalayerError, SettingsError
-from task.common.names import NAME_PATTERN
+from task.common.names import client_id, list_few, tidy
 
 RayOption = Annotated[
     str | None, Option(metavar="HOST:PORT", help="Simulate on this existing Ray cluster.")
@@ -133,25 +134,31 @@ def reset(
     folder: Annotated[
         Path, Argument(metavar="DIR", help="A run directory, or STATE-DIR/RUN-ID at a site.")
     ],
-    client: Annotated[str, Option(metavar="ID", help="The client that lost its state.")],
+    client: Annotated[str, Option(metavar="NAME", help="The client that lost its state.")],
 ) -> None:
     """Let a client whose stored state is lost go on as a newcomer."""
+    own = client_id(client)
     if (folder / "run.json").exists():
         directory = RunDirectory.open(folder)
         if directory.config().get("expected-sites"):
             raise NovalayerError("A site keeps its own state: run this command at the site.")
-        if client not in directory.info().clients:
-            raise SettingsError(f"This run has no client {client}.")
+        info = directory.info()
+        own = next((id_ for id_, name in info.names.items() if tidy(name) == tidy(client)), own)
+        if client in info.clients:
+            own = client
+        if own not in info.clients:
+            names = list_few([info.names.get(id_, id_) for id_ in info.clients])
+            raise SettingsError(f"This run has no client {client}. It has {names}.")
         folder = directory.clients
-    elif not (re.fullmatch(r"[0-9a-f]{16}", folder.name) and re.fullmatch(NAME_PATTERN, client)):
+    elif not re.fullmatch(r"[0-9a-f]{16}", folder.name):
         raise SettingsError(f"{folder} is neither a run directory nor a site's folder for a run.")
     elif not folder.parent.is_dir():
         raise SettingsError(f"There is no state directory {folder.parent}.")
     else:
         held = [path.name for path in folder.glob("*")]
-        if held and client not in held:
+        if held and own not in held:
             raise SettingsError(f"In that run, this site is client {held[0]}, not {client}.")
-    ClientStore(folder / client).reset()
+    ClientStore(folder / own).reset()
     say(f"If client {client} lacks the state that the server names next, it will start afresh.")
 
 
@@ -159,7 +166,7 @@ def _sweep(flags: list[str]) -> dict[str, list[str]]:
     sweep: dict[str, list[str]] = {}
     for flag in flags:
         name, _, text = flag.partition("=")
-        values = [value.strip() for value in text.split(";" if ";" in text else ",")]
+        values = [value.strip() for value in text.split(";")] if ";" in text else split_list(text)
         if not any(values):
             raise SettingsError(f"--sweep takes SETTING=A,B, such as lr=0.01,0.1; got {flag!r}.")
         sweep.setdefault(name.strip().lstrip("-"), []).extend(filter(None, values))

@@ -17,15 +17,15 @@ from strategies.settings.paths import resolve_paths
 from strategies.settings.schema import AUTO, flat_name, split_list
 from task.common.errors import IgnoredSettingError, SettingsError, suggestion
 
+_MOST_RUNS = 10_000
 _FORMS = {
     "algorithms": "names such as flayer,fedavg",
-    "seeds": "a count such as 3, or a list such as 0,4,7",
+    "seeds": f"a count from 1 to {_MOST_RUNS:,}, or a list such as 0,4,7",
     "sweep": "a list of values for each setting, such as lr = [0.01, 0.1]",
     "variants": "a table of settings for each name, such as [variants.slow]",
     "baseline": "the name of an algorithm or a variant",
     "target-accuracy": "a number above 0 and at most 1",
 }
-_MOST_RUNS = 10_000
 
 
 def _listed(value: object) -> object:
@@ -138,7 +138,7 @@ class Design(BaseModel):
         self._check_own_keys()
         points = list(itertools.islice(itertools.product(*self.sweep.values()), _MOST_RUNS + 1))
         if len(points) * len(self._contestants) * len(self.seed_list) > _MOST_RUNS:
-            raise SettingsError(f"This comparison has more than {_MOST_RUNS} runs.")
+            raise SettingsError(f"This comparison has more than {_MOST_RUNS:,} runs.")
         cells: dict[str, Cell] = {}
         ignored: dict[str, str] = {}
         for values, (name, own) in itertools.product(points, self._contestants.items()):

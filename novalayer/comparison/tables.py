@@ -11,7 +11,7 @@ from pathlib import Path
 from tabulate import SEPARATING_LINE, tabulate
 
 from novalayer.comparison.summary import Estimate, Line, Summary
-from novalayer.launch.display import say
+from novalayer.launch.display import one_line, printable, say
 from novalayer.trained.predict import as_text
 from task.common import list_few, write_atomically
 
@@ -22,7 +22,9 @@ _MEASURES = (
 _NOTHING = "-"
 _MARKDOWN_ESCAPES = str.maketrans({mark: "\\" + mark for mark in "\\|<>$*_`[]~&"})
 # tabulate escapes the rest. A row's leading [ or * would be read as an argument of \\.
-_LATEX_ESCAPES = str.maketrans({"±": r"$\pm$", "|": r"\textbar{}", "[": "{[}", "*": "{*}"})
+_LATEX_ESCAPES = str.maketrans(
+    {"±": r"$\pm$", "²": r"$^2$", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
+)
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,12 @@ def table_of(summary: Summary) -> Table:
     targets = {line.target for line in lines if line.target is not None}
     target = f"{100 * min(targets):g}%" if len(targets) == 1 else "95% of baseline"
     columns = {
-        "Algorithm": [line.cell.label for line in lines],
+        "Algorithm": [one_line(line.cell.label) for line in lines],
         "Seeds": [str(len(line.figures)) for line in lines],
         "Accuracy %": [_interval(line.estimate("accuracy")) for line in lines],
-        f"vs {baseline}": [_interval(line.estimate("difference"), sign="+") for line in lines],
+        f"vs {one_line(baseline)}": [
+            _interval(line.estimate("difference"), sign="+") for line in lines
+        ],
         "Global %": [_percent(line.estimate("global_accuracy")) for line in lines],
         "Worst tenth %": [_percent(line.estimate("worst_tenth")) for line in lines],
         "Better than alone %": [_percent(line.estimate("better_than_alone")) for line in lines],
@@ -59,7 +63,7 @@ def table_of(summary: Summary) -> Table:
     counted = [line.runs[seed] for line in lines for seed in line.figures]
     partial = [run.path.name for run in counted if run.metrics[-1]["not_evaluated"]]
     if partial:
-        note += f" Some clients are missing from the last scores of {list_few(partial)}."
+        note += f" Some clients are missing from the last scores of {one_line(list_few(partial))}."
     return Table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)], note)
 
 
@@ -116,7 +120,7 @@ def _identity(summary: Summary, line: Line) -> dict[str, object]:
     cell = line.cell
     swept = {name: cell.swept.get(name) for other in summary.lines for name in other.cell.swept}
     algorithm = str(cell.settings.get("algorithm", "flayer")).rpartition(":")[2]
-    return {"name": as_text(cell.contestant), "algorithm": algorithm, **swept}
+    return {"name": cell.contestant, "algorithm": algorithm, **swept}
 
 
 def _line_record(summary: Summary, line: Line) -> dict[str, object]:
@@ -134,14 +138,14 @@ def _run_record(summary: Summary, line: Line, seed: int) -> dict[str, object]:
     name = line.cell.run_name(seed)
     record = _identity(summary, line) | {"seed": seed, "run": name}
     record |= line.figures.get(seed, dict.fromkeys(_MEASURES))
-    return record | {"problem": as_text(summary.problems.get(name, ""))}
+    return record | {"problem": summary.problems.get(name, "")}
 
 
 def _write_csv(path: Path, records: list[dict[str, object]]) -> None:
     text = io.StringIO()
-    writer = csv.DictWriter(text, list(records[0]), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(records)
+    writer = csv.writer(text, lineterminator="\n")
+    for row in [list(records[0]), *(record.values() for record in records)]:
+        writer.writerow(as_text(printable(cell)) if isinstance(cell, str) else cell for cell in row)
     write_atomically(path, text.getvalue().encode())
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
@@ -12,11 +13,26 @@ from rich.text import Text
 from server_app.run.events import Event
 from task.common import log
 
+# Control characters, the marks that reorder a line, and what neither UTF-8 nor XML can hold.
+_UNPRINTABLE = re.compile(
+    r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+
+
+def printable(text: str) -> str:
+    """Escape, as Python would, what could steer a terminal or break a page. Newlines stay."""
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def one_line(name: str) -> str:
+    """Like `printable`, for a name in a table or a figure, which a newline would break too."""
+    return printable(name).replace("\n", r"\n")
+
 
 def say(text: str, *, warning: bool = False, on_stderr: bool = False) -> None:
     console = Console(stderr=warning or on_stderr, highlight=False, soft_wrap=True, emoji=False)
     prefix = "Warning: " if warning else ""
-    console.print(prefix + text, style="yellow" if warning else None, markup=False)
+    console.print(prefix + printable(text), style="yellow" if warning else None, markup=False)
 
 
 @contextmanager
@@ -43,7 +59,7 @@ class Display:
             SpinnerColumn(),
             TextColumn("{task.description}"),
             BarColumn(bar_width=20),
-            TextColumn("{task.fields[scores]}"),
+            TextColumn("{task.fields[scores]}", markup=False),
             TimeRemainingColumn(),
             speed_estimate_period=math.inf,
             console=console,
@@ -76,6 +92,6 @@ class Display:
     def _print(self, event: Event) -> None:
         if self._live:
             style = "yellow" if event.kind == "warning" else None
-            self._progress.console.print(Text(event.text), style=style)
+            self._progress.console.print(Text(printable(event.text)), style=style)
         else:
             say(event.text, warning=event.kind == "warning")

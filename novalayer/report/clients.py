@@ -13,7 +13,16 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from novalayer.report.curves import as_percent, line_style, with_legend
-from novalayer.report.panels import BLUE, COLOURS, GREY, ORANGE, label_rounds, new_axes, new_figure
+from novalayer.report.panels import (
+    BLUE,
+    COLOURS,
+    GREY,
+    ORANGE,
+    label_rounds,
+    new_axes,
+    new_figure,
+    shortened,
+)
 from novalayer.results import Run, client_accuracies
 
 _MOST_NAMED = 40
@@ -134,7 +143,7 @@ def _outcomes(run: Run) -> tuple[list[str], np.ndarray]:
     """Return the outcomes' names, and each client's outcome in each round."""
     reasons = Counter(why for row in run.metrics for why in row["dropped"].values())
     common = [why for why, _ in reasons.most_common(_MOST_REASONS)]
-    labels = ["Not selected", "Aggregated", *(_shortened(why, 45) for why in common)]
+    labels = ["Not selected", "Aggregated", *(shortened(why, 45) for why in common)]
     labels += ["Dropped for another reason", "Its round was skipped"]
     other, skipped = len(labels) - 2, len(labels) - 1
     cells = np.zeros((len(run.clients), len(run.metrics)), int)
@@ -146,12 +155,8 @@ def _outcomes(run: Run) -> tuple[list[str], np.ndarray]:
     return labels, cells
 
 
-def _shortened(text: str, length: int) -> str:
-    return text if len(text) <= length else text[: length - 1] + "…"
-
-
 def _name_ticks(axis: Axis, names: Sequence[str], most: int) -> None:
     step = math.ceil(len(names) / most)
-    shown = [_shortened(name, 20) for name in names[::step]]
+    shown = [shortened(name, 20) for name in names[::step]]
     crowded = axis is axis.axes.xaxis and max(map(len, shown)) * len(shown) > 90
     axis.set_ticks(range(0, len(names), step), shown, rotation=90 if crowded else 0)

@@ -1,6 +1,7 @@
 """Curves over rounds, bytes or time: the mean over seeds, in a band from the least to the most."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, cast
@@ -10,12 +11,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
-from novalayer.report.panels import COLOURS, Panel, label_rounds, new_axes
+from novalayer.report.panels import COLOURS, Panel, label_rounds, new_axes, shortened
 
 Across = Literal["round", "bytes", "time"]
 
 _DASHES = ("-", "--", ":", "-.")
 _MOST_MARKERS = 20
+_UNNAMED = re.compile(r"_child\d+|_nolegend_|")
 _LEGEND_COLUMN_CHARACTERS = 60
 
 
@@ -82,7 +84,12 @@ def as_percent(axes: Axes) -> None:
 def with_legend(axes: Axes) -> Figure:
     """Return the figure, grown by a legend below the axes, where it can hide no curve."""
     figure = cast(Figure, axes.figure)
-    handles, labels = axes.get_legend_handles_labels()
+    # matplotlib's own search would leave out a name that starts with an underscore.
+    drawn = {
+        each: str(each.get_label()) for each in (*axes.lines, *axes.patches, *axes.collections)
+    }
+    handles = [each for each, label in drawn.items() if not _UNNAMED.fullmatch(label)]
+    labels = [shortened(drawn[each], _LEGEND_COLUMN_CHARACTERS) for each in handles]
     columns = max(1, min(_LEGEND_COLUMN_CHARACTERS // (max(map(len, labels)) + 6), len(labels)))
     figure.legend(handles, labels, loc="outside lower center", ncols=columns)
     figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(len(labels) / columns))

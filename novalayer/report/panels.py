@@ -11,7 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from task.common import write_atomically
+from novalayer.launch.display import one_line
+from novalayer.report.fonts import FAMILIES, add_fonts, without_font_warnings
+from task.common import list_few, log, write_atomically
 
 # Okabe and Ito's colours, which people with any common colour blindness can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
@@ -20,12 +22,16 @@ GREY = "#666666"
 _STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
+    "font.family": FAMILIES,
+    "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
     "font.size": 10,
     "legend.frameon": False,
     "legend.fontsize": 9,
     "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
+    "svg.fonttype": "none",  # A browser has fonts for every script.
     "svg.hashsalt": "novalayer",
     "text.parse_math": False,  # Class names are the user's text.
+    "text.usetex": False,
 }
 _HALF_WIDTH = 5
 
@@ -57,19 +63,35 @@ def label_rounds(axes: Axes) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
 
 
+def shortened(name: str, length: int) -> str:
+    """Return a user's text in the form in which a figure can show it."""
+    text = one_line(name)
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
 def save(panels: Iterator[Panel], folder: Path, file_format: str) -> list[tuple[Panel, str, bool]]:
     """Draw each panel into figures/. Return it with its SVG, and whether it needs a whole row."""
     shown = []
-    with matplotlib.rc_context(_STYLE):  # `panels` is lazy, so the style covers its drawing too.
+    missing: set[str] = set()
+    # `panels` is lazy, so the style covers its drawing too.
+    with matplotlib.rc_context(_STYLE), without_font_warnings():
         for panel in panels:
             if panel.figure is None:
                 continue
+            if file_format != "svg":
+                missing |= add_fonts(panel.figure)
             _lay_out(panel.figure)
             svg = _render(panel.figure, "svg")
             content = svg if file_format == "svg" else _render(panel.figure, file_format)
             write_atomically(folder / f"figures/{panel.name}.{file_format}", content, durable=False)
             is_wide = panel.figure.get_figwidth() > _HALF_WIDTH
             shown.append((panel, svg[svg.index(b"<svg") :].decode(), is_wide))
+    if missing:
+        log.warning(
+            f"No installed font has {list_few(sorted(missing))}, so the {file_format.upper()} "
+            "figures show boxes for them. Install one that does, such as Noto Sans CJK for "
+            "Chinese, Japanese and Korean, or use the SVG figures."
+        )
     return shown
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from jinja2 import DictLoader, Environment, StrictUndefined
 
+from novalayer.launch.display import printable
 from task.common import list_few, write_atomically
 
 _BASE = """<!doctype html>
@@ -148,4 +149,4 @@ def write_page(path: Path, kind: str, **values: object) -> None:
     environment.filters["percent"] = lambda x, digits: "-" if x is None else f"{x:.{digits}%}"
     environment.filters["list_few"] = list_few
     page = environment.get_template(kind).render(values, name=path.parent.name)
-    write_atomically(path, page.encode())
+    write_atomically(path, printable(page).encode())

@@ -73,6 +73,7 @@ def test_the_baseline_is_taken_at_the_same_point_of_the_sweep():
         ("--algorithms fedavg,fedavg", "twice"),
         ("--algorithms fedavg,local --flayer-gain 2", "flayer-gain would be ignored"),
         ("--algorithms fedavg --seeds 0", "seeds must be a count"),
+        ("--algorithms fedavg --seeds 1000000", "seeds must be a count from 1 to 10,000"),
         ("--algorithms fedavg --seeds 1,-2", "seed must be a whole number"),
         ("--algorithms fedavg --sweep lr", "--sweep takes SETTING=A,B"),
         ("--algorithms fedavg --sweep lr=0.1,-1", "lr must be a number, above 0"),
@@ -159,7 +160,7 @@ def test_the_tables_follow_from_the_runs(cli, comparison):
 
 
 def test_a_variants_name_stays_text_in_every_table(cli, tmp_path):
-    variants = {r"[a]|<script>$\q$": {}, "007": {}}
+    variants = {r"[a]|<script>$\q$": {}, "007": {}, "a\x1b\nb": {}}
     design = Design().overridden({"variants": variants, "seeds": 1})
     ComparisonDirectory.for_design(tmp_path / "out", design).save()
     output = cli("report", "out")
@@ -170,6 +171,9 @@ def test_a_variants_name_stays_text_in_every_table(cli, tmp_path):
     assert r"{[}a]\textbar{}\ensuremath{<}script\ensuremath{>}\$\textbackslash{}q\$ " in latex
     assert r"<td>[a]|&lt;script&gt;$\q$</td>" in page
     assert all("007 " in text for text in (output, markdown, latex))
+    assert r"a\x1b\nb " in output
+    sheet = (tmp_path / "out/runs.csv").read_text()
+    assert not any("\x1b" in text for text in (output, markdown, latex, page, sheet))
 
 
 def test_a_comparison_can_grow_but_not_change(cli, comparison):
