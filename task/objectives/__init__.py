@@ -4,8 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from task.common import Tensor
+
 if TYPE_CHECKING:
     import torch
+
+    from task.data.spec import ObjectiveName
+    from task.objectives.tallies import Tally
 
 Measure = Callable[["torch.Tensor", "torch.Tensor"], "torch.Tensor"]
 
@@ -17,7 +22,12 @@ class Objective:
     Attributes:
         loss: Maps `(outputs, targets)` to the batch's mean loss.
         score: Maps `(outputs, targets)` to one value in [0, 1] per sample, or is `None`.
+        tally: Maps the arrays `(outputs, targets)` of all of a client's held-out samples to the
+            counts that its metrics come from, or to `None` if it has no metrics for them.
+        name: Which of the built-in objectives this is.
     """
 
     loss: Measure
     score: Measure | None
+    tally: "Callable[[Tensor, Tensor], Tally | None] | None" = None
+    name: "ObjectiveName | None" = None
