@@ -4,17 +4,22 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from statistics import mode
-from typing import Literal
+from typing import Any, Literal, Self
 
+import numpy as np
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from task.common import DataError, log
+from task.common import DataError, SettingsError, Tensor, log, suggestion
 from task.common.names import list_few, value_key, value_order
+from task.common.plugins import is_pretrained
 from task.data.image_form import PixelSummary, agree_on_images
-from task.data.spec import MAX_CLASSES, Column, DataSpec, FrozenModel
+from task.data.spec import MAX_CLASSES, Column, DataSpec, FrozenModel, ObjectiveName, optional
 from task.data.tokens import MAX_TOKENS, WORD_FEATURES
 
 ColumnKind = Literal["numeric", "categorical", "text", "id", "date", "empty"]
+
+# A rarer value could point at a person, and there is little to learn from it.
+FEWEST_ROWS = 3
 
 
 class ColumnSummary(FrozenModel):
@@ -26,6 +31,21 @@ class ColumnSummary(FrozenModel):
     has_missing: bool = False
     counts_rows: bool = False
     categories: tuple[str, ...] = ()
+
+    @classmethod
+    def of_numbers(cls, name: str, values: Tensor, *, counts_rows: bool = False) -> Self:
+        known = values[~np.isnan(values)]
+        if len(known) < FEWEST_ROWS:  # Their mean would give them away.
+            return cls(name=name, kind="empty")
+        return cls(
+            name=name,
+            kind="numeric",
+            count=len(known),
+            mean=float(known.mean()),
+            variance=float(known.var()),
+            has_missing=len(known) < len(values),
+            counts_rows=counts_rows,
+        )
 
 
 class Summary(FrozenModel):
@@ -41,39 +61,91 @@ class Summary(FrozenModel):
     columns: tuple[ColumnSummary, ...] = ()
     spec: DataSpec | None = None
     """Given for data that is already encoded."""
+    objective: ObjectiveName = optional("classes")
+    target: ColumnSummary | None = optional(None)
+    """For regression."""
+    has_events: bool = optional(False)
+    """For survival."""
 
 
 def agree(
-    summaries: Mapping[str, Summary], *, model: str | None, image_size: int | None
+    summaries: Mapping[str, Summary],
+    *,
+    model: str | None,
+    image_size: int | None,
+    positive_class: str | None = None,
 ) -> DataSpec:
     """Return what fits every summary, or name those that differ from the majority.
 
     The result does not depend on the holders' names or order.
     """
-    specs = {site: summary.spec for site, summary in summaries.items() if summary.spec}
+    specs = {n: _with_positive(s.spec, positive_class) for n, s in summaries.items() if s.spec}
     if specs:
         usual = mode(specs.values())
         _refuse({site: usual.difference(spec) for site, spec in specs.items()})
         return usual
     _require_same({site: f"is of the kind {s.kind}" for site, s in summaries.items()})
+    spec = DataSpec(**_goal(summaries), **_inputs(summaries, model, image_size))
+    return _with_positive(spec, positive_class)
+
+
+def _inputs(
+    summaries: Mapping[str, Summary], model: str | None, image_size: int | None
+) -> dict[str, Any]:
     first = next(iter(summaries.values()))
     if first.kind == "table":
-        return _table_spec(summaries, model)
-    classes = _classes(summaries)
+        return _table_inputs(summaries, model)
     if first.kind == "arrays":
         _require_same({site: f"has the shape {s.shape}" for site, s in summaries.items()})
-        return DataSpec(kind="arrays", input_shape=first.shape, classes=classes)
+        return {"kind": "arrays", "input_shape": first.shape}
 
     shapes, pixels = zip(*((s.shape, s.pixels) for s in summaries.values()), strict=True)
-    return DataSpec(classes=classes, **agree_on_images(shapes, pixels, image_size))
+    return dict(agree_on_images(shapes, pixels, image_size))
 
 
-def _classes(summaries: Mapping[str, Summary]) -> tuple[str, ...]:
+def _goal(summaries: Mapping[str, Summary]) -> dict[str, Any]:
+    readings = {site: f"has labels that are read as {s.objective}" for site, s in summaries.items()}
+    _require_same(readings, advice=" Set objective to say which is meant.")
+    objective = next(iter(summaries.values())).objective
+    if objective == "regression":
+        return {"objective": objective, "classes": (), "target": _target(summaries)}
+    if objective == "survival":
+        if not any(summary.has_events for summary in summaries.values()):
+            raise DataError("No training row has an event. Check label-column and positive-class.")
+        return {"objective": objective, "classes": ()}
+    fewest = 2 if objective == "classes" else 1
+    return {"objective": objective, "classes": _classes(summaries, fewest)}
+
+
+def _target(summaries: Mapping[str, Summary]) -> Column:
+    parts = {site: s.target for site, s in summaries.items() if s.target and s.target.count}
+    # A site may call its label column otherwise.
+    target = _merge(mode(sorted(part.name for part in parts.values())), parts) if parts else None
+    if target is None or target.kind != "numeric":
+        raise DataError(f"Regression needs a client with {FEWEST_ROWS} training rows at least.")
+    return target
+
+
+def _with_positive(spec: DataSpec, positive_class: str | None) -> DataSpec:
+    if positive_class is None or spec.objective == "survival":  # There, it has named the event.
+        return spec
+    if spec.objective != "classes":
+        raise SettingsError(f"positive-class would be ignored: the objective is {spec.objective}.")
+    names, key = {value_key(name): name for name in spec.classes}, value_key(positive_class)
+    if key not in names:
+        raise SettingsError(
+            f"positive-class is {positive_class!r}, which is no class.{suggestion(key, names)} "
+            f"The classes are {list_few(spec.classes, 20)}."
+        )
+    return spec.model_copy(update={"positive_class": names[key]})
+
+
+def _classes(summaries: Mapping[str, Summary], fewest: int) -> tuple[str, ...]:
     spellings = sorted(name for summary in summaries.values() for name in summary.classes)
     classes = sorted({value_key(name): name for name in spellings}.values(), key=value_order)
-    if not 2 <= len(classes) <= MAX_CLASSES:
-        found = f"{len(classes)}: {list_few(classes)}"
-        raise DataError(f"A run needs from 2 to {MAX_CLASSES} classes, but the data has {found}.")
+    if not fewest <= len(classes) <= MAX_CLASSES:
+        found = f"the data has {len(classes)}: {list_few(classes)}"
+        raise DataError(f"A run needs from {fewest} to {MAX_CLASSES} classes, but {found}.")
     holders = Counter(map(value_key, spellings))
     apart = [n for n, s in summaries.items() if all(holders[value_key(c)] == 1 for c in s.classes)]
     if apart and len(summaries) > 1:
@@ -109,16 +181,16 @@ def _columns(summaries: Mapping[str, Summary]) -> tuple[Column, ...]:
     return tuple(column for column in merged.values() if column)
 
 
-def _table_spec(summaries: Mapping[str, Summary], model: str | None) -> DataSpec:
-    classes = _classes(summaries)
+def _table_inputs(summaries: Mapping[str, Summary], model: str | None) -> dict[str, Any]:
     columns = _columns(summaries)
     if not columns:
         raise DataError("The table has no column to learn from.")
     kinds = {column.kind for column in columns}
-    if model == "fasttext" or (model != "mlp" and "text" in kinds and "numeric" not in kinds):
-        return DataSpec(kind="tokens", input_shape=(MAX_TOKENS,), classes=classes, columns=columns)
+    reads_words = is_pretrained(model or "") or "numeric" not in kinds
+    if model == "fasttext" or (model not in ("mlp", "linear") and "text" in kinds and reads_words):
+        return {"kind": "tokens", "input_shape": (MAX_TOKENS,), "columns": columns}
     width = sum(map(feature_count, columns))
-    return DataSpec(kind="features", input_shape=(width,), classes=classes, columns=columns)
+    return {"kind": "features", "input_shape": (width,), "columns": columns}
 
 
 def feature_count(column: Column) -> int:

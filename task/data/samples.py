@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,8 +13,12 @@ from pydantic import Field
 from task.common import DataError, RefusalError, Tensor, log
 from task.common.names import list_few, tidy, value_key, value_order
 from task.data.agreement import Summary
+from task.data.label_map import rename
 from task.data.lazy import Inputs
 from task.data.spec import DataSpec, FrozenModel, ObjectiveName
+
+LONG_READ = 100_000_000
+"""Reading more bytes than this is announced."""
 
 
 class ReadOptions(FrozenModel):
@@ -43,6 +47,23 @@ class ReadOptions(FrozenModel):
     unlabelled: bool = False
     """For prediction, where the header is known by the columns in `kinds`."""
 
+    def refuse_idle(self, origin: object, *fields: str) -> None:
+        """Raise if one of `fields` is given, for which the file at `origin` has no use."""
+        reasons = {"sheet": "is no spreadsheet", "column_names": "names its own columns"}
+        for field in fields:
+            # For prediction the settings are those of the training files, which may differ.
+            if getattr(self, field) and not self.unlabelled:
+                ignored = f"{field.replace('_', '-')} would be ignored"
+                public = f"{ignored}: its file {reasons[field]}"
+                raise DataError(f"{ignored}: {origin} {reasons[field]}.", public=public)
+
+
+def distinct(texts: Iterable[str]) -> tuple[list[str], Tensor]:
+    """Return the different texts in the order in which they occur, and each text's index."""
+    index: dict[str, int] = {}
+    codes = np.fromiter((index.setdefault(text, len(index)) for text in texts), np.int64)
+    return list(index), codes
+
 
 @dataclass(frozen=True, eq=False)
 class Labels:
@@ -51,12 +72,25 @@ class Labels:
 
     @classmethod
     def of(
-        cls, texts: Sequence[str], *, quiet: bool = False, renames: Mapping[str, str] | None = None
+        cls, texts: Iterable[str], *, quiet: bool = False, renames: Mapping[str, str] | None = None
     ) -> "Labels":
         """Apply `renames`, and merge the spellings of each label under its commonest one."""
+        return cls.of_distinct(*distinct(texts), quiet=quiet, renames=renames)
+
+    @classmethod
+    def of_distinct(
+        cls,
+        texts: Sequence[str],
+        codes: Tensor,
+        *,
+        quiet: bool = False,
+        renames: Mapping[str, str] | None = None,
+    ) -> "Labels":
         if renames:
-            texts = [renames.get(text, text) for text in texts]
-        counts = Counter(texts)
+            texts = rename(texts, renames, quiet=quiet)
+        counts: Counter[str] = Counter()
+        for text, count in zip(texts, np.bincount(codes).tolist(), strict=True):
+            counts[text] += count
         names: dict[str, str] = {}
         for text in sorted(counts, key=lambda text: (-counts[text], text)):
             is_word = value_order(text)[0]
@@ -64,11 +98,11 @@ class Labels:
         renamed = {text: names[value_key(text)] for text in map(tidy, counts)}
         merged = [f"{text!r} is {name!r}" for text, name in renamed.items() if text != name]
         if merged and not quiet:
-            log.warning("These spellings count as one: %s.", list_few(sorted(merged)))
+            message = "These spellings count as one: %s. label-map can keep labels apart."
+            log.warning(message, list_few(sorted(merged)))
         index = {key: i for i, key in enumerate(sorted(names, key=value_order))}
-        code = {text: index[value_key(text)] for text in counts}
-        codes = np.array([code[text] for text in texts], np.int64)
-        return cls(tuple(names[key] for key in index), codes)
+        places = np.array([index[value_key(text)] for text in texts], np.int64)
+        return cls(tuple(names[key] for key in index), places[codes])
 
     def among(self, classes: Sequence[str]) -> Tensor:
         """Return each sample's index in `classes`."""

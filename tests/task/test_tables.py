@@ -125,7 +125,7 @@ def test_a_missing_number_is_flagged_and_said(gap, tmp_path, caplog):
         (text(header=["a", "A ", "b", "label"]), {}, "two columns are called 'A'"),
         (text(header=list("abcd")), {}, "with label-column. Its columns are a, b, c, d"),
         (text(), {"label_column": "lable"}, "Did you mean label"),
-        (text(), {"label_column": "größe"}, "does not hold classes"),
+        (text(), {"label_column": "größe", "objective": "classes"}, "does not hold classes"),
         (text(), {"image_size": 8}, "image-size would be ignored"),
         (text(cells(lambda _: "cat", 3)), {}, "the data has 1: cat"),
         ("a,label\ncm,-\n" + "x,1\ny,2\n" * 3, {}, "line 2: the label is '-'"),

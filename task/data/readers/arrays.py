@@ -1,64 +1,105 @@
 """Samples in a NumPy `.npz` file."""
 
-import zipfile
-import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
-import numpy.lib.format as npy
 import pyarrow as pa
 
-from task.common import DataError, RefusalError, Tensor, Tensors, list_few, log
+from task.common import DataError, RefusalError, Tensor, Tensors, column_key, list_few, log
 from task.data.agreement import Summary
 from task.data.lazy import Inputs
 from task.data.readers.images import convert_pixels
+from task.data.readers.label_columns import read_targets
+from task.data.readers.npz_file import load_npz
+from task.data.readers.npz_file import pickled as pickled
+from task.data.readers.rows import Rows
 from task.data.readers.table import Table
 from task.data.readers.table_file import MAX_COLUMNS, TableFile
+from task.data.readers.targets import Targets
+from task.data.readers.with_targets import WithTargets
 from task.data.samples import Labels, ReadOptions, Samples, check_fits_in_memory, expect_kind
 from task.data.spec import DataSpec
 
 _INPUTS = ("x", "inputs", "images", "features", "data", "arr_0")
 _LABELS = ("y", "labels", "label", "targets", "target", "arr_1")
+_EVENTS = ("event", "events", "status")
 
 
 class Arrays(Samples):
-    """Images if they are bytes, and otherwise numbers that reach the model as they are."""
+    """A table if it has two axes, images if it is bytes, and otherwise unscaled numbers."""
 
-    def __init__(self, inputs: Tensor, labels: Labels, is_test: Tensor | None) -> None:
+    def __init__(self, path: Path, inputs: Tensor, table: Table | None) -> None:
+        self._path = path
+        self._table = table
+        self._stored = inputs[:, np.newaxis] if inputs.ndim == 1 else inputs
         if inputs.ndim == 3 and (inputs.dtype == np.uint8 or inputs.shape[1] == inputs.shape[2]):
             inputs = inputs[:, np.newaxis]
         elif inputs.ndim == 4 and inputs.shape[3] in (1, 3) and inputs.shape[1] not in (1, 3):
             inputs = inputs.transpose(0, 3, 1, 2)
         self._inputs = inputs
-        self.labels = labels
-        self.is_test = is_test
+        self.labels = Labels(("",), np.zeros(len(inputs), np.int64))
         has_channels = inputs.ndim == 4 and inputs.shape[1] in (1, 3)
         self._are_images = inputs.dtype == np.uint8 and has_channels
 
+    def describe_rows(self) -> list[str]:
+        return self._table.describe_rows() if self._table else super().describe_rows()
+
     def summarise(self, train_rows: Tensor) -> Summary:
+        id_shape = self._stored.shape[1:] if not self._are_images and self._are_ids() else ()
+        if self._table:
+            return self._table.summarise(train_rows).model_copy(update={"id_shape": id_shape})
         kind: Literal["images", "arrays"] = "images" if self._are_images else "arrays"
-        return Summary(kind=kind, classes=self.labels.names, shape=self._inputs.shape[1:])
+        return Summary(kind=kind, shape=self._inputs.shape[1:], id_shape=id_shape)
 
     def encode(self, spec: DataSpec) -> Inputs:
-        shape = self._inputs.shape[1:]
-        if not self._are_images:
-            expect_kind(spec, "arrays of numbers", "arrays")
-            if shape != spec.input_shape:
-                raise RefusalError(f"its samples have the shape {shape}, not {spec.input_shape}")
-            return self._inputs.astype(np.float32)
-        expect_kind(spec, "images", "images")
-        return convert_pixels(self._inputs, spec)
+        if spec.kind == "ids":
+            if not self._are_ids():
+                raise RefusalError("the model takes ids, which are whole numbers from 0 up")
+            log.info("%s: the inputs are ids, and reach the model as they are.", self._path)
+            return self._as(np.int64, self._stored, spec)
+        if self._table:
+            encoded = self._table.encode(spec)
+            log.info("%s: the inputs are a table, and each column is standardised.", self._path)
+            return encoded
+        if self._are_images:
+            expect_kind(spec, "images", "images")
+            return convert_pixels(self._inputs, spec)
+        expect_kind(spec, "arrays of numbers", "arrays")
+        if self._inputs.dtype != np.float32 or self._inputs is not self._stored:
+            message = "%s: the inputs, %s of the shape %s, become unscaled float32 of the shape %s."
+            shapes = self._stored.shape[1:], self._inputs.shape[1:]
+            log.info(message, self._path, self._inputs.dtype, *shapes)
+        return self._as(np.float32, self._inputs, spec)
+
+    def _as(self, dtype: type[np.generic], inputs: Tensor, spec: DataSpec) -> Tensor:
+        shape = inputs.shape[1:]
+        if shape != spec.input_shape:
+            raise RefusalError(f"its samples have the shape {shape}, not {spec.input_shape}")
+        size = inputs.size * np.dtype(dtype).itemsize
+        check_fits_in_memory(f"Encoding {self._path}", size, "Use a part of it.")
+        return inputs.astype(dtype, copy=False)
+
+    def _are_ids(self) -> bool:
+        values = self._stored
+        if not (values.min() >= 0 and float(values.max()) < 2**53):
+            return False
+        blocks = np.array_split(values, values.size // 2**20 + 1)
+        return values.dtype.kind != "f" or all((np.rint(part) == part).all() for part in blocks)
 
 
 class _Split(NamedTuple):
     inputs: Tensor
-    labels: list[str]
+    labels: Tensors
+    """By their keys in the file."""
+    times: Tensor | None
     clients: list[str]
 
 
 def read_npz(path: Path, options: ReadOptions) -> Samples:
-    arrays = _load(path)
+    options.refuse_idle(path, "sheet", "column_names")
+    arrays = load_npz(path)
     train = "train" if _find(arrays, _INPUTS, "train") else ""
     if not _find(arrays, _INPUTS, train):
         needed = "x and y, or x_train, y_train, x_test and y_test"
@@ -70,101 +111,128 @@ def read_npz(path: Path, options: ReadOptions) -> Samples:
     if len({split.inputs.shape[1:] for split in splits}) > 1:
         raise DataError(f"{path}: the training and the test samples differ in shape.")
 
-    samples: Samples
-    if splits[0].inputs.ndim <= 2:
-        files = [_as_table(path, split) for split in splits]
-        kinds = dict.fromkeys(files[0].columns.keys() - {"label"}, "numeric") | options.kinds
-        changes = {"label_column": "label", "client_column": None, "kinds": kinds}
-        samples = Table(files, options.model_copy(update=changes), positional=True)
-    else:
-        inputs = np.concatenate([split.inputs for split in splits])
-        labels = Labels.of([label for split in splits for label in split.labels])
-        is_test = np.arange(len(inputs)) >= len(splits[0].inputs) if tests else None
-        samples = Arrays(inputs, labels, is_test)
+    inputs = np.concatenate([split.inputs for split in splits]) if tests else splits[0].inputs
+    ends = [len(splits[0].inputs)] if tests else []
+    table = _as_table(path, np.split(inputs, ends), options) if inputs.ndim <= 2 else None
+    is_test = np.arange(len(inputs)) >= ends[0] if tests else None
+    samples: Samples = Arrays(path, inputs, table)
+    if not options.unlabelled:
+        samples = WithTargets(samples, _targets(path, splits, options), is_test)
     if options.client_column:
         samples.owners = Labels.of([client for split in splits for client in split.clients])
     return samples
 
 
 def _take_split(path: Path, arrays: Tensors, split: str, options: ReadOptions) -> _Split:
-    """Remove one split's inputs, labels and clients from `arrays`, and return them."""
+    """Remove one split's inputs, labels, times and clients from `arrays`, and return them."""
     name = _find(arrays, _INPUTS, split)
     inputs = arrays.pop(name)
     if inputs.dtype.kind not in "biuf" or inputs.ndim == 0 or not inputs.size:
         raise DataError(f"{path}: {name} must hold numbers, with one row per sample.")
     rows = len(inputs)
-    if inputs.ndim > 2:  # A table's numbers are checked by column, and may be missing.
-        is_finite = (np.abs(inputs) < 1e38).reshape(rows, -1).all(axis=1)
+    # A table's numbers are checked by column, and may be missing.
+    if inputs.ndim > 2 and inputs.dtype.kind == "f":
+        axes = tuple(range(1, inputs.ndim))
+        is_finite = np.maximum(inputs.max(axes), -inputs.min(axes)).astype(np.float64) < 1e38
         if not is_finite.all():
             row = is_finite.argmin()
             raise DataError(f"{path}: {name}[{row}] holds a number that is not finite.")
 
-    def take_texts(column: str | None) -> list[str]:
-        names = (column.replace(" ", "_"),) if column else _LABELS
+    def take(names: Sequence[str], *, may_be_matrix: bool = False) -> tuple[str, Tensor]:
         key = _find(arrays, names, split)
         if not key:
             lacking = f"no {names[0]} to go with it, among {list_few(arrays)}"
             raise DataError(f"{path} has {name}, but {lacking}.")
         values = arrays.pop(key)
-        is_binary = values.ndim == 2 and values.shape[1] > 1 and np.isin(values, (0, 1)).all()
-        if is_binary and (values.sum(axis=1) == 1).all():  # One-hot.
-            values = values.argmax(axis=1)
-        shape = values.shape
-        if shape not in ((rows,), (rows, 1)):
-            raise DataError(f"{path}: {key} has the shape {shape}, but {name} has {rows} rows.")
-        values = values.ravel()
-        if values.dtype.kind == "f" and (values % 1 != 0).any():
-            row = (values % 1 != 0).argmax()
-            raise DataError(f"{path}: {key}[{row}] is {values[row]}, which is no class.")
-        return [str(value) for value in values.astype(str)]
+        if values.shape in ((rows,), (rows, 1)):
+            return key, values.ravel()
+        is_matrix = values.ndim == 2 and len(values) == rows and values.size
+        if not (may_be_matrix and is_matrix and np.isin(values, (0, 1)).all()):
+            problem = f"{key} has the shape {values.shape}, but {name} has {rows} rows"
+            raise DataError(f"{path}: {problem}. Each needs one value, or a row of 0s and 1s.")
+        return key, values
 
-    labels = [""] * rows if options.unlabelled else take_texts(options.label_column)
-    clients = take_texts(options.client_column) if options.client_column else []
-    return _Split(inputs, labels, clients)
+    labels, times, clients = {}, None, []
+    if not options.unlabelled:
+        if options.label_columns and not _find(arrays, [options.label_column or ""], split):
+            labels = {column: take([column])[1] for column in options.label_columns}
+        else:
+            usual = _LABELS + _EVENTS if options.time_column else _LABELS
+            names = [options.label_column] if options.label_column else usual
+            labels = dict([take(names, may_be_matrix=True)])
+        times = take([options.time_column])[1] if options.time_column else None
+    if options.client_column:
+        key, owners = take([options.client_column], may_be_matrix=True)
+        if not _is_one_hot(owners) and (owners.ndim > 1 or _fractions(owners).any()):
+            raise DataError(f"{path}: {key} must hold a name or a whole number for each sample.")
+        clients = (owners.argmax(axis=1) if owners.ndim > 1 else owners).astype(str).tolist()
+    return _Split(inputs, labels, times, clients)
 
 
-def _find(arrays: Tensors, names: tuple[str, ...], split: str) -> str:
+def _targets(path: Path, splits: Sequence[_Split], options: ReadOptions) -> Targets:
+    """Read the labels and the times as the columns of a table."""
+    found = [(key, values) for split in splits for key, values in split.labels.items()]
+    objective = "survival" if options.time_column else options.objective
+    are_classes = objective in (None, "classes") and all(_is_one_hot(v) for _, v in found)
+    for key, values in found:
+        if objective in (None, "classes") and _fractions(values).any() and not options.label_map:
+            row = _fractions(values).argmax()
+            problem = f"{path}: {key}[{row}] is {values[row]}, which is no class"
+            if objective or not np.isfinite(values[row]):
+                raise DataError(f"{problem}.")
+            log.info("%s, so the objective is regression.", problem)
+            objective = "regression"
+
+    files = []
+    for split in splits:
+        columns, (values, *others) = split.labels, split.labels.values()
+        if values.ndim == 2 and not are_classes:
+            columns = {str(i): column for i, column in enumerate(values.T)}
+        elif not others:
+            columns = {"label": values.argmax(axis=1) if are_classes else values}
+        names = tuple(columns)
+        if split.times is not None:
+            columns = {**columns, "time": split.times}
+        cells = pa.table({name: column.astype(str) for name, column in columns.items()})
+        files.append(TableFile.of_arrow(str(path), cells, ReadOptions(decimal="point")))
+    if len({tuple(file.columns) for file in files}) > 1:
+        raise DataError(f"{path}: the training and the test labels differ in shape.")
+    changes: dict[str, object] = {"label_column": None, "label_columns": names}
+    changes["objective"] = objective
+    changes["time_column"] = "time" if options.time_column else None
+    may_be_rare = splits[0].inputs.ndim > 2
+    return read_targets(Rows(files), options.model_copy(update=changes), may_be_rare=may_be_rare)
+
+
+def _is_one_hot(values: Tensor) -> bool:
+    return values.ndim == 2 and bool((values.sum(axis=1) == 1).all())
+
+
+def _fractions(values: Tensor) -> Tensor:
+    if values.dtype.kind != "f":
+        return np.zeros(len(values), bool)
+    found: Tensor = (np.rint(values) != values) | np.isinf(values)
+    return found
+
+
+def _find(arrays: Tensors, names: Sequence[str], split: str) -> str:
     """Return the key of the array that has the first of `names`, in any case, or else ""."""
     if split:
-        names = tuple(form for name in names for form in (f"{name}_{split}", f"{split}_{name}"))
-    return next((key for name in names for key in arrays if key.lower() == name), "")
+        names = [form for name in names for form in (f"{name}_{split}", f"{split}_{name}")]
+    return next((k for name in names for k in arrays if column_key(k) == column_key(name)), "")
 
 
-def _as_table(path: Path, split: _Split) -> TableFile:
-    columns = split.inputs.reshape(len(split.inputs), -1).T
-    if len(columns) >= MAX_COLUMNS:
-        raise DataError(f"{path} has {len(columns)} columns, and the limit is {MAX_COLUMNS - 1}.")
-    named = {f"x{i:04d}": column.astype(np.float64) for i, column in enumerate(columns)}
-    return TableFile.of_arrow(str(path), pa.table({**named, "label": split.labels}), ReadOptions())
-
-
-def _load(path: Path) -> Tensors:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            size = sum(member.file_size for member in archive.infolist())
-            check_fits_in_memory(path, size, "Use a part of it.")
-            if any(_holds_objects(archive, name) for name in archive.namelist()):
-                raise pickled(path)
-        with np.load(path, allow_pickle=False) as file:
-            return {name: np.asarray(file[name]) for name in file.files}
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
-        raise DataError(f"{path} is not an .npz file that can be read: {error}.") from error
-
-
-def _holds_objects(archive: zipfile.ZipFile, name: str) -> bool:
-    with archive.open(name) as file:
-        magic = file.read(npy.MAGIC_LEN)
-        if not magic.startswith(npy.MAGIC_PREFIX):
-            return False
-        is_version_1 = magic == npy.magic(1, 0)
-        read_header = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
-        _, _, dtype = read_header(file)
-        return dtype.hasobject
-
-
-def pickled(path: Path) -> DataError:
-    return DataError(
-        f"{path} holds pickled objects, and reading those can run code. If you trust the file, "
-        "load it yourself and save plain arrays: "
-        "np.savez('data.npz', x=np.stack(x).astype('float32'), y=np.asarray(y).astype(str))."
-    )
+def _as_table(path: Path, parts: Sequence[Tensor], options: ReadOptions) -> Table:
+    width = parts[0][0].size
+    if width >= MAX_COLUMNS:
+        raise DataError(f"{path} has {width} columns, and the limit is {MAX_COLUMNS - 1}.")
+    size = 8 * sum(part.size for part in parts)
+    check_fits_in_memory(f"Reading {path} as a table", size, "Use a part of it.")
+    files = []
+    for part in parts:
+        columns = part.reshape(len(part), -1).T
+        named = {f"x{i:04d}": column.astype(np.float64) for i, column in enumerate(columns)}
+        files.append(TableFile.of_arrow(str(path), pa.table(named), ReadOptions()))
+    kinds = dict.fromkeys(files[0].columns, "numeric") | options.kinds
+    changes = {"unlabelled": True, "client_column": None, "kinds": kinds}
+    return Table(files, options.model_copy(update=changes), positional=True)

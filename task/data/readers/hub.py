@@ -10,6 +10,7 @@ from task.data.named.catalog import HUB_PREFIX
 from task.data.readers.images import Images
 from task.data.readers.table import Table
 from task.data.readers.table_file import TableFile
+from task.data.readers.with_targets import WithTargets
 from task.data.samples import ReadOptions, Samples
 
 
@@ -59,7 +60,6 @@ def read_hub(location: str, options: ReadOptions) -> Samples:
     cells = [cell for table in tables for cell in table[image_columns[0]].to_pylist()]
     contents = [cell["bytes"] or Path(cell["path"]) for cell in cells]
     pictures = [(f"{location}, image {i}", content) for i, content in enumerate(contents)]
-    images = Images(pictures, [rows.labels.names[code] for code in rows.labels.codes])
-    images.is_test = rows.is_test
+    images = WithTargets(Images(pictures, [""] * len(pictures)), rows.goal, rows.is_test)
     images.owners = rows.owners
     return images

@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
@@ -20,6 +21,10 @@ SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".parquet", ".pq")
 USUAL_LABELS = ("label", "labels", "class", "target")
 UNNAMED = "(unnamed first column)"
 MAX_COLUMNS = 5000
+LIST_SEPARATOR = "\x1f"
+NUMBER_ADVICE = (
+    "Correct or empty the cell, or list the column in categorical-columns or ignore-columns."
+)
 
 _WORKING_COPIES = 4
 _ID_NAME = re.compile(r"(.* )?(id|uuid|guid)|id .*")
@@ -34,7 +39,13 @@ _DATE = re.compile(
 _KIND_SAMPLE = 2000
 
 
+def usual_labels(options: ReadOptions) -> tuple[str, ...]:
+    return (*USUAL_LABELS, "event", "status") if options.time_column else USUAL_LABELS
+
+
 class TableFile:
+    header_advice = ""
+
     def __init__(self, origin: str, cells: Cells, options: ReadOptions) -> None:
         self.origin = origin
         self.lines = cells.lines
@@ -68,7 +79,8 @@ class TableFile:
             except pa.ArrowException as error:
                 message = f"{path} is not a Parquet file that can be read: {error}"
                 raise DataError(message) from error
-        labels = [options.label_column] if options.label_column else USUAL_LABELS
+        named = (options.label_column or "", *options.label_columns)
+        labels = named if options.label_column else usual_labels(options)
         wanted = list(options.kinds if options.unlabelled else labels)
         return cls(str(path), read_delimited(path, wanted), options)
 
@@ -96,7 +108,17 @@ class TableFile:
     def place(self, row: int) -> str:
         return f"{self.origin}, {'line' if self._delimiter else 'row'} {self.lines[row]}"
 
-    def texts(self, name: str) -> list[str]:
+    def holds_lists(self, name: str) -> bool:
+        return isinstance(self.columns[name].type, pa.ListType | pa.LargeListType)
+
+    def count_numbers(self, name: str) -> int:
+        cells = self.cells(name)
+        return len(np.unique(cells.readings[self._decimal or cells.evidence() or "point"]))
+
+    def texts(self, name: str, *, lists: bool = False) -> list[str]:
+        if lists and self.holds_lists(name):
+            found = self.columns[name].to_pylist()
+            return [LIST_SEPARATOR.join(map(str, items or ())) for items in found]
         return [text or "" for text in self._scalars(name).cast(pa.string()).to_pylist()]
 
     def cells(self, name: str) -> NumberColumn:
@@ -104,7 +126,7 @@ class TableFile:
             self._numbers[name] = NumberColumn(self._scalars(name))
         return self._numbers[name]
 
-    def numbers(self, name: str) -> Tensor:
+    def numbers(self, name: str, advice: str = NUMBER_ADVICE) -> Tensor:
         """Return the column with NaN where it is empty, or name a cell that is no number."""
         column = self.cells(name)
         convention = self._decimal or column.evidence() or self._convention
@@ -113,10 +135,7 @@ class TableFile:
             raise DataError(f"{cell} can be read in two ways. Set decimal to point or comma.")
         faults = column.faults(convention or "point")
         if len(faults):
-            raise DataError(
-                f"{self._quote(name, faults[0])} is not a finite number. Correct or empty the "
-                "cell, or list the column in categorical-columns or ignore-columns."
-            )
+            raise DataError(f"{self._quote(name, faults[0])} is not a finite number. {advice}")
         return column.readings[convention or "point"]
 
     def guess_kind(self, name: str) -> ColumnKind:

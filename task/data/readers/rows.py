@@ -1,0 +1,37 @@
+"""The rows of a training table and of its test table, as one."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+
+import numpy as np
+
+from task.common import Tensor
+from task.data.readers.table_file import NUMBER_ADVICE, TableFile
+
+
+class Rows:
+    def __init__(self, files: Sequence[TableFile]) -> None:
+        self.files = files
+        self.train = files[0]
+        self.origin = self.train.origin
+
+    def __len__(self) -> int:
+        return sum(len(file.lines) for file in self.files)
+
+    def is_test(self) -> Tensor | None:
+        return np.arange(len(self)) >= len(self.train.lines) if len(self.files) > 1 else None
+
+    def require(self, name: str, setting: str) -> None:
+        for file in self.files:
+            file.require(name, setting)
+
+    def place(self, row: int) -> str:
+        count = len(self.train.lines)
+        return self.train.place(row) if row < count else self.files[1].place(row - count)
+
+    def texts(self, name: str, *, lists: bool = False) -> Iterator[str]:
+        return chain.from_iterable(file.texts(name, lists=lists) for file in self.files)
+
+    def numbers(self, name: str, advice: str = NUMBER_ADVICE) -> Tensor:
+        parts = [file.numbers(name, advice) for file in self.files]
+        return np.concatenate(parts) if len(parts) > 1 else parts[0]
