@@ -1,6 +1,7 @@
 """One client's samples in a folder: what `novalayer partition` writes, and a site reads."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -11,6 +12,9 @@ from pydantic import StringConstraints, ValidationError
 from task.common import DataError
 from task.common.names import NAME_PATTERN
 from task.common.storage import Tensor, Tensors, checksum, write_atomically
+from task.data import lazy_images
+from task.data.lazy import Inputs, LazyArray, concatenate
+from task.data.prepared import Prepared, refit
 from task.data.spec import DataSpec, FrozenModel
 
 Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
@@ -29,26 +33,54 @@ class Manifest(FrozenModel):
 
 @dataclass(frozen=True, eq=False)
 class ClientData:
+    """Each part holds stored inputs, and targets in the form of `DataSpec.blank_targets`."""
+
     manifest: Manifest
-    train: tuple[Tensor, Tensor]
-    test: tuple[Tensor, Tensor]
+    train: tuple[Inputs, Tensor]
+    test: tuple[Inputs, Tensor]
 
     @classmethod
     def of_rows(
-        cls, manifest: Manifest, inputs: Tensor, labels: Tensor, train: Tensor, test: Tensor
+        cls, manifest: Manifest, inputs: Inputs, labels: Tensor, train: Tensor, test: Tensor
     ) -> Self:
         return cls(manifest, (inputs[train], labels[train]), (inputs[test], labels[test]))
 
+    def for_spec(self, spec: DataSpec) -> Self:
+        """Return the samples as a run with `spec` needs them, or raise `RefusalError`."""
+        own = self.manifest.spec
+        if spec == own:
+            return self
+        train, test = ((refit(x, own, spec), y) for x, y in (self.train, self.test))
+        return type(self)(self.manifest.model_copy(update={"spec": spec}), train, test)
+
+    def as_samples(self) -> Prepared:
+        inputs = concatenate([self.train[0], self.test[0]])
+        targets = np.concatenate([self.train[1], self.test[1]])
+        return Prepared(self.manifest.spec, inputs, targets, len(self.train[1]))
+
     def label_counts(self) -> list[int]:
-        """Count the training samples of each class."""
-        counts = np.bincount(self.train[1], minlength=len(self.manifest.spec.classes))
-        return [int(count) for count in counts]
+        """Count the training samples of each class or label. Other objectives have neither."""
+        spec, targets = self.manifest.spec, self.train[1]
+        if spec.objective == "multi-label":
+            return [int(count) for count in np.count_nonzero(targets, axis=0)]
+        if spec.objective == "classes":
+            return [int(count) for count in np.bincount(targets, minlength=len(spec.classes))]
+        return []
 
     def fingerprint(self) -> str:
-        return checksum(self.tensors(), {"client": self.manifest.client})
+        """Depend on the samples, and not on where their files are."""
+        tensors = self._tensors(lazy_images.content)
+        return checksum(tensors, {"client": self.manifest.client})
 
-    def save(self, folder: Path, *, durable: bool = True) -> None:
-        write_atomically(folder / SAMPLES, safetensors.numpy.save(self.tensors()), durable=durable)
+    def save(self, folder: Path, *, durable: bool = True, linked: bool = False) -> None:
+        """Write a folder that holds all it needs, unless it may be `linked` to image files."""
+        data = self
+        if not linked:
+            train, test = (
+                (lazy_images.copied(x, folder, durable), y) for x, y in (self.train, self.test)
+            )
+            data = replace(self, train=train, test=test)
+        write_atomically(folder / SAMPLES, safetensors.numpy.save(data.tensors()), durable=durable)
         manifest = self.manifest.model_dump_json(indent=2, exclude_none=True) + "\n"
         write_atomically(folder / MANIFEST, manifest.encode(), durable=durable)
 
@@ -58,7 +90,7 @@ class ClientData:
         path = folder / SAMPLES
         try:
             return cls.of_tensors(manifest, safetensors.numpy.load_file(path), path)
-        except (OSError, safetensors.SafetensorError) as error:
+        except (OSError, ValueError, safetensors.SafetensorError) as error:
             raise DataError(f"Cannot read {path}: {error}.") from error
         except KeyError as missing:
             raise DataError(f"{path} has no tensor {missing}.") from None
@@ -69,8 +101,15 @@ class ClientData:
         return cls(manifest, train, test)
 
     def tensors(self) -> Tensors:
-        names = ("train_inputs", "train_labels", "test_inputs", "test_labels")
-        return dict(zip(names, map(np.ascontiguousarray, (*self.train, *self.test)), strict=True))
+        """Of images that are read as needed, these hold only what they are read from."""
+        return self._tensors(lazy_images.stored)
+
+    def _tensors(self, describe: Callable[[Inputs], Tensors]) -> Tensors:
+        return {
+            f"{part}_{name}": np.ascontiguousarray(tensor)
+            for part, (inputs, targets) in (("train", self.train), ("test", self.test))
+            for name, tensor in (describe(inputs) | {"labels": targets}).items()
+        }
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -86,15 +125,38 @@ def read_manifest(folder: Path) -> Manifest:
         raise DataError(f"{path} is not valid: {field} {first['msg']}.") from error
 
 
-def _checked_part(tensors: Tensors, part: str, spec: DataSpec, path: Path) -> tuple[Tensor, Tensor]:
-    inputs, labels = tensors[f"{part}_inputs"], tensors[f"{part}_labels"]
+def _checked_part(tensors: Tensors, part: str, spec: DataSpec, path: Path) -> tuple[Inputs, Tensor]:
+    own = {name.removeprefix(f"{part}_"): tensor for name, tensor in tensors.items()}
+    inputs = lazy_images.restored(own, spec, path.parent)
+    if inputs is None:
+        inputs = tensors[f"{part}_inputs"]
+    targets = tensors[f"{part}_labels"]
     samples = f"The {part} samples in {path}"
     if inputs.shape[1:] != spec.input_shape:
         raise DataError(f"{samples} have the shape {inputs.shape[1:]}, not {spec.input_shape}.")
-    if labels.shape != inputs.shape[:1] or labels.dtype.kind not in "iu":
-        raise DataError(f"{samples} need one whole number each as a label.")
-    if len(labels) and not 0 <= labels.min() <= labels.max() < len(spec.classes):
-        raise DataError(f"{samples} have labels outside 0 to {len(spec.classes) - 1}.")
-    if inputs.dtype.kind == "f" and not np.isfinite(inputs).all():
+    fault = _fault_in(targets, len(inputs), spec)
+    if fault:
+        raise DataError(f"{samples} {fault}.")
+    values = inputs.keys if isinstance(inputs, LazyArray) else inputs
+    if values.dtype.kind == "f" and not np.isfinite(values).all():
         raise DataError(f"{samples} hold values that are not finite.")
-    return inputs, labels.astype(np.int64)
+    return inputs, targets.astype(spec.blank_targets(0).dtype)
+
+
+def _fault_in(targets: Tensor, count: int, spec: DataSpec) -> str | None:
+    fits = targets.shape == (count, *spec.blank_targets(0).shape[1:])
+    is_whole = targets.dtype.kind in "iu"
+    if spec.objective == "regression":
+        is_right = fits and np.isfinite(targets).all()
+        return None if is_right else "need one finite number each as a target"
+    if spec.objective == "multi-label":
+        is_right = fits and np.isin(targets, (0, 1)).all()
+        return None if is_right else f"need a 0 or a 1 for each of {len(spec.classes)} labels"
+    if spec.objective == "survival":
+        is_right = fits and is_whole and (targets >= 0).all() and (targets[:, 1] <= 1).all()
+        return None if is_right else "need their time's rank, and a 0 or a 1 for the event"
+    if not (fits and is_whole):
+        return "need one whole number each as a label"
+    if count and not 0 <= targets.min() <= targets.max() < len(spec.classes):
+        return f"have labels outside 0 to {len(spec.classes) - 1}"
+    return None

@@ -49,6 +49,9 @@ def concatenate(parts: Sequence[Inputs]) -> Inputs:
     arrays = [part for part in parts if not isinstance(part, LazyArray)]
     if len(arrays) == len(parts):
         return np.concatenate(arrays)
+    lazy = [part for part in parts if isinstance(part, LazyArray)]
+    if not arrays and all(_are_alike(part, lazy[0]) for part in lazy):
+        return replace(lazy[0], keys=np.concatenate([part.keys for part in lazy]))
     starts = np.cumsum([0, *map(len, parts)])
 
     def load(rows: Tensor) -> Tensor:
@@ -57,3 +60,7 @@ def concatenate(parts: Sequence[Inputs]) -> Inputs:
         return np.concatenate(found)[np.argsort(np.argsort(owners, kind="stable"))]
 
     return LazyArray(np.arange(starts[-1]), load, parts[0].shape[1:])
+
+
+def _are_alike(one: LazyArray, other: LazyArray) -> bool:
+    return one.load == other.load and one.keys.shape[1:] == other.keys.shape[1:]

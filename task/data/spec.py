@@ -39,6 +39,8 @@ class Resize(FrozenModel):
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bilinear"
     squash: bool = False
     """Whether both sides are scaled to `side`."""
+    round_down: bool = optional(False)
+    """Whether half an odd margin is rounded down, as in transformers, or to even, as in timm."""
 
 
 class DataSpec(FrozenModel):
@@ -63,6 +65,8 @@ class DataSpec(FrozenModel):
     pixel_mean: tuple[float, ...] = optional(())
     pixel_std: tuple[PositiveFloat, ...] = optional(())
     """If given, each channel becomes (pixel / pixel_max - mean) / std, and not [-1, 1]."""
+    pixel_range: tuple[float, float] | None = optional(None)
+    """The values of 16-bit and floating-point images that become 0 and `pixel_max`."""
     resize: Resize | None = optional(None)
     """A pretrained model's own way to its input size."""
     tokenizer: str | None = optional(None)
@@ -77,6 +81,8 @@ class DataSpec(FrozenModel):
             raise ValueError("a target is given for regression, and only for that")
         if self.positive_class not in (None, *self.classes):
             raise ValueError("positive_class is not among the classes")
+        if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
+            raise ValueError("pixel_range must go from a lower to a higher value")
         return self
 
     @property
@@ -122,11 +128,15 @@ class DataSpec(FrozenModel):
 
     def sentence(self) -> str:
         """Say how the data was understood, so that a wrong guess is seen."""
+        if self.kind == "task":
+            return "The task loads the data."
         parts = []
         for kind in dict.fromkeys(column.kind for column in self.columns):
             names = [column.name for column in self.columns if column.kind == kind]
             parts.append(f"{kind.capitalize()} columns: {list_few(names)}.")
         inputs = " ".join(parts) or f"{self.kind.capitalize()} of the shape {self.input_shape}."
+        if self.pixel_range:
+            inputs += " {:g} is black, and {:g} is white.".format(*self.pixel_range)
         return f"{self._goal()} {inputs}"
 
     def _goal(self) -> str:

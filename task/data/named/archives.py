@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from task.common import DataError
-from task.data.readers.own import files_under
+from task.data.readers.listing import files_under
 
 _ARCHIVES = (".tar.gz", ".tgz", ".tar.xz", ".zip")
 _DAMAGE = (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)

@@ -16,7 +16,9 @@ import numpy as np
 from task.common import log
 from task.common.errors import DamagedFileError, StorageError
 from task.common.storage import checksum, load_tensors, save_tensors, write_atomically
+from task.data.lazy import read
 from task.data.prepared import Prepared
+from task.data.readers.listing import files_under
 from task.data.spec import DataSpec
 
 
@@ -42,12 +44,7 @@ def _key(sources: Sequence[Path]) -> str:
     for code in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(code.read_bytes())
     for source in sources:
-        files = [source]
-        if source.is_dir():
-            from task.data.readers.own import files_under  # Its libraries are slow to import.
-
-            files = files_under(source)
-        for path in files:
+        for path in files_under(source) if source.is_dir() else [source]:
             digest.update(os.fsencode(path.relative_to(source.parent)) + b"\0")
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
@@ -67,7 +64,7 @@ def _load(entry: Path, key: str) -> Prepared:
 
 
 def _save(entry: Path, key: str, samples: Prepared) -> None:
-    inputs = np.ascontiguousarray(samples.inputs)
+    inputs = np.ascontiguousarray(read(samples.inputs))
     info = {
         "key": key,
         "spec": samples.spec.model_dump(mode="json"),

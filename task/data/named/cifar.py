@@ -10,8 +10,9 @@ import numpy as np
 
 from task.common import DataError, Tensor
 from task.data.named import archives
+from task.data.pixels import decode
 from task.data.prepared import Prepared
-from task.data.readers.images import decode, is_image
+from task.data.readers.images import is_image
 from task.data.samples import Labels
 from task.data.spec import DataSpec
 

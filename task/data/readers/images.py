@@ -1,127 +1,182 @@
 """Images of any size and mode, as samples of one shape."""
 
-import io
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
-from statistics import multimode
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image
 
 from task.common import DataError, Tensor, log
+from task.data import lazy_images
 from task.data.agreement import Summary
-from task.data.lazy import Inputs
-from task.data.samples import Labels, Samples, check_fits_in_memory, expect_kind
+from task.data.image_form import PixelSummary
+from task.data.lazy import Inputs, LazyArray
+from task.data.lazy_images import convert_pixels as convert_pixels
+from task.data.pixels import Picture, blank_pixels, deep_values, is_deep, opened, to_pixels
+from task.data.samples import Labels, ReadOptions, Samples, check_fits_in_memory, expect_kind
 from task.data.spec import DataSpec
 
 _JPEG = (".jpg", ".jpeg", ".jfif")
 SUFFIXES = (*_JPEG, ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 
-Picture = tuple[str, Path | bytes]
-"""An image's name for messages, and its file or its encoded bytes."""
-
 _GREY_MODES = ("1", "L", "LA", "I", "F")
 _SIDEWAYS = (5, 6, 7, 8)  # The EXIF orientations that swap height and width.
-_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
+_SMALL_BATCH = 8
+
+
+class ImageFiles:
+    """The pictures in one folder, of which only the paths within it are kept, as text."""
+
+    def __init__(self, folder: Path, names: Sequence[str]) -> None:
+        self._folder, self._names = folder, names
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __getitem__(self, row: int) -> Picture:
+        path = self._folder / self._names[row]
+        return str(path), path
+
+    def __iter__(self) -> Iterator[Picture]:
+        return map(self.__getitem__, range(len(self)))
 
 
 class Images(Samples):
     def __init__(
-        self, pictures: Sequence[Picture], labels: Sequence[str], is_test: Sequence[bool] = ()
+        self,
+        pictures: Sequence[Picture] | ImageFiles,
+        labels: Sequence[str],
+        is_test: Sequence[bool] = (),
+        *,
+        renames: Mapping[str, str] | None = None,
     ) -> None:
         self._pictures = pictures
-        self.labels = Labels.of(labels)
+        self.labels = Labels.of(labels, renames=renames)
         self.is_test = np.array(is_test) if any(is_test) else None
+        self.total = len(pictures)
+        """How many images share the memory: these, and those of a simulation's other clients."""
 
     def describe_rows(self) -> list[str]:
         return [name for name, _ in self._pictures]
 
     def summarise(self, train_rows: Tensor) -> Summary:
-        sizes = []
-        channels = 1
+        sizes: Counter[tuple[int, int]] = Counter()
+        channels, low, high, has_bytes = 1, math.inf, -math.inf, False
         for row in train_rows:
-            with _opened(self._pictures[row]) as image:
+            with opened(self._pictures[row]) as image:
                 exif = image.getexif() if "exif" in image.info else Image.Exif()
                 is_sideways = exif.get(ExifTags.Base.Orientation) in _SIDEWAYS
-                sizes.append(image.size if is_sideways else (image.height, image.width))
+                sizes[image.size if is_sideways else (image.height, image.width)] += 1
                 if image.mode.partition(";")[0] not in _GREY_MODES:
                     channels = 3
-        shape = (channels, *min(multimode(sizes)))
-        return Summary(kind="images", classes=self.labels.names, shape=shape)
+                if is_deep(image):
+                    values = deep_values(image)
+                    low, high = min(low, values.min()), max(high, values.max())
+                else:
+                    has_bytes = True
+        shape = (channels, *min(sizes, key=lambda size: (-sizes[size], size)))
+        pixels = PixelSummary(low=low, high=high, has_bytes=has_bytes) if low <= high else None
+        return Summary(kind="images", classes=self.labels.names, shape=shape, pixels=pixels)
 
-    def encode(self, spec: DataSpec) -> Tensor:
+    def encode(self, spec: DataSpec) -> Inputs:
         expect_kind(spec, "images", "images")
-        count = len(self._pictures)
-        shape = (count, *spec.input_shape)
-        check_fits_in_memory(f"{count} images", math.prod(shape), "Choose a smaller image-size.")
-        _, height, width = spec.input_shape
-        pixels = np.empty(shape, np.uint8)
-        resized = 0
+        batch = lazy_images.decoded_size(_SMALL_BATCH, spec)
+        check_fits_in_memory(f"{_SMALL_BATCH} images", batch, "Choose a smaller image-size.")
+        notes = _Notes(spec)
+        is_large = lazy_images.decoded_size(self.total, spec) > lazy_images.MOST_DECODED_BYTES
+        inputs = self._as_needed(spec, notes) if is_large else self._decoded(spec, notes)
+        notes.tell(len(inputs))
+        return inputs
+
+    def _decoded(self, spec: DataSpec, notes: "_Notes") -> Tensor:
+        pixels = blank_pixels(len(self._pictures), spec)
         for row, picture in enumerate(self._pictures):
-            with _opened(picture) as image:
-                resized += image.size not in ((width, height), (height, width))
-                pixels[row] = to_pixels(image, spec.input_shape)
-        if resized:
+            with opened(picture) as image:
+                notes.add(image)
+                pixels[row] = to_pixels(image, spec)
+        return lazy_images.with_range(pixels, spec)
+
+    def _as_needed(self, spec: DataSpec, notes: "_Notes") -> LazyArray:
+        log.info("Checking %d images, which will be read as needed.", len(self._pictures))
+        contents = (_checked(picture, spec, notes) for picture in self._pictures)
+        paths = [os.fsencode(os.path.abspath(p)) for _, p in self._pictures if isinstance(p, Path)]
+        if len(paths) < len(self._pictures):
+            return lazy_images.FromBytes(spec).over(np.array(list(contents), object))
+        digests = bytearray()
+        for content in contents:
+            digests += lazy_images.digest(content)
+        start = len(os.path.commonpath({os.path.dirname(path) for path in paths}).rstrip(b"/")) + 1
+        keys = lazy_images.file_keys(digests, [path[start:] for path in paths])
+        return lazy_images.FromFiles(spec, Path(os.fsdecode(paths[0][:start]))).over(keys)
+
+
+class _Notes:
+    """Counts what the user should know of the conversion."""
+
+    def __init__(self, spec: DataSpec) -> None:
+        self._range, (_, self._height, self._width) = spec.pixel_range, spec.input_shape
+        self._resized = self._cut = self._clipped = 0
+
+    def add(self, image: Image.Image) -> None:
+        self._resized += sorted(image.size) != sorted((self._width, self._height))
+        if is_deep(image) and self._range:
+            values = deep_values(image)
+            self._clipped += values.min() < self._range[0] or values.max() > self._range[1]
+        elif is_deep(image):
+            self._cut += 1
+
+    def tell(self, count: int) -> None:
+        if self._resized:
             message = "%d of %d images are resized to %d by %d pixels."
-            log.info(message, resized, count, width, height)
-        if 0 < pixels.max() < 32:
-            message = "The brightest pixel is %d of 255. Scale 16-bit images to their full range."
-            log.warning(message, pixels.max())
-        return with_range(pixels, spec)
+            log.info(message, self._resized, count, self._width, self._height)
+        if self._cut:
+            message = "%d of %d images are cut to 8 bits, which the training images have."
+            log.warning(message, self._cut, count)
+        if self._clipped and self._range:
+            message = "%d of %d images have values outside %g to %g, which are clipped."
+            log.warning(message, self._clipped, count, *self._range)
 
 
-def is_image(path: PurePath) -> bool:
-    return path.suffix.lower() in SUFFIXES and not path.name.startswith(".")
+def is_image(path: PurePath | str) -> bool:
+    name = os.fspath(path).rpartition("/")[2]
+    return name.lower().endswith(SUFFIXES) and not name.startswith(".")
 
 
-def convert_pixels(images: Tensor, spec: DataSpec) -> Inputs:
-    """Bring bytes of the shape (samples, channels, height, width) into the form of `spec`."""
-    shape = images.shape[1:]
-    if shape == spec.input_shape:
-        return with_range(images, spec)
-    log.info("The images are converted from the shape %s to %s.", shape, spec.input_shape)
-    channels_last = images[:, 0] if shape[0] == 1 else images.transpose(0, 2, 3, 1)
-    pixels = [to_pixels(Image.fromarray(image), spec.input_shape) for image in channels_last]
-    return with_range(np.stack(pixels), spec)
+def refuse_table_settings(folder: Path, options: ReadOptions) -> None:
+    """The settings that list columns are refused once the spec is known, as for all data."""
+    given = {
+        "time-column": options.time_column,
+        f"objective {options.objective}": options.objective not in (None, "classes"),
+        "a list of label columns": options.label_columns,
+        "client-column": options.client_column,
+        "column-names": options.column_names,
+        "sheet": options.sheet,
+    }
+    for setting in filter(given.get, given):
+        cause = f"a folder of images, whose subfolders are the classes, so {setting} does not apply"
+        advice = "Images with other targets go in an .npz file, or are loaded by a task."
+        raise DataError(f"{folder} is {cause}. {advice}", public=f"its data is {cause}")
+    if options.label_column:  # It may be meant for another site's .npz, or come with a model.
+        log.warning("%s: label-column does not apply, as the subfolders are the classes.", folder)
 
 
-def with_range(pixels: Tensor, spec: DataSpec) -> Tensor:
-    """Scale bytes to the range of pixels that the model was trained on."""
-    if spec.pixel_max is None or spec.pixel_max == 255:
-        return pixels
-    return np.asarray(np.rint(pixels * (spec.pixel_max / 255)), np.float32)
-
-
-def to_pixels(image: Image.Image, shape: tuple[int, ...]) -> Tensor:
-    """Return bytes in the shape (channels, height, width): upright, opaque on white, resized."""
-    channels, height, width = shape
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip and not scale.
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("L" if channels == 1 else "RGB")
-    if image.size != (width, height):
-        image = image.resize((width, height), Image.Resampling.BILINEAR)
-    return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
-
-
-def decode(picture: Picture, shape: tuple[int, ...]) -> Tensor:
-    with _opened(picture) as image:
-        return to_pixels(image, shape)
-
-
-@contextmanager
-def _opened(picture: Picture) -> Iterator[Image.Image]:
-    name, content = picture
-    source = content if isinstance(content, Path) else io.BytesIO(content)
+def _checked(picture: Picture, spec: DataSpec, notes: _Notes) -> bytes:
+    """Return an image's bytes, having looked for damage in the quickest way its format has."""
+    name, source = picture
     try:
-        with Image.open(source, formats=_FORMATS) as image:
-            if image.mode == "F":
-                raise ValueError("its pixels are floating-point numbers, which belong in an .npz")
-            yield image
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        cause = "it is no image" if isinstance(error, UnidentifiedImageError) else error
-        raise DataError(f"Cannot read {name}: {cause}. Replace the file, or delete it.") from error
+        content = source.read_bytes() if isinstance(source, Path) else source
+    except OSError as error:
+        raise DataError(f"Cannot read {name}: {error.strerror}.") from error
+    with opened((name, content)) as image:
+        notes.add(image)
+        if is_deep(image):
+            to_pixels(image, spec)
+        elif image.format == "PNG":
+            image.verify()  # By its checksums.
+        else:
+            image.draft(None, (1, 1))  # A JPEG is decoded at an eighth of its size.
+            image.load()
+    return content

@@ -1,29 +1,30 @@
-"""Works out what a user's path holds, and for whom."""
+"""Works out what a user's path holds, and for whom. Files go by their paths within a folder."""
 
-import os
 import re
+import sys
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-
-import numpy as np
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path, PurePath
 
 from task.common import DataError, log
 from task.common.names import client_id, list_few, value_key
 from task.data.client_data import MANIFEST, ClientData
 from task.data.named.catalog import HUB_PREFIX
-from task.data.prepared import Prepared
 from task.data.readers.arrays import pickled, read_npz
 from task.data.readers.hub import read_hub
-from task.data.readers.images import Images, is_image
+from task.data.readers.images import ImageFiles, Images, is_image, refuse_table_settings
+from task.data.readers.listing import files_under as files_under
+from task.data.readers.listing import names_under
+from task.data.readers.listing import note_skipped as note_skipped
 from task.data.readers.table import Table
 from task.data.readers.table_file import SUFFIXES, TableFile
 from task.data.samples import ReadOptions, Samples
 
 _TRAIN = {"train", "training"}
 _TEST = ("test", "testing", "val", "valid", "validation")
-_LITTER = re.compile(r"[.~].*|thumbs\.db|desktop\.ini|__macosx", re.IGNORECASE)
-_DATA_SUFFIXES = {*SUFFIXES, ".npz"} - {".txt"}
+_DATA_SUFFIXES = tuple(suffix for suffix in (*SUFFIXES, ".npz") if suffix != ".txt")
+# Such a file beside other data is often its codebook, or the original of a CSV.
+_SECOND_CHOICES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".data")
 
 
 def read_own(location: str, options: ReadOptions) -> Samples | dict[str, Samples]:
@@ -34,10 +35,11 @@ def read_own(location: str, options: ReadOptions) -> Samples | dict[str, Samples
     try:
         if not path.is_dir():
             return _read_file(path, options)
-        files = files_under(path)
+        files = names_under(path, stop_at=MANIFEST)
         # Archives often wrap everything in one folder.
-        while _is_wrapper(path, files):
-            path /= files[0].parts[len(path.parts)]
+        while _is_wrapper(files):
+            path /= _top(files[0])
+            files = [_below_top(file) for file in files]
         return _read_clients(path, files, options) or _read_holder(path, files, options)
     except OSError as error:
         raise DataError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
@@ -46,21 +48,9 @@ def read_own(location: str, options: ReadOptions) -> Samples | dict[str, Samples
 def read_one(location: str, options: ReadOptions) -> Samples:
     found = read_own(location, options)
     if isinstance(found, dict):
-        raise DataError(f"{location} holds the data of several clients: {list_few(found)}.")
+        names = [samples.owner for samples in found.values()]
+        raise DataError(f"{location} holds the data of several clients: {list_few(names)}.")
     return found
-
-
-def files_under(folder: Path) -> list[Path]:
-    """List the files in one order on every system, without those that the system itself leaves."""
-
-    def fail(error: OSError) -> None:
-        raise error
-
-    found = []
-    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
-        folders[:] = [name for name in folders if not _LITTER.fullmatch(name)]
-        found += [Path(parent, name) for name in names if not _LITTER.fullmatch(name)]
-    return sorted(found, key=lambda path: (str(path).casefold(), str(path)))
 
 
 def _read_file(path: Path, options: ReadOptions) -> Samples:
@@ -71,124 +61,141 @@ def _read_file(path: Path, options: ReadOptions) -> Samples:
     if suffix in (".pkl", ".pickle", ".pt", ".pth"):
         raise pickled(path)
     if suffix not in SUFFIXES:
-        expected = "a .csv, .tsv, .parquet or .npz file, or a folder"
+        expected = f"a {', '.join(SUFFIXES)} or .npz file, or a folder"
         raise DataError(f"{path} is not {expected}. Save it as one.")
     return Table([TableFile.read(path, options)], options)
 
 
-def _read_holder(path: Path, files: Sequence[Path], options: ReadOptions) -> Samples:
+def _read_holder(path: Path, files: Sequence[str], options: ReadOptions) -> Samples:
     if (path / MANIFEST).exists():
-        data = ClientData.load(path)
-        inputs, labels = map(np.concatenate, zip(data.train, data.test, strict=True))
-        return Prepared(data.manifest.spec, inputs, labels, len(data.train[1]))
+        return ClientData.load(path).as_samples()
     if _holds_images(files, options):
-        return _read_images(path, files)
-    found = [file for file in files if _is_data(file)]
-    note_skipped(path, [file for file in files if not _is_data(file)])
+        return _read_images(path, files, options)
+    found = _data_among(files)
+    note_skipped(path, _without(files, found))
     if len(found) == 1:
-        return _read_file(found[0], options)
-    train, test = _divide({file: file.stem for file in found})
-    if len(train) != 1 or len(test) != 1 or ".npz" in (train[0].suffix, test[0].suffix):
+        return _read_file(path / found[0], options)
+    train, test = _divide({file: PurePath(file).stem for file in found})
+    if len(train) != 1 or len(test) != 1 or any(file.endswith(".npz") for file in train + test):
         raise DataError(
             f"{path} should hold a folder of images per class, one table or .npz file, or a train "
-            f"and a test table. It has {list_few([file.name for file in files]) or 'nothing'}."
+            f"and a test table. It has {list_few(files) or 'nothing'}."
         )
-    note_skipped(path, [file for file in found if file not in train + test])
-    tables = [TableFile.read(file, options) for file in train + test]
+    note_skipped(path, _without(found, train + test))
+    tables = [TableFile.read(path / file, options) for file in train + test]
     lacking = sorted(tables[0].columns.keys() - tables[1].columns.keys())
     if lacking:
-        advice = f"To do without it, give only {train[0]}."
-        raise DataError(f"{test[0]} lacks the columns {list_few(lacking)}. {advice}")
+        advice = f"To do without it, give only {path / train[0]}."
+        raise DataError(f"{path / test[0]} lacks the columns {list_few(lacking)}. {advice}")
     return Table(tables, options)
 
 
-def _divide(names: Mapping[Path, str]) -> tuple[list[Path], list[Path]]:
+def _divide(names: Mapping[str, str]) -> tuple[list[str], list[str]]:
     """Return the paths that are named for training, and those with the first name in `_TEST`."""
     words = {path: set(re.split(r"[\W_]+", name.lower())) for path, name in names.items()}
     tests = ([path for path in names if word in words[path]] for word in _TEST)
     return [path for path in names if words[path] & _TRAIN], next(filter(None, tests), [])
 
 
-def _read_images(folder: Path, files: Sequence[Path]) -> Images:
-    depth = len(folder.parts)
+def _read_images(folder: Path, files: Sequence[str], options: ReadOptions) -> Images:
+    refuse_table_settings(folder, options)
     # A class may be called "train" too, but then it has no folders in it.
-    tops = {f.parts[depth] for f in files if len(f.parts) > depth + 2 and is_image(f)}
-    train, test = _divide({folder / top: top for top in tops})
-    labels = {}
-    is_test = []
-    skipped = []
+    tops = {_top(file) for file in files if file.count("/") > 1 and is_image(file)}
+    train, test = _divide({top: top for top in tops})
+    used, labels, is_test, skipped = [], [], [], []
     for file in files:
-        top = folder / file.parts[depth]
-        from_class = file.parts[depth + 1 :] if train else file.parts[depth:]
-        if not is_image(file) or (train and top not in train + test):
+        from_class = _below_top(file) if train else file
+        if not is_image(file) or (train and _top(file) not in train + test):
             skipped.append(file)
-        elif len(from_class) < 2:
-            raise DataError(f"{file} is in no class's folder. Move it into one, or delete it.")
+        elif "/" not in from_class:
+            advice = "Move it into one, or delete it."
+            raise DataError(f"{folder / file} is in no class's folder. {advice}")
         else:
-            labels[file] = from_class[0]
-            is_test.append(bool(train) and top not in train)
+            used.append(file)
+            labels.append(sys.intern(_top(from_class)))
+            is_test.append(bool(train) and _top(file) not in train)
     note_skipped(folder, skipped)
-    return Images([(str(file), file) for file in labels], list(labels.values()), is_test)
+    return Images(ImageFiles(folder, used), labels, is_test, renames=options.label_map)
 
 
-def _read_clients(folder: Path, files: Sequence[Path], options: ReadOptions) -> dict[str, Samples]:
+def _read_clients(folder: Path, files: Sequence[str], options: ReadOptions) -> dict[str, Samples]:
     """Return each client's samples, or nothing if the folder is one holder's."""
-    depth = len(folder.parts)
     has_images = _holds_images(files, options)
-    groups = defaultdict(list)
-    for file in files:
-        if len(file.parts) > depth + 1 or (_is_data(file) and not has_images):
-            groups[folder / file.parts[depth]].append(file)
-    names = {top: top.name if top.is_dir() else top.stem for top in groups}
+    tables = set(filter(_is_data, files) if options.natural else _data_among(files))
+    tops = dict.fromkeys(_top(f) for f in files if "/" in f or (f in tables and not has_images))
+    names = {top: PurePath(top).stem if top in tables else top for top in tops}
     train, test = _divide(names)
-    if len(groups) < 2 or (train and test):
+    if len(tops) < 2 or (train and test):
         return {}
-    if has_images and not _are_clients(groups, options.natural):
+    if has_images and not _are_clients(files, options.natural):
         return {}
-    clients = {client_id(names[top]): top for top in groups}
-    if len({name.lower() for name in clients}) < len(groups):
-        found = list_few([top.name for top in groups])
-        raise DataError(f"Two clients in {folder} have the same name: {found}.")
-    log.info("%s holds %d clients: %s.", folder, len(clients), list_few(clients))
-    found = {name: _read_holder(top, groups[top], options) for name, top in clients.items()}
-    for name, top in clients.items():
-        found[name].owner = names[top]
+    clients = {client_id(names[top]): top for top in tops}
+    if len({name.lower() for name in clients}) < len(tops):
+        raise DataError(f"Two clients in {folder} have the same name: {list_few(tops)}.")
+    log.info("%s holds %d clients: %s.", folder, len(clients), list_few(names.values()))
+    unused = [file for file in files if _top(file) not in tops]
+    note_skipped(folder, unused)
+    if not has_images and any(map(_is_data, unused)):
+        log.warning("If the tables among them are clients too, set partition to natural.")
+
+    inside = defaultdict(list)
+    for file in files:
+        inside[_top(file)].append(_below_top(file))
+    found = {}
+    for client, top in clients.items():
+        if top in tables:
+            found[client] = _read_file(folder / top, options)
+        else:
+            found[client] = _read_holder(folder / top, inside[top], options)
+        found[client].owner = names[top]
+    pictures = [samples for samples in found.values() if isinstance(samples, Images)]
+    total = sum(images.total for images in pictures)
+    for images in pictures:
+        images.total = total
     return found
 
 
-def _are_clients(groups: Mapping[Path, Sequence[Path]], natural: bool | None) -> bool:
+def _are_clients(files: Sequence[str], natural: bool | None) -> bool:
     """Tell CLIENT/CLASS/image from CLASS/SUBFOLDER/image: classes recur among the clients."""
     if natural is not None:
         return natural
-    inner: Counter[str] = Counter()
-    for top, files in groups.items():
-        nested = [file for file in files if file.parent != top and is_image(file)]
-        inner.update({value_key(file.parts[len(top.parts)]) for file in nested})
+    nested = {(_top(f), _top(_below_top(f))) for f in files if f.count("/") > 1 and is_image(f)}
+    inner = Counter(key for _, key in {(top, value_key(name)) for top, name in nested})
     if len(inner) > 1 and max(inner.values()) == 1:
         advice = "If they are clients, set partition to natural."
         log.warning("The top folders are read as classes. %s", advice)
     return len(inner) > 1 and max(inner.values()) > 1
 
 
-def _holds_images(files: Sequence[Path], options: ReadOptions) -> bool:
+def _holds_images(files: Sequence[str], options: ReadOptions) -> bool:
     """A table may have a few pictures beside it, and images a few tables."""
-    tables = sum(map(_is_data, files))
+    tables = len(_data_among(files))
     return sum(map(is_image, files)) > 3 * tables and not (tables and options.label_column)
 
 
-def _is_wrapper(folder: Path, files: Sequence[Path]) -> bool:
+def _is_wrapper(files: Sequence[str]) -> bool:
     """Whether all is in one subfolder, whose images are all in folders of their own."""
-    depth = len(folder.parts)
-    image_depths = [len(file.parts) for file in files if is_image(file)]
-    tops = {file.parts[depth] for file in files}
-    return len(tops) == 1 and min(image_depths, default=0) > depth + 2
+    depths = (file.count("/") for file in files if is_image(file))
+    return len(set(map(_top, files))) == 1 and min(depths, default=0) > 1
 
 
-def _is_data(file: Path) -> bool:
-    return file.suffix.lower() in _DATA_SUFFIXES
+def _data_among(files: Iterable[str]) -> list[str]:
+    found = list(filter(_is_data, files))
+    return [file for file in found if not file.lower().endswith(_SECOND_CHOICES)] or found
 
 
-def note_skipped(folder: Path, files: Sequence[Path]) -> None:
-    if files:
-        names = [str(file.relative_to(folder)) for file in files]
-        log.warning("%s: %d files are not used: %s.", folder, len(files), list_few(names, 4))
+def _is_data(file: str) -> bool:
+    return file.lower().endswith(_DATA_SUFFIXES)
+
+
+def _without(files: Sequence[str], used: Sequence[str]) -> list[str]:
+    taken = set(used)
+    return [file for file in files if file not in taken]
+
+
+def _top(file: str) -> str:
+    return file.partition("/")[0]
+
+
+def _below_top(file: str) -> str:
+    return file.partition("/")[2]
