@@ -1,0 +1,147 @@
+"""Text and image models in transformers' layout."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL.Image import Resampling
+from torch import nn
+
+from task.common import SettingsError, list_few
+from task.data.model_files import library, read_config
+from task.data.spec import DataSpec, Resize
+from task.data.subwords import PADDING, tokenizer_in
+from task.models.pretrained.source import Head, Source, image_inputs, output_names
+
+_MOST_TOKENS = 512
+_LOCAL = {"local_files_only": True, "trust_remote_code": False}
+_PROBLEM_TYPES = {
+    "classes": "single_label_classification",
+    "multi-label": "multi_label_classification",
+}
+_CONVNEXT_SQUASHES_FROM = 384
+
+
+class TransformersSource(Source):
+    @property
+    def takes_text(self) -> bool:
+        auto = library("transformers", "hf").models.auto.modeling_auto
+        family = read_config(self.folder)["model_type"]
+        if family in auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES:
+            return False
+        if family in auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
+            return True
+        raise SettingsError(
+            f"transformers has no classifier of texts or images for {self.name}. Choose a text "
+            "encoder or an image model."
+        )
+
+    def inputs(self, image_size: int | None) -> dict[str, Any]:
+        if not self.takes_text:
+            return self._image_inputs(image_size)
+        length = min(tokenizer_in(self.folder).model_max_length, _MOST_TOKENS)
+        positions = getattr(self._config(), "max_position_embeddings", length)
+        if 0 < positions < length:
+            length = positions - 2  # RoBERTa and its kin keep two positions for themselves.
+        return {"kind": "tokens", "tokenizer": self.name, "input_shape": (length,)}
+
+    def load(self, input_shape: tuple[int, ...], outputs: int) -> tuple[nn.Module, Head]:
+        transformers, config = library("transformers", "hf"), self._config()
+        config.num_labels = outputs
+        auto = transformers.AutoModelForImageClassification
+        if self.takes_text:
+            auto = transformers.AutoModelForSequenceClassification
+            config.pad_token_id = tokenizer_in(self.folder).pad_token_id
+        model, loading = auto.from_pretrained(
+            self.folder,
+            config=config,
+            dtype=torch.float32,
+            use_safetensors=True,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **_LOCAL,
+        )
+        # With hooks instead of a wrapper, the modules keep the names that the library gives them.
+        if self.takes_text:
+            model.register_forward_pre_hook(_with_attention_mask, with_kwargs=True)
+        model.register_forward_hook(_logits)
+        fresh = {*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])}
+        return model, self._head(model, fresh)
+
+    def save(self, model: Any, spec: DataSpec, out: Path) -> None:
+        model.config.id2label = dict(enumerate(output_names(spec)))
+        model.config.label2id = {name: i for i, name in model.config.id2label.items()}
+        model.config.problem_type = _PROBLEM_TYPES.get(spec.objective, "regression")
+        model.save_pretrained(out)
+        self.save_preprocessing(model, spec, out)
+
+    def save_preprocessing(self, model: nn.Module, spec: DataSpec, out: Path) -> None:
+        if spec.resize is None:
+            tokenizer = tokenizer_in(self.folder)
+            tokenizer.model_max_length = spec.input_shape[0]
+            tokenizer.save_pretrained(out)
+            return
+        channels, height, width = spec.input_shape
+        side = spec.resize.side
+        # This processor has a setting for each of our steps, whatever the model's family.
+        library("transformers", "hf").BitImageProcessor(
+            size={"height": side, "width": side} if spec.resize.squash else {"shortest_edge": side},
+            crop_size={"height": height, "width": width},
+            resample=Resampling[spec.resize.interpolation.upper()],
+            image_mean=list(spec.pixel_mean),
+            image_std=list(spec.pixel_std),
+            do_convert_rgb=channels == 3,
+        ).save_pretrained(out)
+
+    def _config(self) -> Any:
+        config = library("transformers", "hf").AutoConfig.from_pretrained(self.folder, **_LOCAL)
+        config._attn_implementation = None  # A file could name a kernel to fetch from the hub.
+        config.return_dict = True
+        return config
+
+    def _head(self, model: nn.Module, fresh: set[str]) -> Head:
+        """Return the classifier, and the layers in front of it that the file does not have."""
+        parameters = [name for name, _ in model.named_parameters()]
+        base, last = (name.partition(".")[0] for name in (parameters[0], parameters[-1]))
+        fresh = {name for name in fresh & set(parameters) if not name.startswith(f"{last}.")}
+        lacking = [name for name in fresh if name.startswith(f"{base}.") and "pooler" not in name]
+        if lacking:
+            raise SettingsError(f"{self.name} has no weights for {list_few(sorted(lacking))}.")
+        return (*sorted({name.rpartition(".")[0] for name in fresh}), last)
+
+    def _image_inputs(self, image_size: int | None) -> dict[str, Any]:
+        auto = library("transformers", "hf").AutoImageProcessor
+        processor = auto.from_pretrained(self.folder, **_LOCAL)
+        size, squash = processor.size, not processor.size.get("shortest_edge")
+        height, width = (size.get("shortest_edge") or size[side] for side in ("height", "width"))
+        scaled = height
+        if getattr(processor, "crop_pct", None) and not squash:
+            squash = height >= _CONVNEXT_SQUASHES_FROM
+            scaled = height if squash else int(height / processor.crop_pct)
+        if processor.do_center_crop:
+            height, width = processor.crop_size["height"], processor.crop_size["width"]
+        side = self.square_side(height, width, image_size)
+        resize = Resize.model_validate(
+            {
+                "side": max(scaled * side // height, side),
+                "interpolation": Resampling(processor.resample).name.lower(),
+                "squash": squash,
+            }
+        )
+        mean, std = [0.0] * 3, [1.0] * 3
+        if processor.do_normalize:
+            mean, std = processor.image_mean, processor.image_std
+        return image_inputs(side, mean, std, resize)
+
+
+def _with_attention_mask(model: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    [ids] = args
+    if not torch.compiler.is_exporting():  # An exported graph's shapes cannot depend on values.
+        ids = ids[:, : int((ids != PADDING).sum(1).max())]
+    is_padding = ids == PADDING
+    padded = ids.masked_fill(is_padding, model.config.pad_token_id)
+    return (), {"input_ids": padded, "attention_mask": (~is_padding).long()}
+
+
+def _logits(model: nn.Module, args: Any, output: Any) -> Any:
+    return output.logits
