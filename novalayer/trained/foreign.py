@@ -84,6 +84,9 @@ def _rebuild(trained: TrainedModel, out: Path, code: str | None) -> tuple[Source
             f"Only a model that came from timm or transformers can go back there, and {name} did "
             "not. Try --format onnx."
         )
+    if spec.pixel_range:
+        message = "Scale images to 8 bits for this export, so that %g is 0 and %g is 255."
+        log.warning(message, *spec.pixel_range)
     model, source = trained.learner(code, "cpu").model, source_of(name)
     return source, template(source, spec.input_shape, spec.outputs)[1], model.eval()
 

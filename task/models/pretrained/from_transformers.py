@@ -126,6 +126,7 @@ class TransformersSource(Source):
                 "side": max(scaled * side // height, side),
                 "interpolation": Resampling(processor.resample).name.lower(),
                 "squash": squash,
+                "round_down": True,
             }
         )
         mean, std = [0.0] * 3, [1.0] * 3

@@ -49,8 +49,8 @@ class Source(ABC):
 
 
 def image_inputs(side: int, mean: Any, std: Any, resize: Resize) -> dict[str, Any]:
-    shape = (len(mean), side, side)
-    return {"input_shape": shape, "pixel_mean": mean, "pixel_std": std, "resize": resize}
+    scale = {"pixel_max": 255, "pixel_mean": mean, "pixel_std": std}
+    return {"input_shape": (len(mean), side, side), "resize": resize, **scale}
 
 
 def output_names(spec: DataSpec) -> list[str]:
