@@ -2,28 +2,50 @@
 
 from __future__ import annotations
 
+import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pydantic import BaseModel
+
 from server_app.run.directory import RunDirectory
+from task.common.errors import DamagedFileError
 
 if TYPE_CHECKING:
     import torch
+
+
+class _Result(BaseModel):
+    """The content of `result.json`. A run of the first release has none."""
+
+    last_round: int = 0
+    stopped_early: bool = False
+    kept: dict[str, Any] | None = None
+    plots: dict[str, dict[str, Any] | None] = {}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
     """What a run directory held when it was loaded, whether or not the run had finished.
 
+    Its scores are those of the last round that was scored. Once a run with `patience` has
+    finished, they are those of the kept round's models on the test samples.
+
     Attributes:
         path: The run directory.
-        finished: Whether every round has been trained and scored.
+        finished: Whether every round has been trained and scored, or `patience` has ended it.
         settings: The content of `config.toml`.
         metrics: One dictionary per finished round, as in `metrics.jsonl`.
         classes: The class names, in the order of the model's outputs.
         clients: Each client's `name`, `samples`, `test_samples` and `label_counts`, by id.
+        names: Each client's name as the data spells it, by id.
+        stopped_early: Whether `patience` ended the run before its last round.
+        kept: With `patience`, the best round's scores on the test samples, as a row of `metrics`.
+        plots: The numbers of the report's plots for the `global` and the `personal` models, as in
+            `result.json`.
     """
 
     path: Path
@@ -32,23 +54,43 @@ class Run:
     metrics: list[dict[str, Any]] = field(repr=False)
     classes: tuple[str, ...] = field(repr=False)
     clients: dict[str, dict[str, Any]] = field(repr=False)
+    names: dict[str, str] = field(repr=False, default_factory=dict)
+    stopped_early: bool = field(repr=False, default=False)
+    kept: dict[str, Any] | None = field(repr=False, default=None)
+    plots: dict[str, dict[str, Any]] = field(repr=False, default_factory=dict)
 
     @property
     def global_accuracy(self) -> float | None:
-        """In the last round that was scored. `None` if there is no global model."""
-        accuracy: float | None = (last_scored(self) or {}).get("global_accuracy")
+        """`None` if there is no global model, or if the objective has no accuracy."""
+        accuracy: float | None = final_row(self).get("global_accuracy")
         return accuracy
 
     @property
     def personal_accuracy(self) -> float | None:
-        """In the last round that was scored."""
-        accuracy: float | None = (last_scored(self) or {}).get("personal_accuracy")
+        """Of each client's own model on its own samples. `None` if the objective has none."""
+        accuracy: float | None = final_row(self).get("personal_accuracy")
         return accuracy
+
+    @property
+    def global_metrics(self) -> dict[str, float | None]:
+        """The objective's metrics by name, `None` where undefined. Empty without a global model."""
+        return metrics_in(final_row(self), "global")
+
+    @property
+    def personal_metrics(self) -> dict[str, float | None]:
+        """The objective's metrics for each client's own model, pooled over the clients."""
+        return metrics_in(final_row(self), "personal")
+
+    @property
+    def kept_round(self) -> int | None:
+        """The round whose models `patience` kept. `None` without it, and until the run finishes."""
+        return int(self.kept["round"]) if self.kept else None
 
     def model(self, client: str | int | None = None, *, code: str | None = None) -> torch.nn.Module:
         """Return the global model or a client's personal one, on the CPU and in eval mode.
 
-        A model of your own needs `code="file.py:factory"`: a run directory is never imported.
+        `client` is an id or a name. A model of your own needs `code="file.py:factory"`: a run
+        directory is never imported.
         """
         from novalayer.trained.export import open_model
 
@@ -60,9 +102,16 @@ def load_run(path: str | os.PathLike[str]) -> Run:
     """Read the run directory at `path`."""
     directory = RunDirectory.open(Path(path))
     info, rows, settings = directory.info(), directory.rows(), directory.config()
-    finished = len(rows) == settings.get("rounds") and directory.model.exists()
-    if finished and any(facts.test_samples for facts in info.clients.values()):
-        finished = bool(rows[-1]["evaluated"])  # A run that gives up shows its last row unscored.
+    result = _read_result(directory)
+    if settings.get("patience"):
+        finished = result.stopped_early or result.last_round == settings.get("rounds")
+    else:
+        finished = len(rows) == settings.get("rounds")
+        if finished and any(facts.test_samples for facts in info.clients.values()):
+            finished = bool(rows[-1]["evaluated"])  # A run that gives up leaves it unscored.
+    finished = finished and directory.model.exists()
+    if not finished:
+        result = _Result()
     return Run(
         path=directory.path,
         finished=finished,
@@ -70,20 +119,40 @@ def load_run(path: str | os.PathLike[str]) -> Run:
         metrics=rows,
         classes=info.spec.classes if info.spec else (),
         clients={client: facts.model_dump() for client, facts in info.clients.items()},
+        names={client: info.names.get(client, client) for client in info.clients},
+        stopped_early=result.stopped_early,
+        kept=result.kept,
+        plots={kind: plots for kind, plots in result.plots.items() if plots},
     )
 
 
-def last_scored(run: Run) -> dict[str, Any] | None:
-    return next((row for row in reversed(run.metrics) if row["evaluated"]), None)
+def _read_result(directory: RunDirectory) -> _Result:
+    try:
+        return _Result.model_validate(json.loads(directory.result.read_bytes()))
+    except FileNotFoundError:
+        return _Result()
+    except (OSError, ValueError) as error:
+        raise DamagedFileError(f"{directory.result} is damaged: it cannot be parsed.") from error
 
 
-def client_accuracies(run: Run, kind: str = "personal") -> dict[str, float]:
-    """Return each client's `global` or `personal` accuracy in the last round that was scored."""
-    row = last_scored(run) or {"evaluated": []}
-    found = {client: row["clients"][client][f"{kind}_accuracy"] for client in row["evaluated"]}
-    return {client: accuracy for client, accuracy in found.items() if accuracy is not None}
+def final_row(run: Run) -> dict[str, Any]:
+    """Return the scores that stand for the run, or nothing if no round was scored."""
+    return run.kept or next((row for row in reversed(run.metrics) if row["evaluated"]), {})
+
+
+def metrics_in(entry: Mapping[str, Any], kind: str) -> dict[str, float | None]:
+    """Return the `global` or `personal` metrics of a row, or of one client in a row."""
+    accuracy = entry.get(f"{kind}_accuracy")
+    only_accuracy = {} if accuracy is None else {"accuracy": accuracy}
+    return dict(entry.get(f"{kind}_metrics") or only_accuracy)
 
 
 def held_out_name(run: Run) -> str:
-    """Say which samples the run is scored on."""
-    return "validation" if run.settings.get("validation-fraction") else "test"
+    """Say which samples the rounds are scored on."""
+    sets_aside = run.settings.get("validation-fraction") or run.settings.get("patience")
+    return "validation" if sets_aside else "test"
+
+
+def final_held_out_name(run: Run) -> str:
+    """Say which samples `final_row` is scored on."""
+    return "test" if run.kept else held_out_name(run)

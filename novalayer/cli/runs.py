@@ -58,6 +58,10 @@ def compare(
         str | None,
         Option(metavar="NAME", help="What to subtract. Default: fedavg, or else the first."),
     ] = None,
+    metric: Annotated[
+        str | None,
+        Option(metavar="NAME", help="What to compare on, such as auc. Default: by objective."),
+    ] = None,
     target_accuracy: Annotated[
         str | None,
         Option(metavar="SHARE", help="Count rounds to this. Default: 95% of the baseline's."),
@@ -82,6 +86,7 @@ def compare(
         "seeds": seeds,
         "sweep": _sweep(sweep) if sweep else None,
         "baseline": baseline,
+        "metric": metric,
         "target-accuracy": target_accuracy,
     }
     design = design.overridden(flags | {n: value for n, value in own.items() if value is not None})

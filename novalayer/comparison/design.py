@@ -10,12 +10,14 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from novalayer.report.metric import BUILT_IN
 from novalayer.settings_file import hyphenated, overlaid
 from strategies.registry import find_algorithm
 from strategies.run_settings import RunSettings, all_declarations
 from strategies.settings.paths import resolve_paths
 from strategies.settings.schema import AUTO, flat_name, split_list
 from task.common.errors import IgnoredSettingError, SettingsError, suggestion
+from task.data.spec import optional
 
 _MOST_RUNS = 10_000
 _FORMS = {
@@ -24,6 +26,7 @@ _FORMS = {
     "sweep": "a list of values for each setting, such as lr = [0.01, 0.1]",
     "variants": "a table of settings for each name, such as [variants.slow]",
     "baseline": "the name of an algorithm or a variant",
+    "metric": "a metric's name, such as auc",
     "target-accuracy": "a number above 0 and at most 1",
 }
 
@@ -97,6 +100,7 @@ class Design(BaseModel):
         BeforeValidator(_count_or_list),
     ] = 3
     baseline: str | None = None
+    metric: Annotated[str, Field(min_length=1)] | None = optional(None)
     target_accuracy: float | None = Field(None, gt=0, le=1)
 
     def overridden(self, given: Mapping[str, object], base: Path = Path()) -> "Design":
@@ -191,6 +195,14 @@ class Design(BaseModel):
                 raise SettingsError(f"{name} cannot be swept. Use --{instead}.")
         if any("seed" in own for own in self.variants.values()):
             raise SettingsError("A variant cannot have its own seed: the runs are paired by seed.")
+        has_task = any(
+            own.get("task") for own in (self.settings, self.sweep, *self.variants.values())
+        )
+        if self.metric not in (None, *BUILT_IN) and not has_task:
+            raise SettingsError(
+                f"metric must be one of {', '.join(BUILT_IN)}, or one of a task's own; got "
+                f"{self.metric!r}.{suggestion(str(self.metric).lower(), BUILT_IN)}"
+            )
         for seed in self.seed_list:
             RunSettings.resolve({"seed": seed})
 

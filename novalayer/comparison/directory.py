@@ -134,7 +134,8 @@ def _fingerprint(cell: Cell) -> dict[str, Any]:
 def _by_content(name: str, value: object) -> object:
     text = str(value)
     path = file_of(text) if name in CODE_SETTINGS else None
-    if (name == "init-weights" and text) or (name == "dataset" and is_path(text)):
+    is_folder = name == "model" and Path(text).is_absolute() and Path(text).is_dir()
+    if is_folder or (name == "init-weights" and text) or (name == "dataset" and is_path(text)):
         path = Path(text)
     if path is None or not path.exists():
         return value

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
+from novalayer.comparison.choice import check_scored
 from novalayer.comparison.design import Cell, Design
 from novalayer.comparison.directory import ComparisonDirectory
 from novalayer.launch.display import say
@@ -33,6 +34,8 @@ def run_comparison(design: Design, out: Path, ray_address: str | None = None) ->
                 for number, (cell, seed) in enumerate(jobs, start=1):
                     title = f"Run {number} of {len(jobs)}: {cell.label}, seed {seed}"
                     _attempt(directory, cell, seed, title, simulator)
+                    if number == 1 and cell.run_name(seed) not in directory.manifest.failures:
+                        check_scored(design, load_run(directory.run_path(cell, seed)))
         except KeyboardInterrupt:
             say(f"`novalayer resume {path}` continues the whole comparison.")
             raise
@@ -72,7 +75,7 @@ def _attempt(
     changes = {name: value for name, value in cell.settings.items() if name in CHANGEABLE}
     try:
         run = load_run(path) if directory.has_begun(cell, seed) else None
-        if run and run.finished and cell.rounds in (None, len(run.metrics)):
+        if run and run.finished and (run.stopped_early or cell.rounds in (None, len(run.metrics))):
             if directory.manifest.failures.pop(path.name, None):
                 directory.save()
             if not RunDirectory(path).report.exists():

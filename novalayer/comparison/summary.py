@@ -7,11 +7,14 @@ from dataclasses import dataclass
 
 from scipy import stats
 
+from novalayer.comparison.choice import choose_metric
 from novalayer.comparison.design import Cell, Schedule
 from novalayer.comparison.directory import ComparisonDirectory
-from novalayer.results import Run, client_accuracies, held_out_name, load_run
+from novalayer.report.metric import ACCURACY, Metric, is_pooled, metrics_of
+from novalayer.results import Run, final_held_out_name, final_row, load_run
 from server_app.run.directory import RunDirectory
 from task.common import NovalayerError
+from task.data.spec import DataSpec
 
 Figures = dict[str, float | None]
 
@@ -48,6 +51,9 @@ class Line:
     def estimate(self, measure: str) -> Estimate | None:
         return Estimate.of(figures[measure] for figures in self.figures.values())
 
+    def score(self, metric: Metric, kind: str = "personal") -> Estimate | None:
+        return Estimate.of(metric.of(self.runs[seed], kind) for seed in self.figures)
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -55,13 +61,39 @@ class Summary:
     lines: list[Line]
     problems: dict[str, str]
     """The runs that do not count, each with the reason."""
-    held_out: str
+    metric: Metric
+    """What the differences and the figures about clients are of."""
+    target_metric: Metric
+    spec: DataSpec | None
+
+    @property
+    def counted(self) -> list[Run]:
+        return [line.runs[seed] for line in self.lines for seed in line.figures]
+
+    @property
+    def metrics(self) -> list[Metric]:
+        """All that the runs have."""
+        found = (metric for run in self.counted if final_row(run) for metric in metrics_of(run))
+        return list(dict.fromkeys([*found, self.metric]))
+
+    @property
+    def held_out(self) -> str:
+        runs = self.counted or [run for line in self.lines for run in line.runs.values()]
+        return " or ".join(sorted(set(map(final_held_out_name, runs)))) or "test"
+
+    @property
+    def when(self) -> str:
+        times = {"at the kept round" if r.kept else "after the last round" for r in self.counted}
+        return " or ".join(sorted(times)) or "after the last round"
 
 
 def summarise(directory: ComparisonDirectory) -> Summary:
-    schedule = directory.manifest.schedule
+    schedule, design = directory.manifest.schedule, directory.manifest.design
     problems: dict[str, str] = {}
     begun = {cell.label: _load(directory, cell, problems) for cell in schedule.cells}
+    every = [run for runs in begun.values() for run in runs.values()]
+    metric = choose_metric(design, every)
+    target_metric = ACCURACY if design.target_accuracy else metric
 
     def finished(cell: Cell | None) -> dict[int, Run]:
         runs = begun[cell.label] if cell else {}
@@ -71,47 +103,68 @@ def summarise(directory: ComparisonDirectory) -> Summary:
     for cell in schedule.cells:
         baseline = finished(schedule.counterpart(cell, schedule.baseline))
         alone = finished(schedule.counterpart(cell, "local"))
-        reached = Estimate.of(run.personal_accuracy for run in baseline.values())
-        default = math.floor(100 * _DEFAULT_TARGET * reached.mean) / 100 if reached else None
-        target = directory.manifest.design.target_accuracy or default
+        target = design.target_accuracy or _default_target(metric, baseline.values())
         figures = {
-            seed: _figures(run, baseline.get(seed), alone.get(seed), target)
+            seed: _figures(run, baseline.get(seed), alone.get(seed), metric)
+            | {"rounds_to_target": _first_round_at(run, target_metric, target)}
             for seed, run in finished(cell).items()
         }
         lines.append(Line(cell, begun[cell.label], figures, target))
-    held_out = {held_out_name(run) for line in lines for run in line.runs.values()}
-    return Summary(schedule, lines, problems, " or ".join(sorted(held_out)) or "test")
+    spec = next(filter(None, (RunDirectory(run.path).info().spec for run in every)), None)
+    return Summary(schedule, lines, problems, metric, target_metric, spec)
 
 
-def _figures(run: Run, baseline: Run | None, alone: Run | None, target: float | None) -> Figures:
-    accuracy = run.personal_accuracy
-    other = baseline.personal_accuracy if baseline and baseline is not run else None
-    by_client = sorted(client_accuracies(run).values())
+def _default_target(metric: Metric, baseline: Iterable[Run]) -> float | None:
+    """Return what is 5% worse than the baseline, on the samples that the rounds are scored on."""
+    reached = Estimate.of(_on_validation(r, metric) if r.kept else metric.of(r) for r in baseline)
+    if reached is None:
+        return None
+    if metric.is_percentage:
+        return math.floor(100 * _DEFAULT_TARGET * reached.mean) / 100
+    return float(f"{reached.mean - metric.sign * (1 - _DEFAULT_TARGET) * abs(reached.mean):.3g}")
+
+
+def _figures(run: Run, baseline: Run | None, alone: Run | None, metric: Metric) -> Figures:
+    score = metric.of(run)
+    other = metric.of(baseline) if baseline and baseline is not run else None
+    by_client = sorted(metric.by_client(run).values(), reverse=metric.sign < 0)
     worst = by_client[: math.ceil(len(by_client) / 10)]
+    better = _share_better(run, alone, metric) if alone and alone is not run else None
+    up, down = (float(sum(row[way] for row in run.metrics)) for way in ("bytes_up", "bytes_down"))
     return {
-        "accuracy": accuracy,
+        "accuracy": run.personal_accuracy,
         "global_accuracy": run.global_accuracy,
-        "difference": None if accuracy is None or other is None else accuracy - other,
+        "difference": None if score is None or other is None else score - other,
         "worst_tenth": statistics.fmean(worst) if worst else None,
-        "better_than_alone": _share_better(run, alone) if alone and alone is not run else None,
-        "rounds_to_target": None if target is None else _first_round_at(run, target),
-        "bytes": float(sum(row["bytes_up"] + row["bytes_down"] for row in run.metrics)),
-        "bytes_up": float(sum(row["bytes_up"] for row in run.metrics)),
+        "better_than_alone": better,
+        "bytes": None if is_pooled(run) else up + down,
+        "bytes_up": None if is_pooled(run) else up,
         "seconds": float(sum(row["seconds"] for row in run.metrics)),
+        "client_mean": statistics.fmean(by_client) if by_client else None,
+        "validation": _on_validation(run, metric),
+        "kept_round": run.kept_round,
     }
 
 
-def _first_round_at(run: Run, target: float) -> int | None:
-    scored = (row for row in run.metrics if row["personal_accuracy"] is not None)
-    return next((row["round"] for row in scored if row["personal_accuracy"] >= target), None)
+def _on_validation(run: Run, metric: Metric) -> float | None:
+    """Return the kept round's score on the samples that chose it."""
+    return next((metric.at(row) for row in run.metrics if row["round"] == run.kept_round), None)
 
 
-def _share_better(run: Run, alone: Run) -> float | None:
+def _first_round_at(run: Run, metric: Metric, target: float | None) -> int | None:
+    for row in run.metrics:
+        score = metric.at(row)
+        if target is not None and score is not None and metric.sign * (score - target) >= 0:
+            return int(row["round"])
+    return None
+
+
+def _share_better(run: Run, alone: Run, metric: Metric) -> float | None:
     """A tie is not better. Runs that hold out different samples cannot be compared."""
     checksums = {RunDirectory(each.path).info().data_checksum for each in (run, alone)}
-    fractions = {each.settings.get("validation-fraction", 0) for each in (run, alone)}
-    ours, theirs = client_accuracies(run), client_accuracies(alone)
-    better = [ours[client] > theirs[client] for client in ours.keys() & theirs.keys()]
+    fractions = {0 if r.kept else r.settings.get("validation-fraction", 0) for r in (run, alone)}
+    ours, theirs = metric.by_client(run), metric.by_client(alone)
+    better = [metric.sign * (ours[c] - theirs[c]) > 0 for c in ours.keys() & theirs.keys()]
     return statistics.fmean(better) if better and len(checksums) == len(fractions) == 1 else None
 
 
@@ -127,9 +180,10 @@ def _load(directory: ComparisonDirectory, cell: Cell, problems: dict[str, str]) 
             runs[seed] = load_run(directory.run_path(cell, seed))
         except NovalayerError as error:
             reasons[seed] = str(error)
-    rounds = cell.rounds or min((len(r.metrics) for r in runs.values() if r.finished), default=0)
+    lengths = [len(run.metrics) for run in runs.values() if run.finished and not run.stopped_early]
+    rounds = cell.rounds or min(lengths, default=0)
     for seed, run in runs.items():
-        if not run.finished or len(run.metrics) != rounds:
+        if not run.finished or (len(run.metrics) != rounds and not run.stopped_early):
             reasons[seed] = f"It has done {len(run.metrics)} of {rounds or 'its'} rounds."
     for seed, problem in sorted(reasons.items()):
         name = cell.run_name(seed)

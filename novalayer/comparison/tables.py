@@ -1,24 +1,20 @@
-"""A comparison's table, for a terminal and as CSV, Markdown and LaTeX."""
+"""A comparison's table, for a terminal and as Markdown and LaTeX."""
 
-import csv
-import io
-import itertools
+import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tabulate import SEPARATING_LINE, tabulate
 
+from novalayer.comparison.sheets import write_sheets
 from novalayer.comparison.summary import Estimate, Line, Summary
-from novalayer.launch.display import one_line, printable, say
-from novalayer.trained.predict import as_text
+from novalayer.launch.display import one_line, say
+from novalayer.report.metric import ACCURACY, Metric, leading
+from novalayer.report.wording import pooling_notes
 from task.common import list_few, write_atomically
 
-_MEASURES = (
-    *("accuracy", "global_accuracy", "difference", "worst_tenth", "better_than_alone"),
-    *("rounds_to_target", "bytes", "bytes_up", "seconds"),
-)
 _NOTHING = "-"
 _MARKDOWN_ESCAPES = str.maketrans({mark: "\\" + mark for mark in "\\|<>$*_`[]~&"})
 # tabulate escapes the rest. A row's leading [ or * would be read as an argument of \\.
@@ -35,36 +31,63 @@ class Table:
 
 
 def table_of(summary: Summary) -> Table:
-    lines = summary.lines
+    lines, metric = summary.lines, summary.metric
     baseline = "first" if summary.schedule.has_one_contestant else summary.schedule.baseline
-    targets = {line.target for line in lines if line.target is not None}
-    target = f"{100 * min(targets):g}%" if len(targets) == 1 else "95% of baseline"
+    written = _writer(metric, lines)
+
+    def means(measure: str) -> list[str]:
+        return [written(line.estimate(measure)) for line in lines]
+
+    unit = " %" if metric.is_percentage else ""
     columns = {
         "Algorithm": [one_line(line.cell.label) for line in lines],
         "Seeds": [str(len(line.figures)) for line in lines],
-        "Accuracy %": [_interval(line.estimate("accuracy")) for line in lines],
+        _title(metric): [written(line.score(metric), interval=True) for line in lines],
         f"vs {one_line(baseline)}": [
-            _interval(line.estimate("difference"), sign="+") for line in lines
+            written(line.estimate("difference"), interval=True, sign="+") for line in lines
         ],
-        "Global %": [_percent(line.estimate("global_accuracy")) for line in lines],
-        "Worst tenth %": [_percent(line.estimate("worst_tenth")) for line in lines],
-        "Better than alone %": [_percent(line.estimate("better_than_alone")) for line in lines],
-        f"Rounds to {target}": [_rounds(line) for line in lines],
+        f"Global{unit}": [written(line.score(metric, "global")) for line in lines],
+        f"Validation{unit}": means("validation"),
+        f"Worst tenth{unit}": means("worst_tenth"),
+        "Better than alone %": [
+            _writer(ACCURACY, lines)(line.estimate("better_than_alone")) for line in lines
+        ],
+    }
+    beside = [other for other in leading(summary.metrics) if other != metric][:1]
+    for other in beside:
+        columns[_title(other)] = [_writer(other, lines)(line.score(other)) for line in lines]
+    columns |= {
+        "Kept round": [_amount(line.estimate("kept_round")) for line in lines],
+        f"Rounds to {_target(summary)}": [_rounds(line) for line in lines],
         "MB sent": [_amount(line.estimate("bytes"), unit=1e6) for line in lines],
         "Seconds": [_amount(line.estimate("seconds")) for line in lines],
     }
     columns = {title: cells for title, cells in columns.items() if set(cells) != {_NOTHING}}
-    note = (
-        f"Means over seeds, of each client's own model on its {summary.held_out} samples after the "
-        "last round. ± is a 95% confidence interval, and differences are paired by seed."
-    )
-    if not any(line.cell.contestant == "local" for line in lines):
-        note += " Add local to the algorithms to see who does better than alone."
-    counted = [line.runs[seed] for line in lines for seed in line.figures]
-    partial = [run.path.name for run in counted if run.metrics[-1]["not_evaluated"]]
+    rows = [list(row) for row in zip(*columns.values(), strict=True)]
+    return Table(list(columns), rows, _note(summary, [metric, *beside]))
+
+
+def _note(summary: Summary, shown: list[Metric]) -> str:
+    sentences = [
+        f"Means over seeds, of each client's own model on its {summary.held_out} samples "
+        f"{summary.when}. ± is a 95% confidence interval, and differences are paired by seed."
+    ]
+    if summary.metric.sign < 0:
+        sentences.append(f"A lower {summary.metric.label} is better.")
+    sentences += pooling_notes(shown, summary.spec)
+    if any(run.kept for run in summary.counted):
+        sentences.append("Choose settings by the Validation column, which the rounds count on too.")
+    if not any(line.cell.contestant == "local" for line in summary.lines):
+        sentences.append("Add local to the algorithms to see who does better than alone.")
+    partial = [
+        run.path.name for run in summary.counted if (run.kept or run.metrics[-1])["not_evaluated"]
+    ]
     if partial:
-        note += f" Some clients are missing from the last scores of {one_line(list_few(partial))}."
-    return Table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)], note)
+        sentences.append(f"Some clients are missing from the last scores of {list_few(partial)}.")
+    undefined = [run.path.name for run in summary.counted if summary.metric.of(run) is None]
+    if undefined:
+        sentences.append(f"The {summary.metric.label} is not defined for {list_few(undefined)}.")
+    return one_line(" ".join(sentences))
 
 
 def show(summary: Summary) -> None:
@@ -84,20 +107,39 @@ def write_all(summary: Summary, folder: Path) -> None:
     table = table_of(summary)
     write_atomically(folder / "summary.md", _markdown(table).encode())
     write_atomically(folder / "summary.tex", _latex(table).encode())
-    _write_csv(folder / "summary.csv", [_line_record(summary, line) for line in summary.lines])
-    jobs = itertools.product(summary.lines, summary.schedule.seeds)
-    _write_csv(folder / "runs.csv", [_run_record(summary, line, seed) for line, seed in jobs])
+    write_sheets(summary, folder)
 
 
-def _interval(estimate: Estimate | None, sign: str = "") -> str:
-    if estimate is None:
-        return _NOTHING
-    margin = "" if estimate.margin is None else f" ± {100 * estimate.margin:.2f}"
-    return f"{100 * estimate.mean:{sign}.2f}{margin}"
+def _title(metric: Metric) -> str:
+    return one_line(metric.title) + (" %" if metric.is_percentage else "")
 
 
-def _percent(estimate: Estimate | None) -> str:
-    return f"{100 * estimate.mean:.1f}" if estimate else _NOTHING
+def _target(summary: Summary) -> str:
+    metric = summary.target_metric
+    targets = {line.target for line in summary.lines if line.target is not None}
+    if len(targets) != 1:
+        return "95% of baseline" if metric.sign > 0 else "105% of baseline"
+    text = f"{100 * min(targets):g}%" if metric.is_percentage else f"{min(targets):g}"
+    return text if metric == summary.metric else f"{text} {metric.label}"
+
+
+def _writer(metric: Metric, lines: Sequence[Line]) -> Callable[..., str]:
+    """Return what writes the figures of one metric, all with the same decimals."""
+    scale, decimals = (100, 2) if metric.is_percentage else (1, 4)
+    if not (metric.is_percentage or metric.is_up_to_one):
+        scores = filter(None, (line.score(metric) for line in lines))
+        least = min((abs(score.mean) for score in scores if score.mean), default=1)
+        decimals = max(1, 3 - math.floor(math.log10(least)))
+
+    def written(estimate: Estimate | None, *, interval: bool = False, sign: str = "") -> str:
+        if estimate is None:
+            return _NOTHING
+        text = f"{scale * estimate.mean:{sign}.{decimals if interval else decimals - 1}f}"
+        if interval and estimate.margin is not None:
+            return f"{text} ± {scale * estimate.margin:.{decimals}f}"
+        return text
+
+    return written
 
 
 def _amount(estimate: Estimate | None, unit: float = 1) -> str:
@@ -116,39 +158,6 @@ def _rounds(line: Line) -> str:
     return _amount(found) + share
 
 
-def _identity(summary: Summary, line: Line) -> dict[str, object]:
-    cell = line.cell
-    swept = {name: cell.swept.get(name) for other in summary.lines for name in other.cell.swept}
-    algorithm = str(cell.settings.get("algorithm", "flayer")).rpartition(":")[2]
-    return {"name": cell.contestant, "algorithm": algorithm, **swept}
-
-
-def _line_record(summary: Summary, line: Line) -> dict[str, object]:
-    record = _identity(summary, line) | {"seeds": len(line.figures)}
-    for measure in _MEASURES:
-        found = line.estimate(measure)
-        record |= {measure: found and found.mean, f"{measure}_ci95": found and found.margin}
-    reached = line.estimate("rounds_to_target")
-    record["target_accuracy"] = line.target
-    record["seeds_at_target"] = reached.count if reached else 0
-    return record
-
-
-def _run_record(summary: Summary, line: Line, seed: int) -> dict[str, object]:
-    name = line.cell.run_name(seed)
-    record = _identity(summary, line) | {"seed": seed, "run": name}
-    record |= line.figures.get(seed, dict.fromkeys(_MEASURES))
-    return record | {"problem": summary.problems.get(name, "")}
-
-
-def _write_csv(path: Path, records: list[dict[str, object]]) -> None:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    for row in [list(records[0]), *(record.values() for record in records)]:
-        writer.writerow(as_text(printable(cell)) if isinstance(cell, str) else cell for cell in row)
-    write_atomically(path, text.getvalue().encode())
-
-
 def _markdown(table: Table) -> str:
     lines = [table.header, *table.rows]
     header, *rows = [[cell.translate(_MARKDOWN_ESCAPES) for cell in line] for line in lines]
@@ -158,7 +167,8 @@ def _markdown(table: Table) -> str:
 
 def _latex(table: Table) -> str:
     body = _tabulated(table.header, table.rows, "latex_booktabs").translate(_LATEX_ESCAPES)
-    return f"% Needs \\usepackage{{booktabs}}. {table.note.replace('±', '+-')}\n{body}\n"
+    note = table.note.replace("±", "+-").replace("²", "2")
+    return f"% Needs \\usepackage{{booktabs}}. {note}\n{body}\n"
 
 
 def _tabulated(header: list[str], rows: Sequence[Sequence[str]], style: str) -> str:

@@ -1,29 +1,31 @@
 """Figures with a mark for each client. They stay readable at any number of clients."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from novalayer.report.curves import as_percent, line_style, with_legend
+from novalayer.report.curves import label_scores, line_style, with_legend
+from novalayer.report.metric import Metric
 from novalayer.report.panels import (
     BLUE,
     COLOURS,
     GREY,
+    MODEL_NAMES,
     ORANGE,
     label_rounds,
+    name_ticks,
     new_axes,
     new_figure,
     shortened,
 )
-from novalayer.results import Run, client_accuracies
+from novalayer.results import Run
+from task.data.spec import DataSpec
 
 _MOST_NAMED = 40
 _MOST_ROWS = 100
@@ -31,51 +33,51 @@ _MOST_REASONS = 4
 _IDLE = "#eef0f2"
 
 
-def accuracy_by_client(run: Run) -> Figure | None:
-    own = client_accuracies(run)
-    if not own:
+def scores_by_client(run: Run, metric: Metric, kinds: Sequence[str]) -> Figure | None:
+    """Leave out the clients at which the metric is not defined."""
+    scores = {kind: metric.by_client(run, kind) for kind in kinds}
+    own = scores[kinds[-1]]
+    if len(run.clients) < 2 or not own:
         return None
-    shared = client_accuracies(run, "global")
-    order = sorted(own, key=lambda client: (own[client], shared.get(client, 0)))
-    personal = [own[client] for client in order]
+    order = sorted(own, key=lambda client: metric.sign * own[client])
+    values = {kind: [scores[kind].get(client, np.nan) for client in order] for kind in kinds}
     places = np.arange(len(own))
     few = len(own) <= _MOST_NAMED
-    size = 6 if few else 2
     axes = new_axes(3.2, wide=True)
-    if shared.keys() == own.keys():
-        values = [shared[client] for client in order]
-        if few:
-            axes.vlines(places, values, personal, color=GREY, lw=0.8)
-        axes.plot(places, values, "s", color=BLUE, ms=size, label="Global model")
-    if shared != own:
-        axes.plot(places, personal, "o", color=ORANGE, ms=size, label="Personal model")
-    axes.set(xlabel=f"{'Client' if few else 'Clients'}, from worst to best", ylabel="Accuracy")
+    if few and len(kinds) > 1:
+        axes.vlines(places, values["global"], values["personal"], color=GREY, lw=0.8)
+    for kind in kinds:
+        marker, colour = ("s", BLUE) if kind == "global" else ("o", ORANGE)
+        size = 6 if few else 2
+        axes.plot(places, values[kind], marker, color=colour, ms=size, label=MODEL_NAMES[kind])
+    axes.set_xlabel(f"{'Client' if few else 'Clients'}, from worst to best")
     if few:
-        _name_ticks(axes.xaxis, order, _MOST_NAMED)
-    as_percent(axes)
+        name_ticks(axes.xaxis, [run.names[client] for client in order], _MOST_NAMED)
+    label_scores(axes, metric)
     return with_legend(axes)
 
 
-def accuracy_spread(runs_by_label: Mapping[str, Sequence[Run]]) -> Figure | None:
+def score_spread(runs_by_label: Mapping[str, Sequence[Run]], metric: Metric) -> Figure | None:
     axes = new_axes()
     for style, (label, runs) in enumerate(runs_by_label.items()):
-        values = sorted(value for run in runs for value in client_accuracies(run).values())
+        values = [value for run in runs for value in metric.by_client(run).values()]
         if values:
+            values.sort(reverse=metric.sign < 0)
             edges = np.linspace(0, 1, len(values) + 1)
             axes.stairs(values, edges, baseline=None, label=label, lw=1.5, **line_style(style))
     if not axes.patches:
         return None
-    axes.set(xlabel="Clients of all seeds, from worst to best", ylabel="Accuracy")
+    axes.set_xlabel("Clients of all seeds, from worst to best")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
-    as_percent(axes)
+    label_scores(axes, metric)
     return with_legend(axes)
 
 
-def label_distribution(run: Run) -> Figure | None:
+def label_distribution(run: Run, spec: DataSpec | None) -> Figure | None:
     """Draw each client's size above its mix of classes."""
     known = {client: facts["label_counts"] or () for client, facts in run.clients.items()}
     names = [client for client in known if known[client] and len(known[client]) == len(run.classes)]
-    if not names:
+    if not names or (spec and spec.objective != "classes"):
         return None
     many = len(names) > _MOST_ROWS
     if many:
@@ -88,12 +90,12 @@ def label_distribution(run: Run) -> Figure | None:
         sizes.stairs(totals, np.arange(len(names) + 1) - 0.5, fill=True, color=GREY)
     else:
         sizes.bar(range(len(names)), totals, color=GREY)
-        _name_ticks(mix.xaxis, names, 30)
+        name_ticks(mix.xaxis, [run.names[client] for client in names], 30)
     sizes.set_ylabel("Samples")
     shares = counts / np.maximum(totals, 1)
     image = mix.imshow(shares, aspect="auto", cmap="Blues", vmin=0, interpolation="none")
     figure.colorbar(image, label="Share of the client's samples", format=PercentFormatter(1, 0))
-    _name_ticks(mix.yaxis, run.classes, 20)
+    name_ticks(mix.yaxis, run.classes, 20)
     mix.set(xlabel="Clients, by their largest class" if many else "Client", ylabel="Class")
     return figure
 
@@ -110,7 +112,7 @@ def participation(run: Run) -> Figure | None:
         figure = new_figure(2.6 + min(0.14 * len(cells), 3), wide=True)
         ratios = [1, min(0.5 + 0.1 * len(cells), 2.5)]
         counts, by_client = figure.subplots(2, sharex=True, height_ratios=ratios)
-        _draw_outcomes(by_client, cells, colours, list(run.clients))
+        _draw_outcomes(by_client, cells, colours, list(run.names.values()))
     else:
         figure = new_figure(2.6, wide=True)
         counts = figure.subplots()
@@ -135,7 +137,7 @@ def _draw_outcomes(axes: Axes, cells: np.ndarray, colours: list[str], clients: l
     image.set(clim=(-0.5, len(colours) - 0.5), interpolation="none")
     if len(cells) <= _MOST_NAMED:
         axes.hlines(np.arange(1, len(cells)) - 0.5, left, right, color="white")
-    _name_ticks(axes.yaxis, clients, 20)
+    name_ticks(axes.yaxis, clients, 20)
     axes.set_ylabel("Client")
 
 
@@ -153,10 +155,3 @@ def _outcomes(run: Run) -> tuple[list[str], np.ndarray]:
             codes[client] = 2 + common.index(why) if why in common else other
         cells[:, column] = [codes.get(client, 0) for client in run.clients]
     return labels, cells
-
-
-def _name_ticks(axis: Axis, names: Sequence[str], most: int) -> None:
-    step = math.ceil(len(names) / most)
-    shown = [shortened(name, 20) for name in names[::step]]
-    crowded = axis is axis.axes.xaxis and max(map(len, shown)) * len(shown) > 90
-    axis.set_ticks(range(0, len(names), step), shown, rotation=90 if crowded else 0)

@@ -1,14 +1,19 @@
 """Writes a comparison's `report.html` and its figures, finished or not."""
 
 from collections.abc import Iterator
+from functools import partial
+from operator import itemgetter
 from pathlib import Path
 
 from novalayer.comparison.summary import Summary
 from novalayer.comparison.tables import table_of
-from novalayer.report.clients import accuracy_spread, label_distribution
-from novalayer.report.curves import Series, accuracy_by_cost, curves
+from novalayer.report import wording
+from novalayer.report.clients import label_distribution, score_spread
+from novalayer.report.curves import Reader, Series, by_cost, curves, file_stem
+from novalayer.report.metric import LOSS, is_pooled
 from novalayer.report.panels import Panel, save
 from novalayer.report.template import write_page
+from novalayer.results import held_out_name
 
 
 def write_comparison_report(summary: Summary, folder: Path, figure_format: str) -> Path:
@@ -17,9 +22,16 @@ def write_comparison_report(summary: Summary, folder: Path, figure_format: str) 
     shared = {n: value for n, value in first.items() if all(s.get(n) == value for s in settings)}
     shared.pop("seed", None)
     report = folder / "report.html"
-    panels = save(_panels(summary), folder, figure_format)
-    table = table_of(summary)
-    write_page(report, "comparison", summary=summary, table=table, panels=panels, settings=shared)
+    write_page(
+        report,
+        "comparison",
+        summary=summary,
+        table=table_of(summary),
+        panels=save(_panels(summary), folder, figure_format),
+        settings=shared,
+        goal=wording.goal(summary.spec),
+        meaning=wording.meaning(summary.metric, summary.spec) if summary.spec else "",
+    )
     return report
 
 
@@ -29,26 +41,33 @@ def _panels(summary: Summary) -> Iterator[Panel]:
         line.cell.label: [line.runs[seed] for seed in line.figures or line.runs]
         for line in summary.lines
     }
+    every = [run for own in runs.values() for run in own]
+    metric, stem = summary.metric, file_stem(summary.metric)
 
-    def series(field: str) -> list[Series]:
+    def series(read: Reader, *, with_pooled: bool = True) -> list[Series]:
         return [
-            Series(label, [run.metrics for run in own], field, style)
+            Series(label, [r.metrics for r in own if with_pooled or not is_pooled(r)], read, style)
             for style, (label, own) in enumerate(runs.items())
         ]
 
-    caption = f"Each client's own model, on its {summary.held_out} samples."
+    samples = f"{' or '.join(sorted(set(map(held_out_name, every))))} samples"
+    caption = f"Each client's own model, on its {samples}."
     if len(summary.schedule.seeds) > 1:
         caption += " Bands span the seeds."
-    yield Panel("accuracy", "Accuracy", caption, curves(series("personal_accuracy"), "Accuracy"))
-    caption = "After the last round. The left end is the clients that do worst."
-    yield Panel("clients", "Each client's accuracy", caption, accuracy_spread(runs))
-    yield from accuracy_by_cost(series("personal_accuracy"))
-    caption = f"On all the clients' {summary.held_out} samples, for the algorithms that have one."
-    figure = curves(series("global_accuracy"), "Global accuracy")
-    yield Panel("global-accuracy", "The global model", caption, figure)
-    figure = curves(series("train_loss"), "Loss")
+        if any(run.stopped_early for run in every):
+            caption += " A curve ends where its first seed stopped."
+    yield Panel(stem, metric.title, caption, curves(series(metric.at), metric))
+    caption = f"{summary.when.capitalize()}. The left end is the clients that do worst."
+    yield Panel("clients", f"Each client's {metric.label}", caption, score_spread(runs, metric))
+    yield from by_cost(series(metric.at, with_pooled=False), series(metric.at), metric)
+    caption = f"On all the clients' {samples}, for the algorithms that have one."
+    figure = curves(series(partial(metric.at, kind="global")), metric)
+    yield Panel(f"global-{stem}", "The global model", caption, figure)
+    figure = curves(series(itemgetter("train_loss")), LOSS)
     yield Panel("loss", "Training loss", "During local training.", figure)
-    first = next((own[0] for own in runs.values() if own), None)
+    first = next((run for run in every if not is_pooled(run)), None)
     if first:
         caption = f"In {first.path.name}. Each seed has its own split."
-        yield Panel("labels", "Label distribution", caption, label_distribution(first))
+        yield Panel(
+            "labels", "Label distribution", caption, label_distribution(first, summary.spec)
+        )

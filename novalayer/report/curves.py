@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, cast
 
@@ -11,9 +11,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
-from novalayer.report.panels import COLOURS, Panel, label_rounds, new_axes, shortened
+from novalayer.report.metric import Metric
+from novalayer.report.panels import COLOURS, GREY, Panel, label_rounds, new_axes, shortened
 
 Across = Literal["round", "bytes", "time"]
+Reader = Callable[[Mapping[str, Any]], float | None]
 
 _DASHES = ("-", "--", ":", "-.")
 _MOST_MARKERS = 20
@@ -25,7 +27,8 @@ _LEGEND_COLUMN_CHARACTERS = 60
 class Series:
     label: str
     runs: Sequence[Sequence[Mapping[str, Any]]]
-    field: str
+    read: Reader
+    """Takes the value from a row."""
     style: int
     """Its place among the colours, so that an algorithm looks the same in every figure."""
 
@@ -35,8 +38,10 @@ def line_style(style: int) -> dict[str, Any]:
     return {"color": COLOURS[colour], "linestyle": _DASHES[dash % len(_DASHES)]}
 
 
-def curves(series: Sequence[Series], quantity: str, across: Across = "round") -> Figure | None:
-    """Return `None` if there is nothing to draw."""
+def curves(
+    series: Sequence[Series], metric: Metric, across: Across = "round", kept: int | None = None
+) -> Figure | None:
+    """Return `None` if there is nothing to draw. `kept` is a round to mark."""
     axes = new_axes()
     for each in series:
         points = _points(each, across)
@@ -50,11 +55,9 @@ def curves(series: Sequence[Series], quantity: str, across: Across = "round") ->
             axes.fill_between(x, y.min(0), y.max(0), color=style["color"], alpha=0.15, lw=0)
     if not any(np.any(line.get_xdata()) for line in axes.lines):
         return None
-    axes.set_ylabel(quantity)
-    if all(each.field.endswith("accuracy") for each in series):
-        as_percent(axes)
-    else:
-        axes.set_ylim(0, 1.05 * axes.get_ylim()[1] or None)
+    label_scores(axes, metric)
+    if kept is not None:
+        axes.axvline(kept, color=GREY, lw=1, ls=":", label=f"Kept: round {kept}")
     if across == "round":
         label_rounds(axes)
     elif across == "bytes":
@@ -66,19 +69,34 @@ def curves(series: Sequence[Series], quantity: str, across: Across = "round") ->
     return with_legend(axes)
 
 
-def accuracy_by_cost(series: Sequence[Series]) -> Iterator[Panel]:
-    figure = curves(series, "Accuracy", "bytes")
-    yield Panel("accuracy-by-bytes", "Accuracy against bytes", "Training traffic only.", figure)
+def by_cost(
+    by_bytes: Sequence[Series], by_time: Sequence[Series], metric: Metric
+) -> Iterator[Panel]:
+    stem, title = file_stem(metric), metric.title
+    figure = curves(by_bytes, metric, "bytes")
+    yield Panel(f"{stem}-by-bytes", f"{title} against bytes", "Training traffic only.", figure)
     caption = "Wall time, with scoring and without start-up."
-    figure = curves(series, "Accuracy", "time")
-    yield Panel("accuracy-by-time", "Accuracy against time", caption, figure)
+    figure = curves(by_time, metric, "time")
+    yield Panel(f"{stem}-by-time", f"{title} against time", caption, figure)
 
 
-def as_percent(axes: Axes) -> None:
+def file_stem(metric: Metric) -> str:
+    """A user's own metric may have a name that no file can."""
+    return "accuracy" if metric.name == "accuracy" else "score"
+
+
+def label_scores(axes: Axes, metric: Metric) -> None:
+    """Name and scale the vertical axis, once the values are drawn."""
+    axes.set_ylabel(shortened(metric.title, 40))
     low, high = axes.get_ylim()
-    axes.set_ylim(max(min(low, high - 0.1), -0.01), min(max(high, 0.1), 1.01))
-    axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
-    axes.locator_params(axis="y", steps=[1, 2, 5, 10])
+    if metric.is_percentage:
+        axes.set_ylim(max(min(low, high - 0.1), -0.01), min(max(high, 0.1), 1.01))
+        axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
+        axes.locator_params(axis="y", steps=[1, 2, 5, 10])
+    elif metric.is_up_to_one:
+        axes.set_ylim(min(low, high - 0.1), min(high, 1.01))
+    elif metric.sign < 0 and axes.dataLim.y0 >= 0:
+        axes.set_ylim(0, 1.05 * high or None)
 
 
 def with_legend(axes: Axes) -> Figure:
@@ -106,7 +124,7 @@ def _points(series: Series, across: Across) -> np.ndarray:
             "time": [row["seconds"] for row in rows],
         }
         x = np.cumsum(steps[across])
-        y = [row[series.field] for row in rows]
+        y = [series.read(row) for row in rows]
         found = {i: (x[i], y[i]) for i in range(len(rows)) if y[i] is not None}
         if found:
             by_run.append(found)

@@ -1,30 +1,51 @@
 """Writes a run's `report.html` and its figures from what its directory holds, finished or not."""
 
+import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
+from functools import partial
+from operator import itemgetter
 
-from novalayer.report.clients import accuracy_by_client, label_distribution, participation
-from novalayer.report.curves import Series, accuracy_by_cost, curves
+from novalayer.report import wording
+from novalayer.report.clients import label_distribution, participation, scores_by_client
+from novalayer.report.curves import Series, by_cost, curves, file_stem
 from novalayer.report.internals import algorithm_panels
-from novalayer.report.panels import Panel, save
+from novalayer.report.metric import KINDS, LOSS, Metric, is_pooled, leading, metrics_of
+from novalayer.report.panels import MODEL_NAMES, Panel, save
+from novalayer.report.predictions import prediction_panels
 from novalayer.report.template import write_page
-from novalayer.results import Run, held_out_name, last_scored, load_run
-from server_app.run.directory import RunDirectory
+from novalayer.results import Run, final_held_out_name, final_row, held_out_name, load_run
+from server_app.run.directory import RunDirectory, RunInfo
 from strategies.engine.state import id_order
 
 
 def write_report(directory: RunDirectory, figure_format: str = "svg") -> None:
     run = load_run(directory.path)
     info = directory.info()
+    metrics, scored = metrics_of(run), final_row(run)
     write_page(
         directory.report,
         "run",
         run=run,
-        panels=save(_panels(run, info.samples_moved), directory.path, figure_format),
+        panels=save(_panels(run, info, metrics[0]), directory.path, figure_format),
         versions=info.versions,
-        scored=last_scored(run),
-        held_out=held_out_name(run),
+        scored=scored,
+        held_out=final_held_out_name(run),
+        held_out_count=sum(
+            scored["clients"][c]["test_samples"] for c in scored.get("evaluated", ())
+        ),
+        goal=wording.goal(info.spec),
+        has_classes=bool(info.spec and info.spec.objective == "classes" and run.classes),
+        is_pooled=is_pooled(run),
+        metrics=metrics,
+        leading=leading(metrics),
+        kinds=_kinds(run),
+        model_names=MODEL_NAMES,
+        meaning=partial(wording.meaning, spec=info.spec),
+        notes=wording.pooling_notes(metrics, info.spec) if len(run.clients) > 1 else [],
+        client_mean=partial(_client_mean, run),
+        named=partial(_named, run),
         skipped=sum(bool(row["skipped"]) for row in run.metrics),
         dropped=_drops(run),
         by_reason=_by_reason,
@@ -32,34 +53,60 @@ def write_report(directory: RunDirectory, figure_format: str = "svg") -> None:
     )
 
 
-def _panels(run: Run, samples_moved: int) -> Iterator[Panel]:
+def _kinds(run: Run) -> list[str]:
+    """Return the models to show. Without personal models, each client's own is the global one."""
+    rows = [*run.metrics, final_row(run)]
+    shared, own = (
+        [(row.get(f"{kind}_accuracy"), row.get(f"{kind}_loss")) for row in rows] for kind in KINDS
+    )
+    if all(scores == (None, None) for scores in shared):
+        return ["personal"]
+    return ["global"] if shared == own else list(KINDS)
+
+
+def _panels(run: Run, info: RunInfo, metric: Metric) -> Iterator[Panel]:
+    kinds = _kinds(run)
+
+    def series(of: Metric) -> list[Series]:
+        return [
+            Series(MODEL_NAMES[kind], [run.metrics], partial(of.at, kind=kind), KINDS.index(kind))
+            for kind in kinds
+        ]
+
+    yield from prediction_panels(run, info.spec, kinds)
+    when = "with the kept round's models" if run.kept else "in the last round that was scored"
+    caption = f"On its own {final_held_out_name(run)} samples, {when}."
+    figure = scores_by_client(run, metric, kinds)
+    yield Panel("clients", f"Each client's {metric.label}", caption, figure)
     samples = f"{held_out_name(run)} samples"
-    accuracy = _models(run, "accuracy")
-    caption = f"Over all the clients' {samples}."
-    yield Panel("accuracy", "Accuracy", caption, curves(accuracy, "Accuracy"))
-    loss = [*_models(run, "loss"), Series("During training", [run.metrics], "train_loss", 7)]
-    yield Panel("loss", "Loss", f"On the {samples}, and during training.", curves(loss, "Loss"))
-    yield from accuracy_by_cost(accuracy)
-    caption = f"On its own {samples}, in the last round that was scored."
-    yield Panel("clients", "Each client's accuracy", caption, accuracy_by_client(run))
-    caption = "Whose update counted in each round, and why the others' did not."
-    yield Panel("participation", "Who took part", caption, participation(run))
+    if metric != LOSS:
+        figure = curves(series(metric), metric, kept=run.kept_round)
+        caption = f"Over all the clients' {samples}, round by round."
+        yield Panel(file_stem(metric), metric.title, caption, figure)
+    training = Series("During training", [run.metrics], itemgetter("train_loss"), 7)
+    figure = curves([*series(LOSS), training], LOSS, kept=run.kept_round)
+    yield Panel("loss", "Loss", f"On the {samples}, and during training.", figure)
+    if not is_pooled(run):
+        yield from by_cost(series(metric), series(metric), metric)
+        caption = "Whose update counted in each round, and why the others' did not."
+        yield Panel("participation", "Who took part", caption, participation(run))
     caption = "Each client's training samples, and how they divide among the classes."
-    if samples_moved:
+    if info.samples_moved:
         caption += (
-            f" {samples_moved} samples were moved to the smallest clients, because no Dirichlet "
-            "draw gave them enough."
+            f" {info.samples_moved} samples were moved to the smallest clients, because no "
+            "Dirichlet draw gave them enough."
         )
-    yield Panel("labels", "Label distribution", caption, label_distribution(run))
+    yield Panel("labels", "Label distribution", caption, label_distribution(run, info.spec))
     yield from algorithm_panels(run)
 
 
-def _models(run: Run, measure: str) -> list[Series]:
-    shared, own = f"global_{measure}", f"personal_{measure}"
-    series = [Series("Global model", [run.metrics], shared, 0)]
-    if any(row[shared] != row[own] for row in run.metrics):
-        series.append(Series("Personal models", [run.metrics], own, 1))
-    return series
+def _client_mean(run: Run, metric: Metric, kind: str) -> float | None:
+    values = metric.by_client(run, kind).values()
+    return statistics.fmean(values) if values else None
+
+
+def _named(run: Run, clients: Iterable[str]) -> list[str]:
+    return [run.names.get(client, client) for client in clients]
 
 
 def _by_reason(dropped: Mapping[str, str]) -> dict[str, list[str]]:

@@ -1,13 +1,15 @@
 """A figure with its caption, the look that all figures share, and their files."""
 
 import io
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -19,6 +21,7 @@ from task.common import list_few, log, write_atomically
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
 BLUE, ORANGE = COLOURS[:2]
 GREY = "#666666"
+MODEL_NAMES = {"global": "Global model", "personal": "Personal models"}
 _STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -67,6 +70,14 @@ def shortened(name: str, length: int) -> str:
     """Return a user's text in the form in which a figure can show it."""
     text = one_line(name)
     return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def name_ticks(axis: Axis, names: Sequence[str], most: int, room: int = 90) -> None:
+    """Name up to `most` places. `room` is how many characters fit side by side."""
+    step = math.ceil(len(names) / most)
+    shown = [shortened(name, 20) for name in names[::step]]
+    crowded = axis is axis.axes.xaxis and max(map(len, shown)) * len(shown) > room
+    axis.set_ticks(range(0, len(names), step), shown, rotation=90 if crowded else 0)
 
 
 def save(panels: Iterator[Panel], folder: Path, file_format: str) -> list[tuple[Panel, str, bool]]:

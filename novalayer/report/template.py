@@ -5,6 +5,7 @@ from pathlib import Path
 from jinja2 import DictLoader, Environment, StrictUndefined
 
 from novalayer.launch.display import printable
+from novalayer.report.run_template import RUN
 from task.common import list_few, write_atomically
 
 _BASE = """<!doctype html>
@@ -38,6 +39,13 @@ th { position: sticky; top: 0; background: #fff; vertical-align: bottom;
      box-shadow: inset 0 -1px #999; }
 tr:nth-child(odd) td { background: #f3f5f7; }
 .figures tr > :not(:first-child) { text-align: right; } .figures td { white-space: nowrap; }
+.goal { color: inherit; font-size: 1.05rem; overflow-wrap: anywhere; }
+.meanings td:not(:last-child), .meanings th { white-space: nowrap; }
+.meanings td:last-child { color: #555; } .meanings .number { text-align: right; }
+.undefined { color: #777; font-size: .8em; } .figures .pair { text-align: center !important; }
+.figures thead { position: sticky; top: 0; } .figures thead th { position: static; }
+.figures small { font-weight: 400; } .figures tfoot td { border-top: 1px solid #999; }
+.clients { font-size: 14px; } .clients td, .clients th { padding: .2rem .4rem; }
 </style>
 </head>
 <body>
@@ -57,70 +65,14 @@ them for LaTeX.</p>
 </html>
 """
 
-_RUN = """{% extends "base" %}{% set settings = run.settings %}{% set rows = run.metrics %}
-{% block top %}
-<h1>{{ settings.get("algorithm", "flayer").rpartition(":")[2] }} on
-{{ settings.get("dataset", "the sites' data").rpartition("/")[2] }}</h1>
-<p>{{ name }}: {{ run.clients | length }} clients, {{ rows | length }} of
-{{ settings.get("rounds", "?") }} rounds.
-{% if "local-seconds" in settings %}It trains by the clock, so it is not repeatable.{% endif %}</p>
-
-<div class="tiles">
-{% for kind in ("personal", "global") if scored and scored[kind ~ "_accuracy"] is not none %}
-<div><b>{{ scored[kind ~ "_accuracy"] | percent(1) }}</b>
-{{ kind }} {{ "validation" if held_out == "validation" }} accuracy, round {{ scored.round }}</div>
-{% endfor %}
-<div><b>{{ rows | sum(attribute="bytes_up") | filesizeformat }}</b>sent by clients</div>
-<div><b>{{ rows | sum(attribute="bytes_down") | filesizeformat }}</b>sent to clients</div>
-<div><b>{{ duration }}</b>for all rounds</div>
-</div>
-
-{% if not run.finished or skipped or dropped or (scored and scored.not_evaluated) %}
-<div class="notice">
-{% if not run.finished %}<p><b>This run is not finished.</b></p>{% endif %}
-{% if skipped %}<p><b>Rounds skipped: {{ skipped }}.</b></p>{% endif %}
-{% if scored and scored.not_evaluated %}<p><b>Missing from the last scores:</b>
-{{ scored.not_evaluated | list_few }}.</p>{% endif %}
-{% for reason, count, clients in dropped[:20] %}
-<p><b>Dropped {{ count }}&times;:</b> {{ reason }} (client {{ clients | list_few }}).</p>
-{% endfor %}</div>{% endif %}
-{% endblock %}
-
-{% block bottom %}
-{% if not run.clients.values() | selectattr("label_counts") | list %}
-<p>No client has shared its label counts.</p>{% endif %}
-
-{% if scored %}<details{{ " open" if scored.evaluated | length <= 20 }}>
-<summary>Every client, after round {{ scored.round }}</summary>
-<div class="scroll"><table class="figures">
-<tr><th>Client</th><th>Training samples</th><th>Held out</th><th>Global accuracy</th>
-<th>Personal accuracy</th></tr>
-{% for client in scored.evaluated %}{% set own = scored.clients[client] %}<tr><td>{{ client }}</td>
-<td>{{ run.clients[client].samples }}</td><td>{{ own.test_samples }}</td>
-<td>{{ own.global_accuracy | percent(2) }}</td>
-<td>{{ own.personal_accuracy | percent(2) }}</td></tr>
-{% endfor %}</table></div></details>{% endif %}
-
-{% if rows %}<details><summary>Every round</summary><div class="scroll"><table>
-<tr><th>Round</th><th>Aggregated</th><th>Dropped</th></tr>
-{% for row in rows %}<tr><td>{{ row.round }}</td>
-<td>{% if row.skipped %}Skipped: {{ row.skipped }}
-{%- elif row.aggregated | length == run.clients | length %}everyone
-{%- else %}{{ row.aggregated | join(", ") }}{% endif %}</td>
-<td>{% for reason, clients in by_reason(row.dropped).items() %}
-<div>{{ clients | join(", ") }}: {{ reason }}</div>{% endfor %}</td></tr>
-{% endfor %}</table></div></details>{% endif %}
-{% endblock %}
-
-{% block versions %}<p>{% for package, version in versions.items() %}{{ package }} {{ version }}
-{{- ", " if not loop.last }}{% endfor %}</p>{% endblock %}
-"""
-
 _COMPARISON = """{% extends "base" %}{% set seeds = summary.schedule.seeds %}
 {% block top %}
-<h1>Comparison{{ " on " ~ settings.dataset.rpartition("/")[2] if "dataset" in settings }}</h1>
+<h1>Comparison{% if settings.get("task") %} on your own task
+{%- elif "dataset" in settings %} on {{ settings.dataset.rpartition("/")[2] }}{% endif %}</h1>
 <p>{{ name }}: seed{{ "s" if seeds | length > 1 }} {{ seeds | join(", ") }}. Within a seed, the
 algorithms get the same split, starting weights, selection and faults.</p>
+{% if meaning %}<p class="goal">{{ goal }}</p>
+<p><b>{{ summary.metric.title }}.</b> {{ meaning }}</p>{% endif %}
 {% if summary.problems %}<div class="notice"><p><b>These runs do not count in the table.</b></p>
 {% for run, problem in summary.problems.items() %}<p>{{ run }}: {{ problem }}</p>{% endfor %}
 </div>{% endif %}
@@ -132,21 +84,21 @@ algorithms get the same split, starting weights, selection and faults.</p>
 {% endblock %}
 
 {% block bottom %}<h2>Runs</h2>
-<p>Each links to its own report, with its clients, faults and settings.</p>
+<p>Each run's {{ summary.metric.label }} links to its own report, with its clients,
+faults and settings.</p>
 <div class="scroll"><table class="figures">
 <tr><th>Algorithm</th>{% for seed in seeds %}<th>Seed {{ seed }}</th>{% endfor %}</tr>
 {% for line in summary.lines %}<tr><td>{{ line.cell.label }}</td>{% for seed in seeds %}
 <td>{% if seed in line.figures %}
 <a href="runs/{{ line.cell.run_name(seed) | urlencode }}/report.html">
-{{ line.figures[seed].accuracy | percent(2) }}</a>{% endif %}</td>{% endfor %}</tr>
+{{ summary.metric.text(summary.metric.of(line.runs[seed])) }}</a>{% endif %}</td>{% endfor %}</tr>
 {% endfor %}</table></div>{% endblock %}
 """
 
 
 def write_page(path: Path, kind: str, **values: object) -> None:
-    loader = DictLoader({"base": _BASE, "run": _RUN, "comparison": _COMPARISON})
+    loader = DictLoader({"base": _BASE, "run": RUN, "comparison": _COMPARISON})
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
-    environment.filters["percent"] = lambda x, digits: "-" if x is None else f"{x:.{digits}%}"
     environment.filters["list_few"] = list_few
     page = environment.get_template(kind).render(values, name=path.parent.name)
     write_atomically(path, printable(page).encode())

@@ -1,9 +1,11 @@
 import re
+from operator import itemgetter
 
 import numpy as np
 import pytest
 
 from novalayer.report.curves import Series, curves
+from novalayer.report.metric import ACCURACY
 from server_app.run.directory import RunDirectory
 from tests.support.jobs import run_job
 
@@ -55,7 +57,7 @@ def test_a_curve_is_the_mean_over_the_rounds_that_all_seeds_have():
     def rows(*values):
         return [{"bytes_up": 3, "bytes_down": 7, "seconds": 1, "x": value} for value in values]
 
-    series = Series("a", [rows(0.2, None, 0.5, 0.9), rows(0.4, None, 0.7)], "x", 0)
-    [axes] = curves([series], "Accuracy", "bytes").axes
+    series = Series("a", [rows(0.2, None, 0.5, 0.9), rows(0.4, None, 0.7)], itemgetter("x"), 0)
+    [axes] = curves([series], ACCURACY, "bytes").axes
     np.testing.assert_allclose(axes.lines[0].get_xydata(), [[10, 0.3], [30, 0.6]])
     assert set(axes.collections[0].get_paths()[0].vertices[:, 1]) == {0.2, 0.4, 0.5, 0.7}

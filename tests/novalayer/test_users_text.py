@@ -14,6 +14,7 @@ from client_app.store import ClientStore
 from novalayer.launch.display import Display, one_line, printable, say, showing_log
 from novalayer.report import fonts
 from novalayer.report.curves import Series, curves
+from novalayer.report.metric import LOSS
 from novalayer.report.panels import Panel, save
 from server_app.run.directory import RunDirectory
 from server_app.run.events import Event
@@ -44,11 +45,11 @@ def test_the_live_display_escapes_them_too(capsys, monkeypatch):
 
 
 def drawn(label, folder, file_format):
-    rows = [{"bytes_up": 1, "bytes_down": 1, "seconds": 1, "train_loss": 0.5}]
+    rows = [{"bytes_up": 1, "bytes_down": 1, "seconds": 1}]
 
     def panels():
         for name in "ab":
-            yield Panel(name, "", "", curves([Series(label, [rows], "train_loss", 0)], "Loss"))
+            yield Panel(name, "", "", curves([Series(label, [rows], lambda row: 0.5, 0)], LOSS))
 
     with warnings.catch_warnings(action="error"), showing_log():
         save(panels(), folder, file_format)

@@ -1,0 +1,37 @@
+"""Chooses the metric that a comparison is on."""
+
+from collections.abc import Sequence
+
+from novalayer.comparison.design import Design
+from novalayer.report.metric import ACCURACY, Metric, metrics_of
+from novalayer.results import Run, final_row
+from task.common import SettingsError
+
+
+def choose_metric(design: Design, runs: Sequence[Run]) -> Metric:
+    """Return the one that was asked for, or else the headline of the first run that was scored."""
+    first = next((run for run in runs if final_row(run)), None)
+    if first:
+        check_scored(design, first)
+    if design.metric:
+        return Metric(design.metric)
+    return metrics_of(first)[0] if first else ACCURACY
+
+
+def check_scored(design: Design, run: Run) -> None:
+    """Refuse to compare on what the runs do not measure. Only a scored run can tell."""
+    if not final_row(run):
+        return
+    known = dict.fromkeys([*(metric.name for metric in metrics_of(run)), "loss"])
+    if run.personal_accuracy is not None:
+        known["accuracy"] = None
+    if design.metric not in (None, *known):
+        raise SettingsError(
+            f"metric is {design.metric}, and these runs have {', '.join(known)}. Repeat the "
+            "comparison with one of those and the same `out`: finished runs are kept."
+        )
+    if design.target_accuracy and "accuracy" not in known:
+        raise SettingsError(
+            "target-accuracy is given, and these runs have no accuracy. Repeat the comparison "
+            "without it, with the same `out`: finished runs are kept."
+        )

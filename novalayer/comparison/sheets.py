@@ -1,0 +1,91 @@
+"""A comparison's unrounded figures, as CSV files."""
+
+import csv
+import io
+import itertools
+from pathlib import Path
+
+from novalayer.comparison.summary import Estimate, Figures, Line, Summary
+from novalayer.launch.display import printable
+from novalayer.report.metric import ACCURACY, Metric
+from novalayer.trained.predict import as_text
+from task.common import write_atomically
+
+_MEASURES = (
+    *("accuracy", "global_accuracy", "difference", "worst_tenth", "better_than_alone"),
+    *("rounds_to_target", "bytes", "bytes_up", "seconds"),
+)
+_LATER_MEASURES = ("client_mean", "validation", "kept_round")
+_OTHER_COLUMNS = (
+    *("name", "algorithm", "seed", "seeds", "run", "problem"),
+    *("metric", "target", "target_accuracy", "seeds_at_target"),
+)
+
+
+def write_sheets(summary: Summary, folder: Path) -> None:
+    sheets = _Sheets(summary)
+    _write_csv(folder / "summary.csv", [sheets.of_line(line) for line in summary.lines])
+    jobs = itertools.product(summary.lines, summary.schedule.seeds)
+    _write_csv(folder / "runs.csv", [sheets.of_run(line, seed) for line, seed in jobs])
+
+
+class _Sheets:
+    """Runs that measure only accuracy get the first columns alone, and others more after them."""
+
+    def __init__(self, summary: Summary) -> None:
+        self._summary = summary
+        self._swept = list(dict.fromkeys(n for line in summary.lines for n in line.cell.swept))
+        taken = {*_MEASURES, *_LATER_MEASURES, *_OTHER_COLUMNS, *self._swept}
+        self._scores: dict[str, tuple[Metric, str]] = {}
+        for metric in summary.metrics:
+            if metric != ACCURACY:  # A user's own metric may be called `seconds`.
+                own = f"personal_{metric.name}" if metric.name in taken else metric.name
+                self._scores[own] = (metric, "personal")
+                self._scores[f"global_{metric.name}"] = (metric, "global")
+        self._has_more = bool(self._scores) or any(run.kept for run in summary.counted)
+
+    def of_line(self, line: Line) -> dict[str, object]:
+        record = self._identity(line) | {"seeds": len(line.figures)}
+        record |= _with_intervals({name: line.estimate(name) for name in _MEASURES})
+        reached = line.estimate("rounds_to_target")
+        record["target_accuracy"] = line.target if self._summary.target_metric == ACCURACY else None
+        record["seeds_at_target"] = reached.count if reached else 0
+        if self._has_more:
+            record |= {"metric": self._summary.metric.name, "target": line.target}
+            record |= _with_intervals({name: line.score(*of) for name, of in self._scores.items()})
+            record |= _with_intervals({name: line.estimate(name) for name in _LATER_MEASURES})
+        return record
+
+    def of_run(self, line: Line, seed: int) -> dict[str, object]:
+        name = line.cell.run_name(seed)
+        figures: Figures = line.figures.get(seed, {})
+        record = self._identity(line) | {"seed": seed, "run": name}
+        record |= {measure: figures.get(measure) for measure in _MEASURES}
+        record["problem"] = self._summary.problems.get(name, "")
+        if self._has_more:
+            record["metric"] = self._summary.metric.name
+            for column, (metric, kind) in self._scores.items():
+                record[column] = metric.of(line.runs[seed], kind) if figures else None
+            record |= {measure: figures.get(measure) for measure in _LATER_MEASURES}
+        return record
+
+    def _identity(self, line: Line) -> dict[str, object]:
+        cell = line.cell
+        algorithm = str(cell.settings.get("algorithm", "flayer")).rpartition(":")[2]
+        swept = {name: cell.swept.get(name) for name in self._swept}
+        return {"name": cell.contestant, "algorithm": algorithm, **swept}
+
+
+def _with_intervals(estimates: dict[str, Estimate | None]) -> dict[str, object]:
+    columns: dict[str, object] = {}
+    for name, found in estimates.items():
+        columns |= {name: found and found.mean, f"{name}_ci95": found and found.margin}
+    return columns
+
+
+def _write_csv(path: Path, records: list[dict[str, object]]) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    for row in [list(records[0]), *(record.values() for record in records)]:
+        writer.writerow(as_text(printable(cell)) if isinstance(cell, str) else cell for cell in row)
+    write_atomically(path, text.getvalue().encode())

@@ -1,0 +1,96 @@
+"""The page of a run's report."""
+
+RUN = """{% extends "base" %}{% set settings = run.settings %}{% set rows = run.metrics %}
+{% macro cell(metric, value) -%}
+<td{{ ' class="undefined"' | safe if value is none }}>{{ metric.text(value) }}</td>
+{%- endmacro %}
+
+{% block top %}
+<h1>{{ settings.get("algorithm", "flayer").rpartition(":")[2] }} on
+{{ "your own task" if settings.get("task")
+   else settings.get("dataset", "the sites' data").rpartition("/")[2] }}</h1>
+<p>{{ name }}: {{ run.clients | length }} clients, {{ rows | length }} of
+{{ settings.get("rounds", "?") }} rounds.
+{% if run.stopped_early %}It stopped early, as the validation scores no longer improved.{% endif %}
+{% if run.kept %}The models of round {{ run.kept_round }} did best on the validation samples. They
+were kept, and scored once on the test samples.{% endif %}
+{% if is_pooled %}All training samples were brought together at the first client, to show what
+sharing the data would give.{% endif %}
+{% if "local-seconds" in settings %}It trains by the clock, so it is not repeatable.{% endif %}</p>
+<p class="goal">{{ goal }}</p>
+
+<div class="tiles">
+{% for metric in leading %}{% for kind in kinds | reverse if metric.at(scored, kind) is not none %}
+<div><b>{{ metric.text(metric.at(scored, kind)) }}</b>
+{{ kind }} {{ "validation" if held_out == "validation" }} {{ metric.label }}</div>
+{% endfor %}{% endfor %}
+{% if not is_pooled %}
+<div><b>{{ rows | sum(attribute="bytes_up") | filesizeformat }}</b>sent by clients</div>
+<div><b>{{ rows | sum(attribute="bytes_down") | filesizeformat }}</b>sent to clients</div>
+{% endif %}<div><b>{{ duration }}</b>for all rounds</div>
+</div>
+
+{% if not run.finished or skipped or dropped or (scored and scored.not_evaluated) %}
+<div class="notice">
+{% if not run.finished %}<p><b>This run is not finished.</b></p>{% endif %}
+{% if skipped %}<p><b>Rounds skipped: {{ skipped }}.</b></p>{% endif %}
+{% if scored and scored.not_evaluated %}<p><b>Missing from the last scores:</b>
+{{ named(scored.not_evaluated) | list_few }}.</p>{% endif %}
+{% for reason, count, clients in dropped[:20] %}
+<p><b>Dropped {{ count }}&times;:</b> {{ reason }} (client {{ named(clients) | list_few }}).</p>
+{% endfor %}</div>{% endif %}
+
+{% if scored and scored.evaluated %}<h2>How well it predicts</h2>
+<p>After round {{ scored.round }}, on {{ "{:,}".format(held_out_count) }} {{ held_out }} samples,
+which were held out of training.
+{% if "global" in kinds %}The global model is the one that all clients share.{% endif %}
+{% if "personal" in kinds %}A personal model is one client's own, and is scored on that client's
+samples.{% endif %}</p>
+<table class="meanings"><tr><th>Metric</th>
+{% for kind in kinds %}<th class="number">{{ model_names[kind] }}</th>{% endfor %}
+<th>What it means</th></tr>
+{% for metric in metrics %}<tr><td>{{ metric.title }}</td>
+{% for kind in kinds %}
+<td class="number">{{ metric.text(metric.at(scored, kind)) }}</td>{% endfor %}
+<td>{{ meaning(metric) }}</td></tr>
+{% endfor %}</table>
+{% for note in notes %}<p>{{ note }}</p>{% endfor %}
+
+<details{{ " open" if scored.evaluated | length <= 20 }}><summary>At each client</summary>
+<p>A figure from few samples is uncertain. One that the client's samples cannot give, for example
+because they lack a class or an event, is not defined, and is left out of the mean.</p>
+<div class="scroll"><table class="figures clients"><thead>
+<tr><th rowspan="2">Client</th><th colspan="2" class="pair">Samples</th>
+{% for metric in metrics %}<th colspan="{{ kinds | length }}"
+{{- ' class="pair"' | safe if kinds | length > 1 }}>{{ metric.title }}</th>{% endfor %}</tr>
+<tr><th style="text-align: right"><small>training</small></th><th><small>held out</small></th>
+{% for metric in metrics %}{% for kind in kinds %}<th><small>{{ kind }}</small></th>{% endfor %}
+{% endfor %}</tr></thead>
+{% for client in scored.evaluated %}{% set own = scored.clients[client] %}
+<tr><td>{{ run.names[client] }}</td><td>{{ run.clients[client].samples }}</td>
+<td>{{ own.test_samples }}</td>
+{%- for metric in metrics %}{% for kind in kinds %}{{ cell(metric, metric.at(own, kind)) }}
+{%- endfor %}{% endfor %}</tr>{% endfor %}
+<tfoot><tr><td colspan="3">Mean over clients</td>
+{%- for metric in metrics %}{% for kind in kinds %}{{ cell(metric, client_mean(metric, kind)) }}
+{%- endfor %}{% endfor %}</tr></tfoot></table></div></details>{% endif %}
+{% endblock %}
+
+{% block bottom %}
+{% if has_classes and not run.clients.values() | selectattr("label_counts") | list %}
+<p>No client has shared its label counts.</p>{% endif %}
+
+{% if rows %}<details><summary>Every round</summary><div class="scroll"><table>
+<tr><th>Round</th><th>Aggregated</th><th>Dropped</th></tr>
+{% for row in rows %}<tr><td>{{ row.round }}</td>
+<td>{% if row.skipped %}Skipped: {{ row.skipped }}
+{%- elif row.aggregated | length == run.clients | length %}everyone
+{%- else %}{{ named(row.aggregated) | join(", ") }}{% endif %}</td>
+<td>{% for reason, clients in by_reason(row.dropped).items() %}
+<div>{{ named(clients) | join(", ") }}: {{ reason }}</div>{% endfor %}</td></tr>
+{% endfor %}</table></div></details>{% endif %}
+{% endblock %}
+
+{% block versions %}<p>{% for package, version in versions.items() %}{{ package }} {{ version }}
+{{- ", " if not loop.last }}{% endfor %}</p>{% endblock %}
+"""

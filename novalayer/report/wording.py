@@ -1,0 +1,96 @@
+"""What a run predicts and what its metrics mean, in words for a reader who is no engineer."""
+
+from novalayer.report.metric import Metric
+from task.common import list_few
+from task.data.spec import DataSpec
+from task.objectives.tallies.ranking import MAX_RANKED
+
+_OWN = "The task's own measure. Over all clients it is their mean, weighted by samples."
+_LOSS = "What training makes as small as it can. Lower is better."
+_C_INDEX = (
+    "Of two samples whose order of events is known, how often the earlier event was given the "
+    "higher risk. 0.5 is chance and 1 is perfect."
+)
+_REGRESSION = {
+    "mae": "The mean absolute error: how far a prediction is from the true {target} on average, "
+    "in its own unit. Lower is better.",
+    "rmse": "The root mean squared error: like MAE, but large errors count for more.",
+    "r2": "The share of the variation in {target} that the predictions account for. 1 is perfect, "
+    "0 is no better than always giving the mean, and below 0 is worse.",
+}
+_CLASSES = {
+    "accuracy": "The share of predictions that are right. It can be high merely because one class "
+    "is common.",
+    "balanced_accuracy": "The share of each class that is recognised, averaged so that a rare "
+    "class counts as much as a common one.",
+}
+_LABELS = {
+    "accuracy": "The share of all yes-or-no decisions about labels that are right. It is high for "
+    "rare labels even if none is ever given.",
+    "balanced_accuracy": "The mean of sensitivity and specificity, averaged over all labels.",
+}
+_OF_POSITIVE = {
+    "f1": "One figure for finding the samples that are {it} and raising few false alarms. 0 is "
+    "worst and 1 is perfect.",
+    "auc": "How often a sample that is {it} gets a higher score than one that is not. 0.5 is "
+    "chance and 1 is perfect.",
+    "sensitivity": "Of the samples that are {it}, the share that the model finds.",
+    "specificity": "Of the samples that are not {it}, the share that the model rightly rules out.",
+}
+
+
+def goal(spec: DataSpec | None) -> str:
+    if spec is None:
+        return ""
+    if spec.kind == "task":
+        return "The data, the model and the loss are those of your own task."
+    if spec.target:
+        return f"Regression: the model predicts the value of “{spec.target.name}”."
+    if spec.objective == "survival":
+        return "Survival: the model gives each sample a risk. A higher risk means an earlier event."
+    count, names = len(spec.classes), list_few([f"“{name}”" for name in spec.classes], 10)
+    if spec.objective == "multi-label":
+        text = f"Multi-label: the model says which of {count} labels apply: {names}."
+    else:
+        text = f"Classification: the model chooses one of {count} classes: {names}."
+    if spec.positive is None:
+        return text
+    return f"{text} The positive class is “{spec.classes[spec.positive]}”."
+
+
+def meaning(metric: Metric, spec: DataSpec | None) -> str:
+    name = metric.name
+    if name == "loss":
+        return _LOSS
+    if spec is None or (spec.kind == "task" and not spec.classes):
+        return f"{_OWN} {'Higher' if metric.sign > 0 else 'Lower'} is taken to be better."
+    if name in _REGRESSION:
+        return _REGRESSION[name].format(target=f"“{spec.target.name}”" if spec.target else "value")
+    is_multi_label = spec.objective == "multi-label"
+    if name in _OF_POSITIVE and spec.positive is not None:
+        return _OF_POSITIVE[name].format(it=f"“{spec.classes[spec.positive]}”")
+    if name in _OF_POSITIVE:
+        it, them = ("given a label", "labels") if is_multi_label else ("of a class", "classes")
+        return f"{_OF_POSITIVE[name].format(it=it)} It is averaged over the {them}."
+    return {"c_index": _C_INDEX, **(_LABELS if is_multi_label else _CLASSES)}.get(name, _OWN)
+
+
+def pooling_notes(metrics: list[Metric], spec: DataSpec | None) -> list[str]:
+    """Say where a figure over all clients is not what one table of all samples would give."""
+    names = {metric.name for metric in metrics}
+    if spec is None or (spec.kind == "task" and not spec.classes):
+        return []
+    if "c_index" in names:
+        return [
+            "The C-index over all clients counts only the pairs within each client, since no "
+            "client sends the times of its events."
+        ]
+    if "auc" in names and spec.positive is None and len(spec.classes) > MAX_RANKED:
+        return ["The AUC over all clients is the mean of theirs, weighted by samples."]
+    if "auc" in names:
+        return [
+            "The AUC over all clients is approximate, since it comes from histograms of their "
+            "scores. For personal models it also rewards knowing how common a class is at each "
+            "client, so it can exceed every client's own."
+        ]
+    return []
