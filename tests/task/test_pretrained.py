@@ -95,11 +95,11 @@ def test_texts_get_the_models_own_ids_and_padding_changes_nothing(root):
     model, spec = built(*tiny.make(bert, root))
     ids = encode_texts(spec, ["Good film", "[PAD] bad", "very " * 30])
     assert ids.tolist() == [[2, 5, 7, 3, *[-1] * 8], [2, 0, 6, 3, *[-1] * 8], [2, *[8] * 10, 3]]
-    batch, lengths = torch.tensor(spec.model_inputs(encode_texts(spec, TEXTS))), []
-    model.bert.embeddings.register_forward_hook(lambda _, __, out: lengths.append(out.shape[1]))
-    together, alone = model.eval()(batch), torch.cat([model(row[None]) for row in batch])
-    torch.testing.assert_close(together, alone)
-    assert lengths == [9, 6, 3, 9, 2]
+    batch, shapes = torch.tensor(spec.model_inputs(encode_texts(spec, [*TEXTS, "a " * 5]))), []
+    alone = torch.cat([model.eval()(row[None]) for row in batch])
+    model.bert.embeddings.register_forward_hook(lambda _, __, out: shapes.append(out.shape[:2]))
+    torch.testing.assert_close(model(batch), alone)
+    assert shapes == [(2, 9), (1, 6), (1, 3), (1, 2)]
 
 
 def test_images_are_prepared_as_the_model_says(root):

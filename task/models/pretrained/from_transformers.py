@@ -1,6 +1,7 @@
 """Text and image models in transformers' layout."""
 
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from torch import nn
 from task.common import SettingsError, list_few
 from task.data.model_files import library, read_config
 from task.data.spec import DataSpec, Resize
-from task.data.subwords import PADDING, tokenizer_in
+from task.data.subwords import tokenizer_in
+from task.models.pretrained.forwards import on_images, on_tokens
 from task.models.pretrained.source import Head, Source, image_inputs, output_names
 
 _MOST_TOKENS = 512
@@ -61,10 +63,7 @@ class TransformersSource(Source):
             output_loading_info=True,
             **_LOCAL,
         )
-        # With hooks instead of a wrapper, the modules keep the names that the library gives them.
-        if self.takes_text:
-            model.register_forward_pre_hook(_with_attention_mask, with_kwargs=True)
-        model.register_forward_hook(_logits)
+        model.forward = MethodType(on_tokens if self.takes_text else on_images, model)
         fresh = {*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])}
         return model, self._head(model, fresh)
 
@@ -133,16 +132,3 @@ class TransformersSource(Source):
         if processor.do_normalize:
             mean, std = processor.image_mean, processor.image_std
         return image_inputs(side, mean, std, resize)
-
-
-def _with_attention_mask(model: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    [ids] = args
-    if not torch.compiler.is_exporting():  # An exported graph's shapes cannot depend on values.
-        ids = ids[:, : int((ids != PADDING).sum(1).max())]
-    is_padding = ids == PADDING
-    padded = ids.masked_fill(is_padding, model.config.pad_token_id)
-    return (), {"input_ids": padded, "attention_mask": (~is_padding).long()}
-
-
-def _logits(model: nn.Module, args: Any, output: Any) -> Any:
-    return output.logits
