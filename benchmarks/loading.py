@@ -1,67 +1,77 @@
-"""Time and memory to read, encode and split data, at its usual size and at ten times that.
-
-TMPDIR=/dev/shm python -m benchmarks.loading
-
-A folder in memory keeps the disk and its cache, which favours the small size, out of the figures.
-"""
+"""Writes large tables and image folders, and measures the memory that they need."""
 
 import io
 import multiprocessing
-import resource
-import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
+import psutil
 from PIL import Image
 
-import task.data.readers.own  # noqa: F401  Not counted as loading.
+from benchmarks.contenders import whole_command
 from server_app.split_data import SplitData
 
-SIZES = (60_000, 600_000)
+IMAGE_SIDE = 128
+
+_CLASSES = 10
+_POLL_SECONDS = 0.5
 
 
-def write_table(folder: Path, count: int) -> Path:
-    rng, path = np.random.default_rng(0), folder / "table.csv"
+def write_table(path: Path, count: int) -> Path:
+    rng = np.random.default_rng(0)
     with path.open("w") as file:
         file.write(",".join(f"x{i}" for i in range(10)) + ",colour,label\n")
         for row in range(count):
-            numbers = ",".join(f"{value:.3f}" for value in rng.normal(size=10))
-            file.write(f"{numbers},colour-{row % 7},{row % 10}\n")
+            numbers = ",".join(f"{value:.3f}" for value in rng.normal(size=10).tolist())
+            file.write(f"{numbers},colour-{row % 7},{row % _CLASSES}\n")
     return path
 
 
 def write_images(folder: Path, count: int) -> Path:
-    png = io.BytesIO()
-    Image.fromarray(np.random.default_rng(0).integers(256, size=(28, 28), dtype=np.uint8)).save(
-        png, "png"
-    )
-    for label in range(10):
-        (folder / str(label)).mkdir()
-        for number in range(count // 10):
-            (folder / str(label) / f"{number}.png").write_bytes(png.getvalue())
+    """Write JPEGs, of which those of one class are the same."""
+    rng = np.random.default_rng(0)
+    for label in range(_CLASSES):
+        jpeg = io.BytesIO()
+        coarse = Image.fromarray(rng.integers(256, size=(8, 8, 3), dtype=np.uint8))
+        coarse.resize((IMAGE_SIDE, IMAGE_SIDE)).save(jpeg, "jpeg")
+        (folder / str(label)).mkdir(parents=True)
+        for number in range(count // _CLASSES):
+            (folder / str(label) / f"{number}.jpg").write_bytes(jpeg.getvalue())
     return folder
 
 
-def load(path: Path) -> tuple[float, float]:
-    """Return the seconds, and the megabytes by which the process's peak memory grew."""
-    before, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+def cost_of_loading(path: Path) -> tuple[float, int]:
+    """Return the seconds to read, encode and split, and the growth of a new process's peak RSS."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        return fresh.submit(_load, path).result()
+
+
+def cost_of_command(arguments: Sequence[object], out: Path) -> tuple[float, int]:
+    """Return its seconds, and the highest proportional set size of all its processes together."""
+    peak = 0
+    with ThreadPoolExecutor(1) as pool:
+        command = pool.submit(whole_command, arguments, out)
+        while wait([command], _POLL_SECONDS).not_done:
+            total = 0
+            for process in psutil.Process().children(recursive=True):
+                with suppress(psutil.Error):
+                    total += process.memory_full_info().pss
+            peak = max(peak, total)
+    return command.result(), peak
+
+
+def _load(path: Path) -> tuple[float, int]:
+    import_module("task.data.readers.own")  # Its libraries do not count as data.
+    before, started = _peak(), time.perf_counter()
     SplitData.load({"dataset": str(path)})
-    grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-    return time.perf_counter() - started, grown / 1024
+    return time.perf_counter() - started, _peak() - before
 
 
-def main() -> None:
-    for kind, write in (("rows", write_table), ("images", write_images)):
-        for count in SIZES:
-            with (
-                tempfile.TemporaryDirectory() as scratch,
-                ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh,
-            ):
-                seconds, megabytes = fresh.submit(load, write(Path(scratch), count)).result()
-            print(f"{count:>7} {kind}: {seconds:.1f} s, {megabytes:.0f} MB", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+def _peak() -> int:
+    """`getrusage` would begin at the parent's peak."""
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])

@@ -15,6 +15,13 @@ from benchmarks.contenders import (
     stock_flower,
     whole_command,
 )
+from benchmarks.loading import (
+    IMAGE_SIDE,
+    cost_of_command,
+    cost_of_loading,
+    write_images,
+    write_table,
+)
 from benchmarks.measure import Contender
 from strategies.registry import ALGORITHMS
 
@@ -172,7 +179,26 @@ def scale(bench: Bench) -> None:
     bench.hold("start-up with 10,000 clients, in seconds", many.start_up, high=60)
 
 
+def loading(bench: Bench) -> None:
+    """The memory to read a table, and that of a whole run on image folders of two sizes."""
+    table = write_table(bench.scratch / "table.csv", 600_000)
+    size, (seconds, grown) = table.stat().st_size, cost_of_loading(table)
+    print(f"a table of {size / MEGABYTE:.0f} MB: {seconds:.1f} s, {grown / MEGABYTE:.0f} MB")
+    bench.hold("memory to read a table / its file's size", grown / size, high=4.0)
+
+    job = ["run", "--algorithm", "fedavg", "--model", "linear", "--image-size", IMAGE_SIDE]
+    job += ["--clients", 4, "--partition", "iid", "--rounds", 1]
+    peaks = []
+    for count in (5_000, 50_000):  # Both are read as needed.
+        folder = write_images(bench.scratch / f"images-{count}", count)
+        seconds, peak = cost_of_command([*job, "--dataset", folder], folder.with_suffix(".run"))
+        pixels = f"{count * 3 * IMAGE_SIDE**2 / MEGABYTE:.0f} MB of pixels"
+        print(f"a run on {count:,} images, {pixels}: {seconds:.0f} s, {peak / MEGABYTE:.0f} MB")
+        peaks.append(peak)
+    bench.hold("a run's peak, 50,000 / 5,000 images", peaks[1] / peaks[0], high=1.2)
+
+
 SUITES: dict[str, Callable[[Bench], None]] = {
     suite.__name__: suite
-    for suite in (start, comparison, personal, peers, exchange, text, memory, scale)
+    for suite in (start, comparison, personal, peers, exchange, text, memory, scale, loading)
 }

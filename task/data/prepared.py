@@ -1,5 +1,6 @@
 """Samples that need no reader."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +19,9 @@ _QUANTILES = 10
 class Prepared(Samples):
     """Samples that are encoded already. Those after the first `train_count` are for testing."""
 
+    texts: Callable[[], list[str]] | None = None
+    """Reads what the inputs were made from, for a pretrained model's own tokenizer."""
+
     def __init__(
         self, spec: DataSpec, inputs: Inputs, targets: Tensor, train_count: int | None
     ) -> None:
@@ -31,10 +35,15 @@ class Prepared(Samples):
         return Summary(kind="prepared", spec=self.spec)
 
     def encode(self, spec: DataSpec) -> Inputs:
-        return refit(self.inputs, self.spec, spec)
+        if not (self.texts and spec.tokenizer):
+            return refit(self.inputs, self.spec, spec)
+        from task.data.subwords import encode_texts
+
+        _require_fit(self.spec, spec, has_texts=True)
+        return encode_texts(spec, self.texts())
 
     def targets(self, spec: DataSpec) -> Tensor:
-        _require_fit(self.spec, spec)
+        _require_fit(self.spec, spec, has_texts=bool(self.texts))
         return self._targets
 
 
@@ -52,8 +61,10 @@ def refit(inputs: Inputs, own: DataSpec, spec: DataSpec) -> Inputs:
     return convert_pixels(pixels, spec)
 
 
-def _require_fit(own: DataSpec, spec: DataSpec) -> None:
+def _require_fit(own: DataSpec, spec: DataSpec, *, has_texts: bool = False) -> None:
     free = ["positive_class"]
+    if has_texts and spec.tokenizer:
+        free += ["tokenizer", "input_shape"]
     shapes = own.input_shape, spec.input_shape
     are_pictures = all(len(shape) == 3 and shape[0] in (1, 3) for shape in shapes)
     if own.kind == "images" and are_pictures and own.pixel_max and spec.pixel_max:

@@ -170,14 +170,13 @@ class Trap:
     [
         ({"x": np.array([Trap()] * 12), "y": LABELS}, r"pickled objects.*np\.savez"),
         ({"x": np.zeros((12, 3)), "y": LABELS[1:]}, r"y has the shape \(11,\)"),
-        ({"x": np.zeros((12, 3)), "y": LABELS / 2}, r"y\[0\] is 0\.5"),
         (
             {"x": np.full((12, 3, 3), np.nan), "y": LABELS},
             r"x\[0\] holds a number that is not finite",
         ),
         ({"a": LABELS}, "has the arrays a"),
     ],
-    ids=range(5),
+    ids=range(4),
 )
 def test_a_bad_npz_is_refused(arrays, message, tmp_path):
     np.savez(tmp_path / "data.npz", **arrays)

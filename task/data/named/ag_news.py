@@ -28,6 +28,10 @@ def load(name: str, paths: list[Path]) -> Prepared:
     return Prepared(spec, tokens, np.array([label for label, _ in train + test]), len(train))
 
 
+def texts(paths: list[Path]) -> list[str]:
+    return [text.strip() for path in paths for _, text in _read(path)]
+
+
 def find(name: str, data_dir: Path) -> list[Path]:
     for folder in candidate_folders(data_dir, name):
         trains = sorted(folder.glob("train*.csv"))

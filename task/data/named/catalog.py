@@ -28,7 +28,10 @@ def load_named(name: str, data_dir: Path) -> Prepared:
         return _digits()
     reader = import_module(f"task.data.named.{_READERS[name]}")
     sources = reader.find(name, data_dir) or fetch(name, data_dir)
-    return cached(name, sources, partial(reader.load, name, sources))
+    samples = cached(name, sources, partial(reader.load, name, sources))
+    if samples.spec.kind == "tokens":
+        samples.texts = partial(reader.texts, sources)
+    return samples
 
 
 def _digits() -> Prepared:

@@ -102,7 +102,7 @@ class Images(Samples):
     def _as_needed(self, spec: DataSpec, notes: "_Notes") -> LazyArray:
         log.info("Checking %d images, which will be read as needed.", len(self._pictures))
         contents = (_checked(picture, spec, notes) for picture in self._pictures)
-        paths = [os.fsencode(os.path.abspath(p)) for _, p in self._pictures if isinstance(p, Path)]
+        paths = [os.fsencode(p.absolute()) for _, p in self._pictures if isinstance(p, Path)]
         if len(paths) < len(self._pictures):
             return lazy_images.FromBytes(spec).over(np.array(list(contents), object))
         digests = bytearray()

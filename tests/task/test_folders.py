@@ -1,0 +1,106 @@
+"""What is found in a user's folder, and under which names."""
+
+import logging
+
+import pytest
+
+from task.common import DataError, NovalayerError
+from task.data.readers.listing import names_under
+from task.data.readers.own import read_one, read_own
+from task.data.readers.table_file import SUFFIXES
+from task.data.samples import ReadOptions
+from tests.task.test_images_and_arrays import fill, load, save
+
+ROWS = "".join(f"{row / 2},{row % 2}\n" for row in range(8))
+
+
+def write(folder, text, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+@pytest.mark.parametrize(
+    "links",
+    [
+        {"b/loop": "."},
+        {"b/loop": ".."},
+        {"b/loop": "../.."},
+        {"b/to_c": "../c", "c/to_b": "../b"},
+        {"alias": "c"},
+    ],
+    ids=str,
+)
+def test_a_loop_of_links_lists_each_file_once(links, tmp_path, caplog):
+    write(tmp_path, "", "data/b/0.png", "data/c/0.png", "other/0.png")
+    for link, target in links.items():
+        (tmp_path / "data" / link).symlink_to(target)
+    assert names_under(tmp_path / "data") == ["b/0.png", "c/0.png"]
+    assert min(links) in caplog.text
+
+
+def test_links_to_files_and_folders_elsewhere_are_followed(tmp_path):
+    blob = save(tmp_path / "store/blob", format="png")
+    fill(tmp_path / "store", "b", 2)
+    (tmp_path / "data/a").mkdir(parents=True)
+    for name, target in (("a/0.png", blob), ("a/1.png", blob), ("b", "../store/b")):
+        (tmp_path / "data" / name).symlink_to(target)
+    (tmp_path / "store/b/up").symlink_to("..")
+    (tmp_path / "link").symlink_to("data")
+    assert names_under(tmp_path / "link") == ["a/0.png", "a/1.png", "b/0.png", "b/1.png"]
+    assert load(tmp_path / "link", clients=2).spec.classes == ("a", "b")
+
+
+def test_label_map_keeps_folders_apart_and_merges_them(tmp_path):
+    fill(tmp_path, "Aab")
+    for pairs, classes in (
+        ("", ("A", "b")),
+        ("A=upper,a=lower", ("b", "lower", "upper")),
+        ("A=upper,a=b", ("b", "upper")),
+    ):
+        assert load(tmp_path, clients=2, **{"label-map": pairs}).spec.classes == classes
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "message"),
+    [
+        ("objective", "regression", "objective regression does not apply.*npz"),
+        ("objective", "multi-label", "objective multi-label does not apply"),
+        ("time-column", "days", "time-column does not apply"),
+        ("label-column", "a,b", "a list of label columns does not apply"),
+        ("client-column", "site", "client-column does not apply"),
+        ("column-names", "a,b", "column-names does not apply"),
+        ("sheet", "1", "sheet does not apply"),
+        ("ignore-columns", "age", "ignore-columns would be ignored"),
+    ],
+)
+def test_an_image_folder_refuses_what_is_for_tables(setting, value, message, tmp_path):
+    fill(tmp_path)
+    with pytest.raises(NovalayerError, match=message):
+        load(tmp_path, clients=2, **{setting: value})
+
+
+def test_messages_spell_clients_as_their_files_do(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "flwr")
+    write(tmp_path, "x,label\n" + ROWS, "Zürich.csv", "北京.csv", "~$Zürich.xlsx", ".~lock.a.ods#")
+    with pytest.raises(DataError, match="several clients: Zürich, 北京"):
+        read_one(str(tmp_path), ReadOptions())
+    assert "holds 2 clients: Zürich, 北京." in caplog.text
+    assert "not used" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "tables", [["north.csv"], ["north.csv", "south.csv"], ["n/a.csv", "s/a.csv"]]
+)
+def test_a_codebook_beside_tables_is_no_client(tables, tmp_path, caplog):
+    write(tmp_path, "x,label\n" + ROWS, *tables, "codebook.xlsx")
+    found = read_own(str(tmp_path), ReadOptions())
+    assert len(found if isinstance(found, dict) else [found]) == len(tables)
+    assert "not used: codebook.xlsx" in caplog.text
+
+
+def test_an_unknown_suffix_gets_the_known_ones(tmp_path):
+    write(tmp_path, "", "study.sav")
+    with pytest.raises(DataError) as caught:
+        read_own(str(tmp_path / "study.sav"), ReadOptions())
+    assert all(suffix in str(caught.value) for suffix in (*SUFFIXES, ".npz"))
