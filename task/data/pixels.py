@@ -63,7 +63,7 @@ def blank_pixels(count: int, spec: DataSpec) -> Tensor:
 
 def to_pixels(image: Image.Image, spec: DataSpec) -> Tensor:
     """Return values from 0 to 255 in the shape (channels, height, width), upright and resized."""
-    image = ImageOps.exif_transpose(image)
+    ImageOps.exif_transpose(image, in_place=True)
     if not (spec.pixel_range and is_deep(image)):
         return _to_bytes(image, spec.input_shape, spec.resize)
     low, high = spec.pixel_range
@@ -98,7 +98,8 @@ def _to_bytes(image: Image.Image, shape: tuple[int, ...], resize: Resize | None)
 def _fit(image: Image.Image, shape: tuple[int, ...], resize: Resize | None) -> Image.Image:
     _, height, width = shape
     if resize is None:
-        return image.resize((width, height), Image.Resampling.BILINEAR)
+        fits = image.size == (width, height)
+        return image if fits else image.resize((width, height), Image.Resampling.BILINEAR)
     shorter = min(image.size)
     wide, high = (resize.side * (shorter if resize.squash else n) // shorter for n in image.size)
     if wide * high > MAX_PIXELS:

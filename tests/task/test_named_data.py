@@ -207,16 +207,13 @@ def test_ag_news(tmp_path):
 
 
 def test_ag_news_serves_a_pretrained_models_tokenizer(tmp_path):
-    from transformers import BertConfig, BertTokenizer
+    from tests.support.pretrained import bert, make
 
-    write(tmp_path / "train.csv", '"3","Oil up","oil"\n"1","","Storm"\n')
-    write(tmp_path / "test.csv", '"4","OIL","storm"\n')
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "oil", "up", "storm"]
-    BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(tmp_path / "model")
-    BertConfig().save_pretrained(tmp_path / "model")
+    write(tmp_path / "train.csv", '"3","Good bad","good"\n"1","","Film"\n')
+    write(tmp_path / "test.csv", '"4","GOOD","film"\n')
+    changes = {"tokenizer": make(bert, tmp_path)[0], "input_shape": (5,)}
     for _ in ("decoded", "cached"):
         samples = load_named("ag-news", tmp_path)
-        changes = {"tokenizer": str(tmp_path / "model"), "input_shape": (5,)}
         spec = samples.spec.model_copy(update=changes)
         expected = [[2, 5, 6, 5, 3], [2, 7, 3, -1, -1], [2, 5, 7, 3, -1]]
         assert samples.encode(spec).tolist() == expected
