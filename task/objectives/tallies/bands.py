@@ -6,7 +6,6 @@ within one wide band.
 
 import math
 from collections.abc import Sequence
-from typing import Self
 
 import numpy as np
 from pydantic import Field
@@ -25,7 +24,7 @@ class Bands(Checked):
     count: int = Field(gt=0, le=64)
 
     @classmethod
-    def around(cls, values: Tensor, most: int) -> Self:
+    def around(cls, values: Tensor, most: int) -> "Bands":
         low, high = float(values.min()), float(values.max())
         # The second term keeps the band of a lone value from giving away all its digits.
         width = max((high - low) / most, max(-low, high) / 2**20, 1 / LARGEST_VALUE)
@@ -34,14 +33,14 @@ class Bands(Checked):
         return cls._widened(exponent, first, last, most)
 
     @classmethod
-    def common(cls, parts: Sequence["Bands"], most: int) -> Self:
+    def common(cls, parts: Sequence["Bands"], most: int) -> "Bands":
         exponent = max(part.exponent for part in parts)
         first = min(part.first >> (exponent - part.exponent) for part in parts)
         last = max((part.first + part.count - 1) >> (exponent - part.exponent) for part in parts)
         return cls._widened(exponent, first, last, most)
 
     @classmethod
-    def _widened(cls, exponent: int, first: int, last: int, most: int) -> Self:
+    def _widened(cls, exponent: int, first: int, last: int, most: int) -> "Bands":
         while last - first >= most:
             exponent, first, last = exponent + 1, first >> 1, last >> 1
         # Pooled bands may be wider than those that a client is allowed to send.

@@ -16,7 +16,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 # The longest array, the bins of 20 classes, takes 437,000 characters.
 Packed = Annotated[str, Field(max_length=450_000)]
 
-_DTYPES = {"1": np.dtype("u1"), "2": np.dtype("<u2"), "4": np.dtype("<u4")}
+_DTYPES: dict[str, np.dtype[Any]] = {width: np.dtype(f"<u{width}") for width in "124"}
 
 
 class Checked(BaseModel):
@@ -77,16 +77,19 @@ def listed(square: Tensor) -> list[list[int]]:
 
 def pack(values: Tensor) -> str:
     """Write whole numbers from 0 to 2³² - 1 as the bytes that each takes, and then base64."""
-    largest = values.max(initial=0)
-    width = next(width for width in _DTYPES if largest < 256 ** int(width))
+    width = str(np.min_scalar_type(values.max(initial=0)).itemsize)
     data = values.astype(_DTYPES[width]).tobytes()
     return width + binascii.b2a_base64(data, newline=False).decode()
 
 
-def unpack(text: str) -> Tensor:
-    require(text[:1] in _DTYPES, "an array does not start with its width")
-    data = binascii.a2b_base64(text[1:], strict_mode=True)
-    return np.frombuffer(data, _DTYPES[text[0]]).astype(np.int64)
+def unpack(*texts: str) -> Tensor:
+    """Read what `pack` wrote. Several arrays are joined."""
+    parts = []
+    for text in texts:
+        require(text[:1] in _DTYPES, "an array does not start with its width")
+        data = binascii.a2b_base64(text[1:], strict_mode=True)
+        parts.append(np.frombuffer(data, _DTYPES[text[0]]))
+    return np.concatenate(parts, dtype=np.int64)
 
 
 def require(holds: object, fault: str) -> None:

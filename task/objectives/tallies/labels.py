@@ -39,7 +39,7 @@ class LabelTally(BaseTally):
     calibration: Calibration
 
     @classmethod
-    def of_classes(cls, logits: Tensor, labels: Tensor, positive: int | None) -> Self:
+    def of_classes(cls, logits: Tensor, labels: Tensor, positive: int | None) -> "LabelTally":
         samples, size = logits.shape
         odds = OneAgainstRest(logits)
         is_right = odds.predicted == labels
@@ -56,7 +56,8 @@ class LabelTally(BaseTally):
         # A class without a sample has no AUC, and only histograms would need its scores.
         wanted = ranked if len(ranked) <= MAX_RANKED else np.unique(labels)
         ranking = _rank(wanted, samples, len(ranked), lambda c: (odds.of(c), c[:, None] == labels))
-        return cls(
+        # The server checks every tally, so checking it here too would only cost time.
+        return cls.model_construct(
             kind="classes",
             samples=samples,
             size=size,
@@ -67,7 +68,7 @@ class LabelTally(BaseTally):
         )
 
     @classmethod
-    def of_labels(cls, logits: Tensor, truth: Tensor, positive: int | None) -> Self:
+    def of_labels(cls, logits: Tensor, truth: Tensor, positive: int | None) -> "LabelTally":
         samples, size = logits.shape
         given, ranked = logits > 0, _ranked(size, positive)
         cells = np.concatenate([marks.sum(axis=0) for marks in (given & truth, truth, given)])
@@ -76,7 +77,7 @@ class LabelTally(BaseTally):
         def rows_of(labels: Tensor) -> tuple[Tensor, Tensor]:
             return logits.T[labels].astype(np.float64), truth.T[labels]
 
-        return cls(
+        return cls.model_construct(
             kind="multi-label",
             samples=samples,
             size=size,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from task.common import Tensor
-from task.objectives.tallies.ranking import STEPS, Bins, Ranking
+from task.objectives.tallies.ranking import STEPS, Bins, Ranking, bins_of
 
 _ROC_POINTS = 200
 
@@ -15,12 +15,13 @@ def pooled_aucs(rankings: Sequence[Ranking]) -> list[float | None]:
     if len(rankings) == 1:
         return list(rankings[0].aucs)
     count = len(rankings[0].aucs)
-    starts, ends, weights = np.concatenate([_positive_bins(r.bins()) for r in rankings], axis=1)
+    groups = _groups(rankings)
+    starts, ends, weights = np.hstack([_positive_bins(bins_of(group)) for group in groups])
     (starts, before_start), (ends, before_end) = _running(starts, weights), _running(ends, weights)
     through_class = before_start[starts.searchsorted(np.arange(count + 1) * STEPS)]
     wins, negatives = np.zeros(count), np.zeros(count)
-    for group in _groups(rankings):
-        bins = _joined(group)
+    for group in groups:
+        bins = bins_of(group)
         # Each negative bin loses to the positives above it, and to half of those that overlap it.
         not_above = before_start[starts.searchsorted(bins.ends)]
         below = before_end[ends.searchsorted(bins.starts, "right")]
@@ -53,12 +54,8 @@ def _running(places: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
 
 def _groups(rankings: Sequence[Ranking]) -> list[Sequence[Ranking]]:
     """Take many small clients at once, and few large ones."""
-    step = max(1, 2**17 // max(sum(ranking.sizes) for ranking in rankings))
+    step = max(1, 2**15 // max(sum(ranking.sizes) for ranking in rankings))
     return [rankings[start : start + step] for start in range(0, len(rankings), step)]
-
-
-def _joined(rankings: Sequence[Ranking]) -> Bins:
-    return Bins(*map(np.concatenate, zip(*(r.bins() for r in rankings), strict=True)))
 
 
 def roc_curves(rankings: Sequence[Ranking], rows: Sequence[int]) -> list[list[list[float]]]:
@@ -66,7 +63,7 @@ def roc_curves(rankings: Sequence[Ranking], rows: Sequence[int]) -> list[list[li
     shifts = np.max([ranking.shifts for ranking in rankings], axis=0)
     parts = []
     for group in _groups(rankings):
-        bins = _joined(group)
+        bins = bins_of(group)
         starts = bins.starts >> shifts[bins.rows] << shifts[bins.rows]
         parts.append([starts, bins.negatives, bins.positives])
     table = np.concatenate(parts, axis=1)

@@ -76,7 +76,7 @@ class Ranking(Checked):
         require(len(lengths) == 1, "it does not rank its classes")
         is_defined = [0 < count < samples for count in actual]
         require(is_defined == [auc is not None for auc in self.aucs], "an AUC is out of place")
-        bins = self.bins()
+        bins = bins_of([self])
         is_rising = not np.count_nonzero(bins.starts[1:] < bins.ends[:-1])
         is_aligned = not np.count_nonzero(bins.starts & (bins.ends - bins.starts - 1))
         require(is_rising and is_aligned, "its bins are out of place")
@@ -85,14 +85,19 @@ class Ranking(Checked):
         is_whole = positives == actual and negatives == [samples - count for count in actual]
         require(is_whole, "its bins do not hold its samples")
 
-    def bins(self) -> Bins:
-        starts, positives, negatives = map(unpack, (self.starts, self.positives, self.negatives))
-        lengths = {len(starts), len(positives), len(negatives), sum(self.sizes)}
-        require(len(lengths) == 1, "each bin needs its counts")
-        rows = np.arange(len(self.sizes)).repeat(self.sizes)
-        starts += rows * STEPS
-        widths = np.array([1 << shift for shift in self.shifts])
-        return Bins(rows, starts, starts + widths[rows], positives, negatives)
+
+def bins_of(rankings: Sequence[Ranking]) -> Bins:
+    """Unpack the bins of one client after the other's. All must rank the same classes."""
+    starts = unpack(*(ranking.starts for ranking in rankings))
+    positives = unpack(*(ranking.positives for ranking in rankings))
+    negatives = unpack(*(ranking.negatives for ranking in rankings))
+    sizes = np.array([size for ranking in rankings for size in ranking.sizes])
+    lengths = {len(starts), len(positives), len(negatives), int(sizes.sum())}
+    require(len(lengths) == 1, "each bin needs its counts")
+    rows = (np.arange(len(sizes)) % len(rankings[0].sizes)).repeat(sizes)
+    starts += rows * STEPS
+    widths = np.array([1 << shift for ranking in rankings for shift in ranking.shifts])
+    return Bins(rows, starts, starts + widths.repeat(sizes), positives, negatives)
 
 
 class Histograms(NamedTuple):
@@ -108,9 +113,9 @@ class Histograms(NamedTuple):
 
 def histograms(scores: Tensor, truth: Tensor) -> Histograms:
     """Bin each row of `scores`."""
-    count, samples = scores.shape
+    samples = scores.shape[1]
     steps = np.floor(np.arcsinh(scores) * _STEPS_PER_UNIT).astype(np.int64) + STEPS // 2
-    steps = np.minimum(np.maximum(steps, 0), STEPS - 1) + np.arange(count)[:, None] * STEPS
+    steps = np.minimum(np.maximum(steps, 0), STEPS - 1)
     # The lowest bit keeps each sample's truth through the sort.
     marked = np.sort(2 * steps + truth, axis=1)
     steps = marked >> 1
@@ -127,7 +132,7 @@ def histograms(scores: Tensor, truth: Tensor) -> Histograms:
     positives = np.bincount(places, marked.ravel() & 1).astype(np.int64)
     negatives = np.bincount(places) - positives
     aucs = exact_aucs(scores, truth)
-    return Histograms(aucs, shifts, sizes, starts[is_first] & (STEPS - 1), positives, negatives)
+    return Histograms(aucs, shifts, sizes, starts[is_first], positives, negatives)
 
 
 def _shifts(steps: Tensor) -> Tensor:
