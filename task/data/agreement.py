@@ -34,7 +34,7 @@ class ColumnSummary(FrozenModel):
 
     @classmethod
     def of_numbers(cls, name: str, values: Tensor, *, counts_rows: bool = False) -> Self:
-        known = values[~np.isnan(values)]
+        known = values[~np.isnan(values)] if np.isnan(values).any() else values
         if len(known) < FEWEST_ROWS:  # Their mean would give them away.
             return cls(name=name, kind="empty")
         return cls(

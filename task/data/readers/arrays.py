@@ -10,13 +10,14 @@ import pyarrow as pa
 from task.common import DataError, RefusalError, Tensor, Tensors, column_key, list_few, log
 from task.data.agreement import Summary
 from task.data.lazy import Inputs
+from task.data.readers.cells import MAX_COLUMNS
 from task.data.readers.images import convert_pixels
 from task.data.readers.label_columns import read_targets
 from task.data.readers.npz_file import load_npz
 from task.data.readers.npz_file import pickled as pickled
 from task.data.readers.rows import Rows
 from task.data.readers.table import Table
-from task.data.readers.table_file import MAX_COLUMNS, TableFile
+from task.data.readers.table_file import TableFile
 from task.data.readers.targets import Targets
 from task.data.readers.with_targets import WithTargets
 from task.data.samples import Labels, ReadOptions, Samples, check_fits_in_memory, expect_kind

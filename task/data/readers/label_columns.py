@@ -7,9 +7,10 @@ import numpy as np
 
 from task.common import DataError, Tensor, log, suggestion
 from task.common.names import list_few, tidy, value_key, value_order
+from task.data.readers.header import usual_labels
 from task.data.readers.numbers import MISSING
 from task.data.readers.rows import Rows
-from task.data.readers.table_file import LIST_SEPARATOR, usual_labels
+from task.data.readers.table_file import LIST_SEPARATOR
 from task.data.readers.targets import Classes, LabelSets, Numbers, Survival, Targets
 from task.data.samples import Labels, ReadOptions, check_fits_in_memory, distinct
 from task.data.spec import MAX_CLASSES
@@ -56,10 +57,11 @@ def _label_columns(rows: Rows, options: ReadOptions) -> tuple[str, ...]:
     else:
         names = tuple(n for n in usual_labels(options) if n in columns and n != options.time_column)
         if len(names) != 1:
+            unless = ", and column-names if it has no header" if rows.train.header_advice else ""
             raise DataError(
                 f"Say which column of {rows.origin} holds the label, with label-column. "
                 f"Its columns are {list_few(columns, 20)}.{rows.train.header_advice}",
-                public="the run must name the table's label-column",
+                public=f"the run must name the table's label-column{unless}",
             )
         log.info("%s: the label is in the column %s.", rows.origin, names[0])
     for name in names:
@@ -72,7 +74,7 @@ def _classes_or_numbers(rows: Rows, name: str, options: ReadOptions, may_be_rare
     share = 1 if may_be_rare else 0.9 if options.objective else 0.5
     most = min(MAX_CLASSES, max(share * len(rows), _FEW_CLASSES))
     guessing = options.objective is None and not options.label_map
-    is_numeric = rows.train.cells(name).looks_numeric
+    is_numeric = rows.train.facts(name).looks_numeric
     # Names take far more time and memory than numbers, of which there may be one for each row.
     count = rows.train.count_numbers(name) if is_numeric else 0
     if count <= most or options.label_map:

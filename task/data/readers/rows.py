@@ -1,9 +1,10 @@
 """The rows of a training table and of its test table, as one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 
 import numpy as np
+import pyarrow as pa
 
 from task.common import Tensor
 from task.data.readers.table_file import NUMBER_ADVICE, TableFile
@@ -31,6 +32,15 @@ class Rows:
 
     def texts(self, name: str, *, lists: bool = False) -> Iterator[str]:
         return chain.from_iterable(file.texts(name, lists=lists) for file in self.files)
+
+    def recoded(self, name: str, change: Callable[[str], object], kind: pa.DataType) -> pa.Array:
+        """Return `change` of every cell, which is worked out once for cells that are alike."""
+        parts = []
+        for chunk in chain.from_iterable(file.text_chunks(name) for file in self.files):
+            coded = chunk.dictionary_encode()
+            changed = pa.array(map(change, coded.dictionary.to_pylist()), kind)
+            parts.append(changed.take(coded.indices))
+        return pa.concat_arrays(parts)
 
     def numbers(self, name: str, advice: str = NUMBER_ADVICE) -> Tensor:
         parts = [file.numbers(name, advice) for file in self.files]

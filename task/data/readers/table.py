@@ -1,27 +1,24 @@
 """Tables as samples: summarises the columns, and encodes the rows."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import pyarrow as pa
 
 from task.common import DataError, Tensor, log
 from task.common.names import list_few, tidy, value_key
-from task.data.agreement import FEWEST_ROWS, ColumnSummary, Summary, feature_count
+from task.data.agreement import Summary, feature_count
+from task.data.readers.column_summary import summarise_column
 from task.data.readers.label_columns import names_in, read_targets
 from task.data.readers.rows import Rows
 from task.data.readers.table_file import TableFile
-from task.data.samples import Labels, ReadOptions, Samples, check_fits_in_memory, expect_kind
+from task.data.samples import ReadOptions, Samples, check_fits_in_memory, expect_kind
 from task.data.spec import Column, DataSpec
 from task.data.tokens import WORD_FEATURES, token_ids, words
 
-MAX_CATEGORIES = 100
-# A column of many values may hold names or record numbers, so its values must recur more often.
-MANY_VALUES = 20
-FEWEST_AMONG_MANY = 20
-
-_WITH_UNIT = re.compile(r"[+-]?\d[\d.,]* ?[^\d\s]{1,6}")
+# For a row's target, its place in the split, and the one column that is being worked on.
+_BYTES_PER_ROW = 100
 
 
 class Table(Samples):
@@ -58,7 +55,11 @@ class Table(Samples):
             message = "%s has no column %s, which ignore-columns names."
             log.warning(message, train.origin, list_few(absent))
         taken = {*self.goal.columns, self._options.client_column, *self._options.ignore_columns}
-        columns = [self._summarise(name, train_rows) for name in train.columns if name not in taken]
+        columns = [
+            summarise_column(self._rows, name, train_rows, self._options.kinds.get(name))
+            for name in train.columns
+            if name not in taken
+        ]
         gaps = [column.name for column in columns if column.has_missing]
         if gaps:
             message = "%s: missing numbers count as the mean, and are flagged, in %s."
@@ -71,7 +72,8 @@ class Table(Samples):
             lacking = [column.name for column in spec.columns if column.name not in file.columns]
             if lacking:
                 reason = f"lacks the columns {list_few(lacking)}"
-                raise DataError(f"{file.origin} {reason}.", public=f"its table {reason}")
+                message = f"{file.origin} {reason}.{file.header_advice}"
+                raise DataError(message, public=f"its table {reason}")
         origin = self._train.origin
         given = len(self._train.columns)
         if self._positional and f"x{given - 1:04d}" > spec.columns[-1].name:
@@ -83,7 +85,7 @@ class Table(Samples):
             return encode_texts(spec, self._sentences(spec.columns))
         shape = (len(self.labels.codes), *spec.input_shape)
         dtype = np.dtype(np.uint16 if spec.kind == "tokens" else np.float32)
-        size = math.prod(shape) * dtype.itemsize
+        size = math.prod(shape) * dtype.itemsize + _BYTES_PER_ROW * len(self._rows)
         check_fits_in_memory(f"Encoding {origin}", size, "Use fewer rows or columns.")
         encoded = np.zeros(shape, dtype)
         if spec.kind == "tokens":
@@ -112,16 +114,18 @@ class Table(Samples):
         if column.kind == "numeric":
             scores = self._z_scores(column)
             is_missing = np.isnan(scores)
-            out[:, 0] = np.nan_to_num(scores)
+            scores[is_missing] = 0
+            out[:, 0] = scores
             if column.flags_missing:
                 out[:, 1] = is_missing
             elif is_missing.any():
                 message = "%d missing numbers in %s count as the mean."
                 log.warning(message, is_missing.sum(), column.name)
         elif column.kind == "categorical":
-            values = Labels.of(self._rows.texts(column.name), quiet=True)
             index = {category: i for i, category in enumerate(column.categories)}
-            hot = np.array([index.get(value_key(name), -1) for name in values.names])[values.codes]
+            hot = self._rows.recoded(
+                column.name, lambda text: index.get(value_key(text), -1), pa.int32()
+            ).to_numpy()
             is_known = hot >= 0
             out[is_known, hot[is_known]] = 1
             if not is_known.all():
@@ -152,33 +156,11 @@ class Table(Samples):
         return ([f"{column.name}={value_key(text)}"] for text in self._rows.texts(column.name))
 
     def _z_scores(self, column: Column) -> Tensor:
-        scores: Tensor = (self._rows.numbers(column.name) - column.mean) / column.scale
-        far = np.flatnonzero(np.abs(scores) > 1e12)
+        scores = self._rows.numbers(column.name)
+        scores -= column.mean
+        scores /= column.scale
+        far = np.flatnonzero((scores > 1e12) | (scores < -1e12))
         if len(far):
             place = self._rows.place(far[0])
             raise DataError(f"{place}: the number in {column.name} is far out of its range.")
         return scores
-
-    def _summarise(self, name: str, rows: Tensor) -> ColumnSummary:
-        for file in self._files[1:]:
-            file.require(name, "the training table")
-        kind = self._options.kinds.get(name) or self._train.guess_kind(name)
-        guessed = name not in self._options.kinds
-        if kind == "numeric":
-            values = self._rows.numbers(name)[rows]
-            if (np.abs(values) > 1e150).any():
-                raise DataError(f"{self._train.origin}: the column {name} has numbers above 1e150.")
-            steps = np.diff(self._train.numbers(name))
-            counts_rows = guessed and len(steps) >= 20 and bool((steps == 1).all())
-            return ColumnSummary.of_numbers(name, values, counts_rows=counts_rows)
-        if kind != "categorical":
-            return ColumnSummary(name=name, kind=kind)
-        found = Labels.of(self._rows.texts(name), quiet=True)
-        counts = np.bincount(found.codes[rows], minlength=len(found.names))
-        with_unit = [value for value in found.names if _WITH_UNIT.fullmatch(value)]
-        if guessed and len(with_unit) > max(len(counts) / 2, 5):
-            log.warning("%s is read as categories. If it holds numbers, remove their unit.", name)
-        fewest = FEWEST_AMONG_MANY if guessed and len(counts) > MANY_VALUES else FEWEST_ROWS
-        commonest = np.argsort(-counts, kind="stable")[:MAX_CATEGORIES]
-        kept = [value_key(found.names[i]) for i in commonest if counts[i] >= fewest]
-        return ColumnSummary(name=name, kind=kind, categories=tuple(sorted(kept)))

@@ -1,7 +1,9 @@
 """One table, with named columns whose cells can be read as numbers or as text."""
 
 import re
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 from typing import Self
 
@@ -10,83 +12,78 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from task.common import DataError, Tensor, column_key, list_few, suggestion
-from task.data.agreement import ColumnKind
-from task.data.readers.delimited import Cells, read_delimited, read_text
-from task.data.readers.numbers import NumberColumn
-from task.data.samples import ReadOptions, check_fits_in_memory
-from task.data.tokens import UNSPACED
+from task.common import DataError, Tensor, column_key, list_few, log, suggestion
+from task.data.readers import sheets
+from task.data.readers.cells import Cells, check_width
+from task.data.readers.delimited import read_delimited
+from task.data.readers.numbers import NumberFacts, Readings
+from task.data.readers.text_file import read_text
+from task.data.samples import LONG_READ, ReadOptions, check_fits_in_memory
 
-SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".parquet", ".pq")
-USUAL_LABELS = ("label", "labels", "class", "target")
+_PARQUET = (".parquet", ".pq")
+SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".data", *_PARQUET, *sheets.SUFFIXES)
 UNNAMED = "(unnamed first column)"
-MAX_COLUMNS = 5000
 LIST_SEPARATOR = "\x1f"
 NUMBER_ADVICE = (
     "Correct or empty the cell, or list the column in categorical-columns or ignore-columns."
 )
 
 _WORKING_COPIES = 4
-_ID_NAME = re.compile(r"(.* )?(id|uuid|guid)|id .*")
-_ROW_NAME = re.compile(r"index( level \d)?|idx|row( number)?|unnamed: 0|nr|no\.?|#")
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
-_DATE = re.compile(
-    rf"(\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](\d\d){{1,2}}"
-    rf"|\d\d?[ .-]+{_MONTH}[ ,-]+(\d\d){{1,2}}"
-    rf"|{_MONTH} \d\d?(st|nd|rd|th)?,? \d{{4}})([ t,]+\d\d?:\d\d.{{0,20}})?",
-    re.IGNORECASE,
-)
-_KIND_SAMPLE = 2000
-
-
-def usual_labels(options: ReadOptions) -> tuple[str, ...]:
-    return (*USUAL_LABELS, "event", "status") if options.time_column else USUAL_LABELS
+_CHUNK_ROWS = 20_000
+_NO_HEADER = " If the file has no header, give its columns' names with column-names."
 
 
 class TableFile:
-    header_advice = ""
-
     def __init__(self, origin: str, cells: Cells, options: ReadOptions) -> None:
         self.origin = origin
         self.lines = cells.lines
+        self.header_advice = "" if cells.has_known_header else _NO_HEADER
         self._delimiter = cells.delimiter
         self._decimal = options.decimal
-        self._numbers: dict[str, NumberColumn] = {}
+        self._facts: dict[str, NumberFacts] = {}
         names = [column_key(name) for name in cells.header]
-        self._spellings = dict(zip(names, cells.header, strict=True))
-        if len(names) > MAX_COLUMNS:
-            raise DataError(f"{origin} has {len(names)} columns, and the limit is {MAX_COLUMNS}.")
+        self.spellings = dict(zip(names, cells.header, strict=True))
+        self._typed = {name for i, name in enumerate(names) if i in cells.typed}
+        check_width(origin, len(names))
         if not cells.lines:
-            raise DataError(f"{origin} has a header, but no rows.")
+            raise DataError(f"{origin} has a header, but no rows.{self.header_advice}")
         self.columns: dict[str, pa.ChunkedArray] = {}
         for i, (name, column) in enumerate(zip(names, cells.columns, strict=True)):
+            values = (cell for chunk in column.iterchunks() for cell in chunk.to_pylist())
             if name in self.columns:
-                raise DataError(f"{origin}: two columns are called {cells.header[i].strip()!r}.")
+                problem = f"two columns are called {cells.header[i].strip()!r}"
+                raise DataError(f"{origin}: {problem}.{self.header_advice}")
             if name:
                 self.columns[name] = column
-            elif any(str(cell or "").strip() for cell in column.to_pylist()):
+            elif any(str(cell or "").strip() for cell in values):
                 if self.columns:
-                    raise DataError(f"{origin}: column {i + 1} has values, but no name.")
+                    problem = f"column {i + 1} has values, but no name"
+                    raise DataError(f"{origin}: {problem}.{self.header_advice}")
                 self.columns[UNNAMED] = column
 
     @classmethod
     def read(cls, path: Path, options: ReadOptions) -> Self:
-        size = path.stat().st_size * _WORKING_COPIES
-        check_fits_in_memory(f"Reading {path}", size, "Use a part of it.")
-        if path.suffix.lower() in (".parquet", ".pq"):
-            try:
-                return cls.of_arrow(str(path), pyarrow.parquet.read_table(path), options)
-            except pa.ArrowException as error:
-                message = f"{path} is not a Parquet file that can be read: {error}"
-                raise DataError(message) from error
-        named = (options.label_column or "", *options.label_columns)
-        labels = named if options.label_column else usual_labels(options)
-        wanted = list(options.kinds if options.unlabelled else labels)
-        return cls(str(path), read_delimited(path, wanted), options)
+        size, suffix = path.stat().st_size, path.suffix.lower()
+        check_fits_in_memory(f"Reading {path}", size * _WORKING_COPIES, "Use a part of it.")
+        if size > LONG_READ:
+            log.info("Reading %s, %d MB.", path, size / 1e6)
+        if suffix in sheets.SUFFIXES:
+            return cls(*sheets.read_sheet(path, options), options)
+        # These are no errors, because another client's file may need the setting.
+        if options.sheet and not options.unlabelled:
+            log.warning("sheet is ignored for %s, which is no spreadsheet.", path)
+        if suffix not in _PARQUET:
+            return cls(str(path), read_delimited(path, options), options)
+        if options.column_names and not options.unlabelled:
+            log.warning("column-names is ignored for %s, which names its own columns.", path)
+        return cls.of_arrow(str(path), _read_parquet(path), options)
 
     @classmethod
-    def of_arrow(cls, origin: str, table: pa.Table, options: ReadOptions) -> Self:
-        rows = list(range(1, table.num_rows + 1))
+    def of_arrow(
+        cls, origin: str, table: pa.Table, options: ReadOptions, rows: Sequence[int] = ()
+    ) -> Self:
+        """`rows` are the rows' numbers, if some have been left out."""
+        rows = rows or range(1, table.num_rows + 1)
         return cls(origin, Cells(table.column_names, table.columns, rows), options)
 
     @classmethod
@@ -101,7 +98,8 @@ class TableFile:
         if name not in self.columns:
             raise DataError(
                 f"{self.origin} has no column {name!r}, which {setting} names."
-                f"{suggestion(name, self.columns)} Its columns are {list_few(self.columns, 20)}.",
+                f"{suggestion(name, self.columns)} Its columns are {list_few(self.columns, 20)}."
+                f"{self.header_advice}",
                 public=f"its table has no column {name!r}, which {setting} names",
             )
 
@@ -111,83 +109,98 @@ class TableFile:
     def holds_lists(self, name: str) -> bool:
         return isinstance(self.columns[name].type, pa.ListType | pa.LargeListType)
 
-    def count_numbers(self, name: str) -> int:
-        cells = self.cells(name)
-        return len(np.unique(cells.readings[self._decimal or cells.evidence() or "point"]))
-
-    def texts(self, name: str, *, lists: bool = False) -> list[str]:
+    def texts(self, name: str, *, lists: bool = False) -> Iterator[str]:
+        """With `lists`, a cell may hold several items, which `LIST_SEPARATOR` then joins."""
         if lists and self.holds_lists(name):
             found = self.columns[name].to_pylist()
-            return [LIST_SEPARATOR.join(map(str, items or ())) for items in found]
-        return [text or "" for text in self._scalars(name).cast(pa.string()).to_pylist()]
+            return (LIST_SEPARATOR.join(map(str, items or ())) for items in found)
+        return chain.from_iterable(chunk.to_pylist() for chunk in self.text_chunks(name))
 
-    def cells(self, name: str) -> NumberColumn:
-        if name not in self._numbers:
-            self._numbers[name] = NumberColumn(self._scalars(name))
-        return self._numbers[name]
+    def text_chunks(self, name: str) -> Iterator[pa.Array]:
+        return (chunk.cast(pa.string()).fill_null("") for chunk in self._chunks(name))
+
+    def facts(self, name: str) -> NumberFacts:
+        if name not in self._facts:
+            self._facts[name] = NumberFacts(self._chunks(name))
+        return self._facts[name]
 
     def numbers(self, name: str, advice: str = NUMBER_ADVICE) -> Tensor:
         """Return the column with NaN where it is empty, or name a cell that is no number."""
-        column = self.cells(name)
-        convention = self._decimal or column.evidence() or self._convention
-        if convention is None and len(column.ambiguities()):
-            cell = self._quote(name, column.ambiguities()[0])
+        facts = self.facts(name)
+        convention = self._decimal or self._evidence(name)
+        if convention is None and (facts.first_fault or facts.first_ambiguity is not None):
+            convention = self._convention
+        if convention is None and facts.first_ambiguity is not None:
+            cell = self._quote(name, facts.first_ambiguity)
             raise DataError(f"{cell} can be read in two ways. Set decimal to point or comma.")
-        faults = column.faults(convention or "point")
-        if len(faults):
-            raise DataError(f"{self._quote(name, faults[0])} is not a finite number. {advice}")
-        return column.readings[convention or "point"]
+        fault = facts.first_fault.get(convention or "point")
+        if fault is not None:
+            raise DataError(f"{self._quote(name, fault)} is not a finite number. {advice}")
+        return self._read_numbers(name, convention)
 
-    def guess_kind(self, name: str) -> ColumnKind:
-        cells = self.cells(name)
-        if cells.is_missing.all():
-            return "empty"
-        spelling = self._spellings.get(name, name)
-        in_words = column_key(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", spelling))  # As in CustomerID.
-        counts_rows = _ROW_NAME.fullmatch(name) and len(set(self.texts(name))) == len(self.lines)
-        is_measure = cells.looks_numeric and any((v % 1 > 0).any() for v in cells.readings.values())
-        if name == UNNAMED or (not is_measure and (_ID_NAME.fullmatch(in_words) or counts_rows)):
-            return "id"
-        if cells.looks_numeric:
-            return "numeric"
-        texts = [text for text in self.texts(name) if text.strip()]
-        texts = texts[:: len(texts) // _KIND_SAMPLE + 1]
-        if sum(bool(_DATE.fullmatch(text.strip())) for text in texts) > len(texts) / 2:
-            return "date"
-        whole = " ".join(texts)
-        mean_words = (len(whole.split()) + len(re.findall(f"[{UNSPACED}]", whole)) / 4) / len(texts)
-        has_letters = sum(bool(re.search(r"[^\W\d]{2}", text)) for text in texts) > len(texts) / 2
-        fewest_words = 2 if len(set(texts)) > len(texts) / 2 else 6  # Categories recur.
-        return "text" if has_letters and mean_words >= fewest_words else "categorical"
+    def count_numbers(self, name: str) -> int:
+        """Count the different numbers, and pass over the cells that hold none."""
+        numbers = self._read_numbers(name, self._decimal or self._evidence(name))
+        numbers.sort()
+        return int((numbers[1:] > numbers[:-1]).sum()) + 1
+
+    def _read_numbers(self, name: str, convention: str | None) -> Tensor:
+        numbers, start = np.empty(len(self.lines)), 0
+        for chunk in self._chunks(name):
+            numbers[start : start + len(chunk)] = Readings(chunk).under(convention or "point")
+            start += len(chunk)
+        return numbers
 
     def _quote(self, name: str, row: int) -> str:
-        return f"{self.place(row)}: {self.texts(name)[row]!r} in the column {name}"
+        text = next(islice(self.texts(name), row, None))
+        return f"{self.place(row)}: {text!r} in the column {name}"
+
+    def _evidence(self, name: str) -> str | None:
+        return "point" if name in self._typed else self.facts(name).evidence()
 
     @cached_property
     def _convention(self) -> str | None:
         """Decide for the columns whose own cells leave it open, by the rest of the file."""
         texts = [name for name, column in self.columns.items() if pa.types.is_string(column.type)]
-        numeric = [name for name in texts if self.cells(name).looks_numeric]
-        votes = {self.cells(name).evidence() for name in numeric} - {None}
+        # A spreadsheet's own numbers do not tell how its author types them.
+        facts = [self.facts(name) for name in texts if name not in self._typed]
+        numeric = [column for column in facts if column.looks_numeric]
+        votes = {column.evidence() for column in numeric} - {None}
         if len(votes) == 1:
             return votes.pop()
         if votes or self._delimiter != ",":
             return None
         # Where commas part the cells and no number has one, a point is a decimal point.
-        has_comma = (pc.any(pc.match_substring(self.columns[n], ",")).as_py() for n in numeric)
-        return None if any(has_comma) else "point"
+        return None if any(column.has_comma for column in numeric) else "point"
 
-    def _scalars(self, name: str) -> pa.ChunkedArray:
-        column = self.columns[name]
-        if pa.types.is_dictionary(column.type):
-            column = column.cast(column.type.value_type)
-        if pa.types.is_integer(column.type):
-            return column
-        if pa.types.is_floating(column.type) or pa.types.is_decimal(column.type):
-            column = column.cast(pa.float64())
-            return pc.if_else(pc.is_nan(column), None, column)
+    def _chunks(self, name: str) -> Iterator[pa.Array]:
+        """Yield a column in small pieces, so that what is made of each is small too."""
+        for chunk in self.columns[name].iterchunks():
+            for start in range(0, len(chunk), _CHUNK_ROWS):
+                yield self._scalars(name, chunk.slice(start, _CHUNK_ROWS))
+
+    def _scalars(self, name: str, cells: pa.Array) -> pa.Array:
+        if pa.types.is_dictionary(cells.type):
+            cells = cells.cast(cells.type.value_type)
+        if pa.types.is_integer(cells.type) or pa.types.is_string(cells.type):
+            return cells
+        if pa.types.is_floating(cells.type) or pa.types.is_decimal(cells.type):
+            cells = cells.cast(pa.float64())
+            return pc.if_else(pc.is_nan(cells), None, cells)
         try:
-            return column.cast(pa.string())
+            return cells.cast(pa.string())
         except pa.ArrowException:
-            problem = f"the column {name} holds {column.type}, which is neither numbers nor text"
+            problem = f"the column {name} holds {cells.type}, which is neither numbers nor text"
             raise DataError(f"{self.origin}: {problem}. List it in ignore-columns.") from None
+
+
+def _read_parquet(path: Path) -> pa.Table:
+    try:
+        # The file is compressed, so its own size says little.
+        facts = pyarrow.parquet.read_metadata(path)
+        unpacked = sum(facts.row_group(i).total_byte_size for i in range(facts.num_row_groups))
+        size = max(unpacked, 8 * facts.num_rows * facts.num_columns)
+        check_fits_in_memory(f"Unpacking {path}", size, "Use a part of it.")
+        return pyarrow.parquet.read_table(path)
+    except pa.ArrowException as error:
+        raise DataError(f"{path} is not a Parquet file that can be read: {error}") from error
