@@ -87,7 +87,7 @@ def few_classes_shares(
 
 
 def _deal(labels: Tensor, counts: Tensor, rng: Generator) -> list[Tensor]:
-    owners = np.empty(len(labels), np.int64)
+    owners = np.empty(len(labels), np.min_scalar_type(len(counts)))
     for label, column in zip(np.unique(labels), counts.T, strict=True):
         owners[labels == label] = rng.permutation(np.repeat(np.arange(len(counts)), column))
     return np.split(np.argsort(owners, kind="stable"), counts.sum(axis=1).cumsum()[:-1])

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from typing import NamedTuple, TypeAlias
 
@@ -18,6 +19,17 @@ _CHUNK_BYTES = 1 << 17
 _UNPACKED_BYTES = 1 << 21
 _BLOCK_ROWS, _BLOCK_CELLS = 500, 50_000
 _PROGRESS_CELLS = 20_000_000
+
+
+@contextmanager
+def plain_allocator() -> Iterator[None]:
+    """Arrow's own allocator, which the whole process shares, holds on to tens of megabytes."""
+    previous = pa.default_memory_pool()
+    pa.set_memory_pool(pa.system_memory_pool())
+    try:
+        yield
+    finally:
+        pa.set_memory_pool(previous)
 
 
 class PackedColumn:

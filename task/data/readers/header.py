@@ -110,7 +110,7 @@ def _given_header(origin: str, starts: Starts, options: ReadOptions) -> Header:
     for names in filter(None, forms):
         for delimiter, rows in found.items():
             too_long = sum(bool("".join(row[len(names) :]).strip()) for row in rows)
-            is_parted = widths[delimiter] > 1 or max(widths.values()) == 1 or len(forms[0]) < 3
+            is_parted = widths[delimiter] > 1 or max(widths.values()) == 1
             if len(names) <= widths[delimiter] and too_long <= len(rows) / 2 and is_parted:
                 return Header(names, delimiter, 0)
     problem = f"column-names lists {len(forms[0])} names"

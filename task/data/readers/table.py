@@ -9,6 +9,7 @@ import pyarrow as pa
 from task.common import DataError, Tensor, log
 from task.common.names import list_few, tidy, value_key
 from task.data.agreement import Summary, feature_count
+from task.data.readers.cells import plain_allocator
 from task.data.readers.column_summary import summarise_column
 from task.data.readers.label_columns import names_in, read_targets
 from task.data.readers.rows import Rows
@@ -24,6 +25,7 @@ _BYTES_PER_ROW = 100
 class Table(Samples):
     """One table, or a training table followed by a test table."""
 
+    @plain_allocator()
     def __init__(
         self, files: Sequence[TableFile], options: ReadOptions, *, positional: bool = False
     ) -> None:
@@ -46,6 +48,7 @@ class Table(Samples):
     def targets(self, spec: DataSpec) -> Tensor:
         return self.goal.encode(spec)
 
+    @plain_allocator()
     def summarise(self, train_rows: Tensor) -> Summary:
         train = self._train
         for name, kind in self._options.kinds.items():
@@ -66,6 +69,7 @@ class Table(Samples):
             log.info(message, train.origin, list_few(gaps))
         return Summary(kind="table", columns=tuple(columns), **self.goal.facts(train_rows))
 
+    @plain_allocator()
     def encode(self, spec: DataSpec) -> Tensor:
         expect_kind(spec, "a table", "features", "tokens")
         for file in self._files:

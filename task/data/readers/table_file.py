@@ -14,7 +14,7 @@ import pyarrow.parquet
 
 from task.common import DataError, Tensor, column_key, list_few, log, suggestion
 from task.data.readers import sheets
-from task.data.readers.cells import Cells, check_width
+from task.data.readers.cells import Cells, check_width, plain_allocator
 from task.data.readers.delimited import read_delimited
 from task.data.readers.numbers import NumberFacts, Readings
 from task.data.readers.text_file import read_text
@@ -62,6 +62,7 @@ class TableFile:
                 self.columns[UNNAMED] = column
 
     @classmethod
+    @plain_allocator()
     def read(cls, path: Path, options: ReadOptions) -> Self:
         size, suffix = path.stat().st_size, path.suffix.lower()
         check_fits_in_memory(f"Reading {path}", size * _WORKING_COPIES, "Use a part of it.")
