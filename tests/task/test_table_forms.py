@@ -208,6 +208,17 @@ def test_a_spreadsheet_that_is_damaged_or_unpacks_too_far_is_refused(tmp_path, m
         load(path)
 
 
+def test_an_ods_row_that_stands_for_millions_is_refused(tmp_path):
+    row = (
+        '<table:table-row table:number-rows-repeated="1000000"><table:table-cell '
+        'table:number-columns-repeated="16000" office:value="1"/></table:table-row>'
+    )
+    with zipfile.ZipFile(tmp_path / "t.ods", "w") as archive:
+        archive.writestr("content.xml", f"<table:table>{row}</table:table>")
+    with pytest.raises(NovalayerError, match="as far as row 1000000 and column 16000"):
+        load(tmp_path / "t.ods")
+
+
 def test_idle_settings_are_not_passed_over_in_silence(tmp_path, caplog):
     load(save(tmp_path / "t.csv", [HEADER, *ROWS]), sheet="data", label_map="ill=1")
     assert "sheet is ignored" in caplog.text

@@ -30,7 +30,7 @@ def read_sheet(path: Path, options: ReadOptions) -> tuple[str, Cells]:
     try:
         if zipfile.is_zipfile(path):
             check_unpacked_size(path)
-        with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
+        with CalamineWorkbook.from_path(path) as book:
             sheet = _choose(path, book, options)
             origin = f"{path}, sheet {sheet.name}" if len(book.sheet_names) > 1 else str(path)
     except PasswordError:
@@ -90,6 +90,8 @@ def _rows(sheet: CalamineSheet, options: ReadOptions, typed: set[int]) -> Iterat
     carried: list[tuple[int, int, str]] = []
     # The rows start at the top of the sheet, and the columns at the first that is used.
     for index, values in enumerate(sheet.iter_rows()):
+        if values.count("") == len(values):
+            continue
         row = list(map(_as_text, values))
         for column, value in enumerate(values):
             if isinstance(value, float | datetime.timedelta) and "." in row[column]:
