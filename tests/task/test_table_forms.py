@@ -27,7 +27,7 @@ WIDE = str.maketrans({chr(c): chr(c + 0xFEE0) for c in b"0123456789."})
 
 def save(path, rows, delimiter=","):
     if path.suffix in (".xlsx", ".ods"):
-        pd.DataFrame(rows).to_excel(path, header=False, index=False)
+        pd.DataFrame(rows).to_excel(str(path), header=False, index=False)
     else:
         path.write_text("".join(delimiter.join(map(str, row)) + "\n" for row in rows))
     return path
@@ -160,10 +160,13 @@ def workbook(path, change, rows=(HEADER, *ROWS)):
     return path
 
 
-def test_one_of_several_sheets_must_be_named(clean, tmp_path):
+def test_one_of_several_sheets_must_be_named(clean, tmp_path, caplog):
     path = workbook(tmp_path / "t.xlsx", lambda book: book.create_sheet("Blank", 0))
     assert load(path).checksum == clean.checksum
     workbook(path, lambda book: book.create_sheet("Notes", 0).append(["Made in May"]))
+    assert load(path).checksum == clean.checksum
+    assert "Only Sheet names the label" in caplog.text
+    workbook(path, lambda book: book.create_sheet("Notes", 0).append(["label", "1 if ill"]))
     with pytest.raises(NovalayerError, match=r"the sheets Notes, Sheet\. Say which"):
         load(path)
     with pytest.raises(NovalayerError, match="no sheet 'shet'"):

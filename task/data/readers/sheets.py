@@ -16,9 +16,9 @@ from python_calamine import (
     SheetVisibleEnum,
 )
 
-from task.common import DataError, column_key, list_few, suggestion
+from task.common import DataError, column_key, list_few, log, suggestion
 from task.data.readers.cells import Cells, NumberedRow, check_width
-from task.data.readers.header import SEARCH_ROWS, find_header
+from task.data.readers.header import SEARCH_ROWS, find_header, target_columns
 from task.data.readers.sheet_size import check_unpacked_size
 from task.data.samples import ReadOptions
 
@@ -72,11 +72,21 @@ def _choose(path: Path, book: CalamineWorkbook, options: ReadOptions) -> Calamin
     if not filled:
         raise DataError(f"{path} is empty.")
     if len(filled) > 1:
+        labelled = [name for name in filled if _names_label(book.get_sheet_by_name(name), options)]
+        if len(labelled) == 1 and not options.column_names:
+            message = "%s has the sheets %s. Only %s names the label, and is read."
+            log.warning(message, path, list_few(filled), labelled[0])
+            return book.get_sheet_by_name(labelled[0])
         raise DataError(
             f"{path} has the sheets {list_few(filled, 20)}. Say which to read, with sheet.",
             public="its file has several sheets, so the run must name the sheet",
         )
     return book.get_sheet_by_name(filled[0])
+
+
+def _names_label(sheet: CalamineSheet, options: ReadOptions) -> bool:
+    start = islice(_rows(sheet, options, set()), SEARCH_ROWS)
+    return bool(target_columns(options, {column_key(cell) for _, row in start for cell in row}))
 
 
 def _rows(sheet: CalamineSheet, options: ReadOptions, typed: set[int]) -> Iterator[NumberedRow]:
