@@ -26,10 +26,6 @@ def write_clients(folder: Path, clients: Iterable[tuple[str, ClientData]]) -> No
         np.save(folder / _INDEX, np.array(entries, _ENTRY))
 
 
-def count_clients(folder: Path) -> int:
-    return len(np.load(folder / _INDEX, mmap_mode="r"))
-
-
 class StoredClient:
     """The client at one `position` in the files."""
 
