@@ -99,6 +99,27 @@ def test_a_codebook_beside_tables_is_no_client(tables, tmp_path, caplog):
     assert "not used: codebook.xlsx" in caplog.text
 
 
+def test_data_files_beside_their_description_are_clients(tmp_path, caplog):
+    write(tmp_path, ROWS, "processed.north.data", "processed.south.data", "study.names")
+    found = read_own(str(tmp_path), ReadOptions(column_names=("x", "label")))
+    assert {name: len(s.labels.codes) for name, s in found.items()} == {
+        "processed.north": 8,
+        "processed.south": 8,
+    }
+    assert "1 files are not used: study.names" in caplog.text
+
+
+def test_partition_natural_makes_every_table_a_client(tmp_path):
+    write(tmp_path, "x,label\n" + ROWS, "north.csv", "south.data")
+    assert list(read_own(str(tmp_path), ReadOptions(natural=True))) == ["north", "south"]
+
+
+def test_column_names_make_a_data_file_a_client_beside_a_csv(tmp_path):
+    write(tmp_path, ROWS, "north.csv", "south.data", "codebook.xlsx")
+    found = read_own(str(tmp_path), ReadOptions(column_names=("x", "label")))
+    assert list(found) == ["north", "south"]
+
+
 def test_an_unknown_suffix_gets_the_known_ones(tmp_path):
     write(tmp_path, "", "study.sav")
     with pytest.raises(DataError) as caught:

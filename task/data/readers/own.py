@@ -10,12 +10,14 @@ from task.common import DataError, log
 from task.common.names import client_id, list_few, value_key
 from task.data.client_data import MANIFEST, ClientData
 from task.data.named.catalog import HUB_PREFIX
-from task.data.readers.arrays import pickled, read_npz
+from task.data.readers import sheets
+from task.data.readers.arrays import read_npz
 from task.data.readers.hub import read_hub
 from task.data.readers.images import ImageFiles, Images, is_image, refuse_table_settings
 from task.data.readers.listing import files_under as files_under
 from task.data.readers.listing import names_under
 from task.data.readers.listing import note_skipped as note_skipped
+from task.data.readers.npz_file import pickled
 from task.data.readers.table import Table
 from task.data.readers.table_file import SUFFIXES, TableFile
 from task.data.samples import ReadOptions, Samples
@@ -23,8 +25,6 @@ from task.data.samples import ReadOptions, Samples
 _TRAIN = {"train", "training"}
 _TEST = ("test", "testing", "val", "valid", "validation")
 _DATA_SUFFIXES = tuple(suffix for suffix in (*SUFFIXES, ".npz") if suffix != ".txt")
-# Such a file beside other data is often its codebook, or the original of a CSV.
-_SECOND_CHOICES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".data")
 
 
 def read_own(location: str, options: ReadOptions) -> Samples | dict[str, Samples]:
@@ -71,7 +71,7 @@ def _read_holder(path: Path, files: Sequence[str], options: ReadOptions) -> Samp
         return ClientData.load(path).as_samples()
     if _holds_images(files, options):
         return _read_images(path, files, options)
-    found = _data_among(files)
+    found = _data_among(files, options)
     note_skipped(path, _without(files, found))
     if len(found) == 1:
         return _read_file(path / found[0], options)
@@ -121,7 +121,7 @@ def _read_images(folder: Path, files: Sequence[str], options: ReadOptions) -> Im
 def _read_clients(folder: Path, files: Sequence[str], options: ReadOptions) -> dict[str, Samples]:
     """Return each client's samples, or nothing if the folder is one holder's."""
     has_images = _holds_images(files, options)
-    tables = set(filter(_is_data, files) if options.natural else _data_among(files))
+    tables = set(filter(_is_data, files) if options.natural else _data_among(files, options))
     tops = dict.fromkeys(_top(f) for f in files if "/" in f or (f in tables and not has_images))
     names = {top: PurePath(top).stem if top in tables else top for top in tops}
     train, test = _divide(names)
@@ -169,7 +169,7 @@ def _are_clients(files: Sequence[str], natural: bool | None) -> bool:
 
 def _holds_images(files: Sequence[str], options: ReadOptions) -> bool:
     """A table may have a few pictures beside it, and images a few tables."""
-    tables = len(_data_among(files))
+    tables = len(_data_among(files, options))
     return sum(map(is_image, files)) > 3 * tables and not (tables and options.label_column)
 
 
@@ -179,9 +179,12 @@ def _is_wrapper(files: Sequence[str]) -> bool:
     return len(set(map(_top, files))) == 1 and min(depths, default=0) > 1
 
 
-def _data_among(files: Iterable[str]) -> list[str]:
+def _data_among(files: Iterable[str], options: ReadOptions) -> list[str]:
     found = list(filter(_is_data, files))
-    return [file for file in found if not file.lower().endswith(_SECOND_CHOICES)] or found
+    # Such a file beside other data is often its codebook, or the original of a CSV.
+    passed_over: tuple[str, ...] = () if options.sheet else sheets.SUFFIXES
+    passed_over += () if options.column_names else (".data",)
+    return [file for file in found if not file.lower().endswith(passed_over)] or found
 
 
 def _is_data(file: str) -> bool:
