@@ -2,25 +2,36 @@
 
 import os
 import shutil
+from abc import abstractmethod
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from flwr.app import Context, Message
 
 from client_app.node import Node
 from client_app.process import PROCESS
+from client_app.store import FROZEN
+from client_app.tasks import as_scored, label_counts, with_class_weights
 from strategies.protocol.messages import DESCRIBE, JOIN, Instruction, TaskConfig
 from strategies.protocol.wire import CONFIG, unpack_header
+from strategies.settings.job import label_options
+from strategies.settings.training import TrainingSettings
 from task.common import RefusalError, Tensor
-from task.common.names import CLIENTS_FOLDER, SAMPLES_FOLDER, column_key
+from task.common.names import CLIENTS_FOLDER, SAMPLES_FOLDER
 from task.data.agreement import Summary
 from task.data.client_data import MANIFEST, ClientData, Manifest, read_manifest
 from task.data.client_file import StoredClient
 from task.data.samples import Samples
+from task.data.spec import DataSpec
 from task.data.splits import own_split
-from task.task import Task
+from task.own_task import Client, find_task, read_clients
+from task.task import Task, pooled
+
+if TYPE_CHECKING:
+    from task.training.learner import Learner
 
 
 class DataNode(Node):
@@ -33,23 +44,39 @@ class DataNode(Node):
         self.threads = self.task.threads
         super().__init__(message, context, simulated)
 
-    def load_task(self) -> Task:
-        from task.training.augment import crop_and_flip
+    @property
+    def spec(self) -> DataSpec:
+        assert self.task.spec is not None  # The server has it before anyone joins.
+        return self.task.spec
 
-        spec = self.data.manifest.spec
-        difference = self.task.spec and self.task.spec.difference(spec)
-        if difference:
-            raise RefusalError(f"its data does not fit: {difference}")
-        train, test = ((spec.model_inputs(x), y) for x, y in (self.data.train, self.data.test))
-        model = PROCESS.model_factory(self.task.model, spec, self.task.seed)
-        return Task(model, train, test, augment=crop_and_flip if self.task.augment else None)
+    def load_task(self) -> Task:
+        if self.spec.kind == "task":
+            return find_task(self.task.model).for_client(self.own_client(), self.task.test_fraction)
+        return self._task_of(self.data)
+
+    @abstractmethod
+    def own_client(self) -> Client:
+        """Return what a user's task is told of this client."""
+
+    def task_for(self, settings: TrainingSettings, *, pooled: bool, on_test: bool) -> Task:
+        task = as_scored(self.load_task(), settings, self.client, on_test)
+        if pooled:
+            task = self._pooled(task, settings)
+        return with_class_weights(task, self.task.class_weights, self.spec)
 
     def label_counts(self, task: Task) -> tuple[int, ...] | None:
-        """Count in the task, whose training samples are fewer if some are set aside to validate."""
-        if not self.simulated and self.config.get("share-label-counts") is not True:
-            return None
-        classes = len(self.data.manifest.spec.classes)
-        return tuple(np.bincount(task.train[1], minlength=classes).tolist())
+        may_leave = self.simulated or self.config.get("share-label-counts") is True
+        return label_counts(task, self.spec) if may_leave else None
+
+    def _pooled(self, task: Task, settings: TrainingSettings) -> Task:
+        raise RefusalError("pooled training needs a simulation")
+
+    def _task_of(self, data: ClientData) -> Task:
+        from task.training.augment import crop_and_flip
+
+        model = PROCESS.model_factory(self.task.model, self.spec, self.task.tuning, self.task.seed)
+        task = Task.of_data(model, data)
+        return replace(task, augment=crop_and_flip) if self.task.augment else task
 
 
 class SimulatedNode(DataNode):
@@ -64,14 +91,14 @@ class SimulatedNode(DataNode):
             raise RefusalError("the run lists sites, but this federation is a simulation")
         self._root = Path(self.task.run_directory)
         position = unpack_header(message.content, Instruction).position
-        samples = self._root / SAMPLES_FOLDER
-        if not samples.is_dir():
+        self._samples = self._root / SAMPLES_FOLDER
+        if not self._samples.is_dir():
             raise RefusalError(
                 f"its worker on {os.uname().nodename} cannot see {self._root}, which holds the "
                 "clients' data and state: on a cluster, `out` must be on a shared file system"
             )
-        self._stored = StoredClient(samples, int(self.name) if position is None else position)
-        self.name = self.client = self._stored.id
+        self._position = int(self.name) if position is None else position
+        self.name = self.client = self._id_at(self._position)
         # A worker that was given one GPU, by its number or its UUID, sees it under the index 0.
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
         if visible and "," not in visible and self.device.startswith("cuda"):
@@ -79,11 +106,36 @@ class SimulatedNode(DataNode):
 
     @cached_property
     def data(self) -> ClientData:  # type: ignore[override]
-        assert self.task.spec is not None  # The server has it before anyone joins.
-        return self._stored.load(self.task.spec)
+        return StoredClient(self._samples, self._position).load(self.spec)
+
+    def own_client(self) -> Client:
+        return self._own_clients[self._position]
 
     def folder(self, run: str) -> Path:
         return self._root / CLIENTS_FOLDER / self.client
+
+    def frozen_file(self, run: str) -> Path:
+        return self._root / FROZEN  # One for all the clients.
+
+    @cached_property
+    def _own_clients(self) -> list[Client]:
+        return read_clients(self._samples)
+
+    def _id_at(self, position: int) -> str:
+        if self.spec.kind == "task":
+            return self._own_clients[position].id
+        return StoredClient(self._samples, position).id
+
+    def _pooled(self, task: Task, settings: TrainingSettings) -> Task:
+        if self._position:
+            return task
+        if self.spec.kind == "task":
+            own, fraction = find_task(self.task.model), self.task.test_fraction
+            tasks = {client.id: own.for_client(client, fraction) for client in self._own_clients}
+        else:
+            stored = (StoredClient(self._samples, i) for i in range(self.task.clients))
+            tasks = {client.id: self._task_of(client.load(self.spec)) for client in stored}
+        return pooled(task, [as_scored(own, settings, client) for client, own in tasks.items()])
 
 
 class SiteNode(DataNode):
@@ -95,13 +147,23 @@ class SiteNode(DataNode):
             return
         if "data" not in self.config:
             raise RefusalError("its --node-config names no data")
-        reading = self.task.reading
-        label = column_key(str(self.config.get("label-column", ""))) or reading.label_column
-        self._options = reading.model_copy(update={"label_column": label})
+        label = str(self.config.get("label-column", ""))
+        agreed = {"objective": self.task.spec.objective} if self.task.spec else {}
+        own = label_options(label) if label else {}
+        self._options = self.task.reading.model_copy(update=agreed | own)
         self._path = Path(str(self.config["data"])).expanduser()
         # A folder from `novalayer partition` needs no encoding.
         self._prepared = read_manifest(self._path) if (self._path / MANIFEST).exists() else None
         self.client = (self._prepared and self._prepared.client) or self.name
+
+    def own_client(self) -> Client:
+        return Client(id=self.client, data=self._path, seed=self.task.seed)
+
+    def check(self, learner: "Learner") -> None:
+        from task.training.trial import try_step
+
+        if self.spec.kind == "task" and learner.samples:  # The server has no batch of it to try.
+            try_step(learner)
 
     def summarise(self) -> Summary:
         if self._prepared:
@@ -112,21 +174,19 @@ class SiteNode(DataNode):
     @cached_property
     def data(self) -> ClientData:  # type: ignore[override]
         if self._prepared:
-            return ClientData.load(self._path)
+            return ClientData.load(self._path).for_spec(self.spec)
         if self.message.metadata.message_type != JOIN and (self._encoded / MANIFEST).exists():
             return ClientData.load(self._encoded)
         samples, train, test = self._read()
-        spec = self.task.spec
-        assert spec is not None  # The server has it before anyone joins.
-        labels, inputs = samples.labels.among(spec.classes), samples.encode(spec)
-        manifest = Manifest(client=self.client, spec=spec)
-        data = ClientData.of_rows(manifest, inputs, labels, train, test)
-        data.save(self._encoded)
+        targets, inputs = samples.targets(self.spec), samples.encode(self.spec)
+        manifest = Manifest(client=self.client, spec=self.spec)
+        data = ClientData.of_rows(manifest, inputs, targets, train, test)
+        data.save(self._encoded, linked=True)
         return data
 
     def finish(self) -> dict[str, Any]:
         shutil.rmtree(self._encoded, ignore_errors=True)
-        spec = self.task.spec and self.task.spec.model_dump(mode="json")
+        spec = self.spec.model_dump(mode="json")
         return {**self.task.export_facts, "label_column": self._options.label_column, "spec": spec}
 
     @property

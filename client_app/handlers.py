@@ -1,19 +1,21 @@
 """The message handlers. They carry out any algorithm's parts, and hold no maths."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
+from client_app import frozen
 from client_app.guard import IsSimulated, answer, time_limit
-from client_app.joining import as_scored, client_info
+from client_app.joining import client_info
 from client_app.node import Node
 from client_app.process import PROCESS
 from client_app.store import GLOBAL, ClientStore
 from strategies.aggregator import in_dtypes_of
-from strategies.parts.client_rules import ClientRule
+from strategies.parts.client_rules import ClientRule, Update
 from strategies.protocol import wire
 from strategies.protocol.messages import Instruction, Report, Scores, TrainingReport
 from strategies.protocol.uploads import UploadCodec
@@ -22,6 +24,7 @@ from strategies.provisional import algorithm_of
 from strategies.registry import find_algorithm
 from task.common import derive_rng
 from task.common.storage import Tensors, save_tensors
+from task.task import is_dataset
 from task.training.plan import Score
 
 FindNode = Callable[[Message, Context, bool], Node]
@@ -35,17 +38,23 @@ class Client:
         self._records = node.message.content.array_records
         self._instruction, self._stamp, self._node = instruction, instruction.stamp, node
         self._store = ClientStore(node.folder(self._stamp.run))
+        self._frozen_file = node.frozen_file(self._stamp.run)
         strategy = find_algorithm(instruction.algorithm)
+        self._pools_data = strategy.pools_data
         self._settings = strategy.settings_type.parse(instruction.settings)
         self._algorithm = algorithm_of(strategy, self._settings, at_client=True)
 
     def join(self) -> RecordDict:
         learner = self.rule.learner
+        frozen.restore(learner, self._frozen_file)
+        weights = learner.weights()
+        self._node.check(learner)
         info = client_info(
             self.rule,
             **self._node.identity(),
             device=str(learner.device),
-            tensors=wire.signature(learner.weights()),
+            tensors=wire.signature(weights),
+            frozen_digest=wire.digest(weights, learner.frozen),
             label_counts=self._node.label_counts(learner.task),
         )
         return RecordDict({wire.HEADER: wire.pack_header(info)})
@@ -70,10 +79,11 @@ class Client:
 
     def train(self) -> tuple[TrainingReport, Records]:
         rule = self.rule
-        update = self._algorithm.encode(rule.train(), rule)
+        update = self._algorithm.encode(self._without_frozen(rule.train()), rule)
         self._store.prune(self._stamp.token, self._instruction.keep)
         if update.state is not None:
-            self._store.save_state(self._stamp.token, update.state)
+            same = frozen.unchanged(update.state, rule.model, rule.learner.frozen)
+            self._store.save_state(self._stamp.token, update.state, same)
         report = TrainingReport(
             samples=rule.learner.samples,
             steps=update.fit.steps,
@@ -83,12 +93,20 @@ class Client:
             has_state=update.state is not None,
         )
         weights = rule.model if self._instruction.of_weights else rule.only_averaged
-        halved = self._settings.halved(rule.model, rule.learner.layout.buffers)
+        halved = self._settings.halved(
+            rule.model, (*rule.learner.layout.buffers, *rule.learner.frozen)
+        )
         records = UploadCodec(rule.model, weights, halved).pack(update.tensors)
         if update.auxiliary:
             auxiliary = in_dtypes_of(rule.auxiliary, update.auxiliary)
             records[wire.AUXILIARY] = wire.pack_model(auxiliary)
         return report, records
+
+    def _without_frozen(self, update: Update) -> Update:
+        if not isinstance(update, Update) or not self.rule.learner.frozen:
+            return update
+        same = frozen.unchanged(update.tensors, self.rule.model, self.rule.learner.frozen)
+        return replace(update, tensors={n: t for n, t in update.tensors.items() if n not in same})
 
     def hold(self, update: Records) -> None:
         self._store.park_update(self._stamp.token, wire.flatten(update))
@@ -105,16 +123,21 @@ class Client:
         from task.training.learner import Learner
 
         node, settings = self._node, self._settings
-        state = self._store.load_state(self._instruction.version)
         if node.threads is not None and torch.get_num_threads() != node.threads:
             torch.set_num_threads(node.threads)
-        task = as_scored(node.load_task(), settings, node.client)
+        task = node.task_for(settings, pooled=self._pools_data, on_test=self._instruction.on_test)
         device, rng = choose_device(node.device), derive_rng(settings.seed, "model")
         mixed, fast = settings.mixed_precision != "none", settings.fast_paths == "on"
         learner = Learner(task, device, rng, mixed=mixed, fast=fast)
         learner.optimizer_type = self._algorithm.optimizer
+        if is_dataset(task.train):  # Only the training batch is known to fit in memory.
+            learner.forward_batch = settings.batch_size
         received = {key: wire.unpack_model(record) for key, record in self._records.items()}
-        model = learner.completed(received[wire.MODEL]) if wire.MODEL in received else {}
+        model = {}
+        if wire.MODEL in received:
+            digest = self._instruction.frozen
+            model = frozen.complete(learner, received[wire.MODEL], self._frozen_file, digest)
+        state = self._store.load_state(self._instruction.version, model)
         rule_type = self._algorithm.client_rule
         rule = rule_type(settings, learner, node.client, self._stamp.round, model, state)
         if wire.AUXILIARY in received:
@@ -129,13 +152,18 @@ class Client:
         if not self._instruction.score or not self.rule.learner.test_samples:
             return None
         rule, learner, personal = self.rule, self.rule.learner, self._personal
-        shared: Score | None
-        if rule.private or personal is None:
+        shared: Score | None = None
+        own: Score | None = None
+        if rule.private:
             learner.load(personal or rule.model)
             own = learner.score(rule.rng("score"))
-            shared = None if rule.private else own
+        elif personal is None:
+            learner.load(rule.model)
+            shared = learner.score(rule.rng("score"))
         else:
             shared, own = learner.score_both(rule.model, personal, rule.rng("score"))
+        if learner.objective.name in ("regression", "survival"):  # Their score is no accuracy.
+            shared, own = (score and replace(score, accuracy=None) for score in (shared, own))
         return Scores(samples=learner.test_samples, of_global=shared, of_personal=own)
 
     def _reply(

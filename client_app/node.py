@@ -4,13 +4,19 @@ import os
 import re
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flwr.app import Context, Message
 
+from client_app.store import FROZEN
+from client_app.tasks import as_scored
+from strategies.settings.training import TrainingSettings
 from task.common import RefusalError
 from task.common.names import NAME_PATTERN
 from task.task import Task
+
+if TYPE_CHECKING:
+    from task.training.learner import Learner
 
 
 class Node(ABC):
@@ -32,6 +38,18 @@ class Node(ABC):
 
     @abstractmethod
     def load_task(self) -> Task: ...
+
+    def task_for(self, settings: TrainingSettings, *, pooled: bool, on_test: bool) -> Task:
+        """Return the task with the samples that the run trains on and scores."""
+        if pooled:
+            raise RefusalError("pooled training needs a simulation of novalayer's own app")
+        return as_scored(self.load_task(), settings, self.client, on_test)
+
+    def check(self, learner: "Learner") -> None:  # noqa: B027
+        """Try on joining what the server could not. It may spoil the learner's weights."""
+
+    def frozen_file(self, run: str) -> Path:
+        return self.folder(run) / FROZEN
 
     def identity(self) -> dict[str, Any]:
         size = self.config.get("num-partitions")

@@ -14,6 +14,7 @@ from functools import cache
 from typing import Any
 
 from task.data.spec import DataSpec
+from task.data.tuning import Tuning
 
 
 def in_ray_worker() -> bool:
@@ -27,14 +28,16 @@ class Process:
     _modules_frozen: int = 0
     _model: tuple[object, Callable[[], Any]] | None = None
 
-    def model_factory(self, name: str, spec: DataSpec, seed: int) -> Callable[[], Any]:
+    def model_factory(
+        self, name: str, spec: DataSpec, tuning: Tuning, seed: int
+    ) -> Callable[[], Any]:
         """Copy a built-in model, which is much faster than drawing its weights again."""
         from task.models import MODELS, model_for
 
         if name not in MODELS:  # A user's model may not bear copying.
-            return model_for(name, spec)
-        if self._model is None or self._model[0] != (name, spec, seed):
-            self._model = (name, spec, seed), cache(model_for(name, spec))
+            return model_for(name, spec, tuning)
+        if self._model is None or self._model[0] != (name, spec, tuning, seed):
+            self._model = (name, spec, tuning, seed), cache(model_for(name, spec, tuning))
         template = self._model[1]
         return lambda: copy.deepcopy(template())
 

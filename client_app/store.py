@@ -14,7 +14,7 @@ from task.common.errors import DamagedFileError, RefusalError
 from task.common.names import CLIENTS_FOLDER
 from task.common.storage import PARTIAL_SUFFIX, Tensors, load_tensors, save_tensors
 
-PERSONAL, GLOBAL = "personal.safetensors", "global.safetensors"
+PERSONAL, GLOBAL, FROZEN = "personal.safetensors", "global.safetensors", "frozen.safetensors"
 
 _RESET = "reset"
 
@@ -26,11 +26,13 @@ class ClientStore:
     def state_path(self, version: str) -> Path:
         return self.folder / f"state-{version}.safetensors"
 
-    def load_state(self, version: str | None) -> Tensors:
+    def load_state(self, version: str | None, model: Tensors | None = None) -> Tensors:
+        """`model` has the frozen tensors that the state was stored without."""
         if version is None:
             return {}
         try:
-            return load_tensors(self.state_path(version))[0]
+            state, facts = load_tensors(self.state_path(version))
+            return state | {name: model[name] for name in facts.get("frozen", ()) if model}
         except DamagedFileError:
             if not self.is_reset:
                 run = self.folder.parent.name  # A site's own paths stay at the site.
@@ -44,8 +46,10 @@ class ClientStore:
         (self.folder / _RESET).unlink(missing_ok=True)
         return {}
 
-    def save_state(self, version: str, state: Tensors) -> None:
-        save_tensors(self.state_path(version), state)
+    def save_state(self, version: str, state: Tensors, frozen: Collection[str] = ()) -> None:
+        """Of the tensors in `frozen`, only the names are stored."""
+        own = {name: tensor for name, tensor in state.items() if name not in frozen}
+        save_tensors(self.state_path(version), own, {"frozen": sorted(frozen)} if frozen else None)
 
     def reset(self) -> None:
         """Allow one lost version to be replaced by a newcomer's empty state."""
@@ -68,7 +72,9 @@ class ClientStore:
 
     def save_personal(self, personal: Tensors, shared: Tensors, round: int) -> None:
         """Keep the tensors in which the personal model differs from the global one."""
-        own = {n: t for n, t in personal.items() if not np.array_equal(t, shared[n])}
+        own = {
+            n: t for n, t in personal.items() if not np.array_equal(t, shared[n], equal_nan=True)
+        }
         save_tensors(self.folder / PERSONAL, own, {"round": round})
 
     def prune(self, token: str, keep: Collection[str]) -> None:

@@ -19,7 +19,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "notebook": ["Run", "load_run", "run"],
         "algorithms": [
             *("FLAYER", "Ditto", "FedAvg", "FedAvgFT", "FedNova", "FedPer", "FedProx", "Local"),
-            *("Candidate", "NovalayerError", "SettingsError", "Task"),
+            *("Candidate", "NovalayerError", "SettingsError", "Task", "FederatedTask", "Client"),
         ],
     },
 )

@@ -15,4 +15,6 @@ from strategies.algorithms.local import Local as Local
 from strategies.engine.selection import Candidate as Candidate
 from task.common.errors import NovalayerError as NovalayerError
 from task.common.errors import SettingsError as SettingsError
+from task.own_task import Client as Client
+from task.own_task import FederatedTask as FederatedTask
 from task.task import Task as Task

@@ -18,11 +18,11 @@ from strategies.settings.training import TrainingSettings
 from strategies.strategy import FederatedStrategy
 from task.common import RefusalError
 from task.objectives import Objective
-from task.training.optimizers import LocalOptimizer, Sgd
+from task.training.optimizers import Adam, AdamW, LocalOptimizer, Sgd
 
 __all__ = ["Algorithm", "Feature", "FederatedStrategy", "TrainingSettings", "setting"]
 __all__ += ["ClientRule", "LocalTraining", "PartlyPrivate", "RefusalError", "Update"]
-__all__ += ["Changes", "Encoding", "LocalOptimizer", "Masked", "Objective", "Sgd"]
+__all__ += ["Adam", "AdamW", "Changes", "Encoding", "LocalOptimizer", "Masked", "Objective", "Sgd"]
 __all__ += ["SecondUpload", "Train", "TrainAndHold"]
 __all__ += ["BySamples", "Combiner", "Equal", "Mean", "Normalised", "Weighing"]
 __all__ += ["Auxiliary", "Combined", "Momentum", "Plain", "ServerStep"]

@@ -13,7 +13,7 @@ from server_app.job import Job
 from server_app.resuming import with_changes
 from server_app.run.directory import RunDirectory, default_path
 from server_app.run.events import Ending, Event, emit, recording
-from strategies.engine.failures import DivergedError, WorkerLostError
+from strategies.engine.failures import DivergedError, UnresumableError, WorkerLostError
 from strategies.engine.network import Network
 from strategies.run_settings import RunSettings, without_defaults
 from strategies.settings.schema import AUTO
@@ -22,7 +22,11 @@ from task.common import NovalayerError, log
 Finisher = Callable[[RunDirectory], None]
 
 _QUIET = {"quiet": True}
-_ENDINGS: dict[type[Exception], Ending] = {WorkerLostError: "crashed", DivergedError: "diverged"}
+_ENDINGS: dict[type[Exception], Ending] = {
+    WorkerLostError: "crashed",
+    DivergedError: "diverged",
+    UnresumableError: "unresumable",
+}
 
 
 def serve(

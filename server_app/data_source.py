@@ -5,6 +5,7 @@ from pathlib import Path
 
 from strategies.run_settings import RunSettings
 from task.common import DataError, RefusalError, SettingsError, Tensor
+from task.data.lazy import Inputs
 from task.data.named.catalog import DATASETS, load_named
 from task.data.samples import ReadOptions, Samples
 from task.data.spec import DataSpec
@@ -16,7 +17,7 @@ Found = Samples | dict[str, Samples]
 class DataSource:
     def __init__(self) -> None:
         self._read: tuple[object, Found] | None = None
-        self._encoded: tuple[DataSpec, dict[str, tuple[Tensor, Tensor]]] | None = None
+        self._encoded: tuple[DataSpec, dict[str, tuple[Inputs, Tensor]]] | None = None
 
     def read(self, settings: RunSettings, *, chose_partition: bool) -> Found:
         split = settings.split
@@ -31,7 +32,7 @@ class DataSource:
 
     def encode(
         self, holders: Mapping[str, Samples], spec: DataSpec
-    ) -> dict[str, tuple[Tensor, Tensor]]:
+    ) -> dict[str, tuple[Inputs, Tensor]]:
         """Return the inputs and the labels of each holder of the data that was read last."""
         if self._encoded is None or self._encoded[0] != spec:
             self._encoded = None
@@ -50,8 +51,8 @@ def _read(dataset: str, data_dir: str, options: ReadOptions) -> Found:
     return found
 
 
-def _encode(holder: str, samples: Samples, spec: DataSpec) -> tuple[Tensor, Tensor]:
+def _encode(holder: str, samples: Samples, spec: DataSpec) -> tuple[Inputs, Tensor]:
     try:
-        return samples.encode(spec), samples.labels.among(spec.classes)
+        return samples.encode(spec), samples.targets(spec)
     except RefusalError as error:
         raise DataError(f"{holder} cannot take part: {error}.") from None

@@ -7,47 +7,74 @@ import numpy as np
 from strategies.provisional import algorithm_of
 from strategies.registry import find_algorithm
 from strategies.run_settings import RunSettings
+from strategies.settings.job import parse_class_weights
 from task.common import Tensors, derive_rng, list_few, log
 from task.common.errors import NovalayerError, RefusalError, SettingsError
 from task.common.plugins import describe_error
 from task.data.spec import DataSpec
+from task.objectives.catalog import class_weights_for, objective_for
+from task.own_task import find_task
 from task.task import Task
 from task.training.layout import Layout
 
-_TRIAL_ROWS = 3
 
-
-def initial_model(settings: RunSettings, spec: DataSpec) -> Tensors:
-    from task.models import model_for
+def initial_model(settings: RunSettings, spec: DataSpec, example: Task | None = None) -> Tensors:
+    """`example` is a client's task, where the user's own loads the data and a client is at hand."""
     from task.training.device_model import CPU
     from task.training.learner import Learner
+    from task.training.trial import try_step
 
     job = settings.job
-    if job.augment != "none" and spec.kind != "images":
-        raise SettingsError(f"augment is for images, and the data is {spec.kind}.")
-    blank = spec.blank_inputs(_TRIAL_ROWS), np.zeros(_TRIAL_ROWS, np.int64)
-    task = Task(model_for(job.model, spec), blank, blank)
+    task = example or _blank_task(settings, spec)
     algorithm = algorithm_of(find_algorithm(job.algorithm), settings.training, at_client=True)
+    stage = "when it is built" if job.task else f"as factory({spec.input_shape}, {spec.outputs})"
     try:
-        learner = Learner(task, CPU, derive_rng(settings.training.seed, "model"))
+        learner = Learner(task, CPU, derive_rng(settings.training.seed, "model"), fast=False)
         if job.init_weights:
             learner.load(_read_weights(Path(job.init_weights), learner.weights(), learner.layout))
         weights = learner.weights()
-        shape, wanted = learner.outputs(blank[0]).shape, (_TRIAL_ROWS, len(spec.classes))
-        if shape != wanted:
-            output = f"its output for {_TRIAL_ROWS} samples"
-            raise RefusalError(f"{output} has the shape {shape}, not {wanted}")
-        algorithm.client_rule(settings.training, learner, "", 0, {}, {}).describe()
+        stage = "on a trial batch" if job.task else f"on a batch of {_inputs_of(spec)}"
+        if learner.samples:
+            try_step(learner, None if job.task else spec.outputs)
+        if learner.samples or not job.task:
+            algorithm.client_rule(settings.training, learner, "", 0, {}, {}).describe()
     except RefusalError as error:
-        raise SettingsError(f"Cannot train {job.model}: {error}.") from None
+        raise SettingsError(f"Cannot train {job.task or job.model}: {error}.") from None
     except NovalayerError:
         raise
     except Exception as error:  # The user's own code may fail in any way.
-        raise SettingsError(
-            f"{job.model} fails as factory({spec.input_shape}, {len(spec.classes)}) or on a batch "
-            f"of such samples: {describe_error(error)}"
-        ) from error
+        cause = describe_error(error)
+        raise SettingsError(f"{job.task or job.model} fails {stage}: {cause}") from error
+    _note_frozen(weights, learner.frozen)
     return weights
+
+
+def _blank_task(settings: RunSettings, spec: DataSpec) -> Task:
+    from task.models import model_for
+    from task.training.trial import TRIAL_ROWS
+
+    job = settings.job
+    if job.task:
+        return find_task(job.task).with_samples((np.empty(0), np.empty(0)))
+    if job.augment != "none" and spec.kind != "images":
+        raise SettingsError(f"augment is for images, and the data is {spec.kind}.")
+    blank = spec.blank_inputs(TRIAL_ROWS), spec.blank_targets(TRIAL_ROWS)
+    weights = parse_class_weights(job.class_weights)
+    if weights:  # This refuses unknown names, and an objective that has no classes.
+        class_weights_for(weights, spec, blank[1])
+    return Task(model_for(job.model, spec, job.tuning), blank, blank, objective=objective_for(spec))
+
+
+def _inputs_of(spec: DataSpec) -> str:
+    numbers = "int64 ids" if spec.kind in ("tokens", "ids") else "float32 numbers"
+    return f"samples of the shape {spec.input_shape}, as {numbers}"
+
+
+def _note_frozen(weights: Tensors, frozen: tuple[str, ...]) -> None:
+    if frozen:
+        total = sum(tensor.size for tensor in weights.values())
+        moving = total - sum(weights[name].size for name in frozen)
+        log.info("%s of the model's %s numbers train and travel.", f"{moving:,}", f"{total:,}")
 
 
 def _read_weights(path: Path, model: Tensors, layout: Layout) -> Tensors:
@@ -66,9 +93,10 @@ def _read_weights(path: Path, model: Tensors, layout: Layout) -> Tensors:
     unknown = [name for name in found if name not in model]
     if unknown:
         raise SettingsError(f"{path} has tensors that the model lacks: {list_few(unknown)}.")
-    faulty = [name for name, tensor in found.items() if not np.isfinite(tensor).all()]
+    faulty = [n for n in found.keys() & layout.positions.keys() if not np.isfinite(found[n]).all()]
+    faulty += [n for n in found.keys() & layout.buffers if np.isnan(found[n]).any()]
     if faulty:
-        raise SettingsError(f"{path} has tensors that are not finite: {list_few(faulty)}.")
+        raise SettingsError(f"{path} has tensors that are not finite: {list_few(sorted(faulty))}.")
 
     fitting = {name: tensor for name, tensor in found.items() if tensor.shape == model[name].shape}
     loaded = {layout.positions.get(name, name) for name in fitting}  # Tied tensors count once.

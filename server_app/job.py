@@ -1,5 +1,6 @@
 """Takes a run directory from its last checkpoint to its last round."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -7,13 +8,13 @@ from functools import partial
 from pathlib import Path
 
 from server_app import simulated_data
+from server_app.encoding import settle
 from server_app.initial_model import initial_model
 from server_app.resuming import check_continues, first_checkpoint
 from server_app.run import checkpoints
 from server_app.run.directory import RunDirectory, installed_versions
 from server_app.run.events import Event, emit
 from server_app.run.tracking import Track, tracking
-from server_app.split_data import SplitData
 from strategies.engine.failures import RunError
 from strategies.engine.federation import Federation
 from strategies.engine.network import Network
@@ -24,11 +25,15 @@ from strategies.protocol.wire import pack_header
 from strategies.registry import find_algorithm
 from strategies.run_settings import RunSettings, is_given
 from strategies.settings.job import MachineSettings, SplitSettings
-from strategies.settings.schema import AUTO, Scalar
+from strategies.settings.schema import AUTO, Scalar, split_list
 from task.common import SettingsError, log
 from task.common.plugins import as_bundled
-from task.data.agreement import agree
 from task.data.spec import DataSpec
+from task.own_task import find_task
+from task.task import Task
+
+_READ_AGAIN = ("time-column", "positive-class", "label-map", "column-names")
+"""What a newcomer's file is read with, by `predict` and `adapt`."""
 
 
 class Job:
@@ -37,6 +42,7 @@ class Job:
         self._values = directory.config()
         self._settings = RunSettings.resolve(self._values)
         self._spec = directory.info().spec
+        self._example: Task | None = None
 
     def run(self) -> None:
         directory = self._directory
@@ -47,18 +53,20 @@ class Job:
             settings = self._settings = RunSettings.resolve(self._values, spec)
             checkpoint = checkpoints.recover_checkpoint(directory)
             if checkpoint is None:
-                checkpoint = first_checkpoint(directory, settings, initial_model(settings, spec))
+                model = initial_model(settings, spec, self._example)
+                checkpoint = first_checkpoint(directory, settings, model)
                 checkpoints.save_checkpoint(directory, checkpoint)
             check_continues(directory, checkpoint, settings)
             checkpoint.settings = directory.portable(settings.flat())
             directory.write_config(checkpoint.settings)
             checkpoints.rewind_to(directory, checkpoint)
             if checkpoint.needs_clients(settings.job.rounds):
+                directory.result.unlink(missing_ok=True)
                 with tracking(settings.job.tracker, directory) as track:
                     self._introduce(spec, checkpoint.state.progress.round)
                     self._train(checkpoint, track)
             else:
-                checkpoints.save_model(directory, checkpoint.state.model)
+                checkpoints.save_results(directory, checkpoint.state)
         finally:
             simulated_data.clear(directory)
 
@@ -67,9 +75,11 @@ class Job:
         if self._spec:
             return self._spec
         settings = self._settings
-        summaries = Survey(self._network, self._task_config(), settings.training).summaries()
-        model = settings.job.model if is_given(self._values, "model") else None
-        spec = agree(summaries, model=model, image_size=settings.reading.image_size)
+        if settings.job.task:
+            spec = find_task(settings.job.task).spec()
+        else:
+            summaries = Survey(self._network, self._task_config(), settings.training).summaries()
+            spec = settle(summaries, settings, chose_model=is_given(self._values, "model"))
         self._directory.update_info(spec=spec)
         return spec
 
@@ -85,8 +95,8 @@ class Job:
                 f"nodes. Add --federation-config num-supernodes={split.clients}."
             )
         self._values |= {"clients": node.federation_size, "device": node.device}
-        data = SplitData.load(self._values)
-        data.settings.check_clients(data.ids)
+        data = simulated_data.load(self._values)
+        self._example = data.example()
         simulated_data.lay_out(self._directory, data)
         self._values = data.settings.flat()
         return data.spec
@@ -94,7 +104,9 @@ class Job:
     def _task_config(self) -> TaskConfig:
         settings = self._settings
         return TaskConfig(
-            model=self._for_clients(settings.job.model),
+            model=self._for_clients(settings.job.task or settings.job.model),
+            tuning=settings.job.tuning,
+            class_weights=settings.job.class_weights,
             spec=self._spec,
             reading=settings.reading.options(),
             seed=settings.training.seed,
@@ -103,6 +115,7 @@ class Job:
             threads=settings.job.threads,
             export_facts=export_facts(self._directory.portable(settings.flat())),
             run_directory=str(self._directory.path) if settings.machine else None,
+            clients=settings.split.clients if settings.split else 0,
             device=settings.machine.device if settings.machine else AUTO,
         )
 
@@ -126,7 +139,8 @@ class Job:
                 text = row.summary(job.rounds)
                 log.info("%s", text, extra={"quiet": True})
                 shown = row.model_dump(include=set(Event.model_fields))
-                emit(directory, Event(kind="row", text=text, rounds=job.rounds, **shown))
+                shown |= {"text": text, "scores": "  ".join(row.headlines())}
+                emit(directory, Event(kind="row", rounds=job.rounds, **shown))
                 track(row)
             emit(directory, Event(kind="trained", round=trained, rounds=job.rounds))
 
@@ -138,7 +152,7 @@ class Job:
                         facts = {c: ClientFacts(**dict(progress.clients[c])) for c in ids}
                         info = directory.update_info(clients=facts)
                     if checkpoint.is_finished(job.rounds):
-                        checkpoints.save_model(directory, state.model)
+                        checkpoints.save_results(directory, state)
                     save = checkpoints.snapshot(directory, checkpoint, rows)
                     in_background(partial(publish, save, rows, progress.round))
         except RunError:
@@ -151,10 +165,11 @@ class Job:
         span = f"{job.rounds} round{'s' * (job.rounds > 1)}"
         if 0 < done < job.rounds:
             span = f"rounds {done + 1} to {job.rounds}"
-        data = split.dataset if split else spec.name or "the sites' data"
-        if spec.name is None:
+        data = (split.dataset or "its own data") if split else spec.name or "the sites' data"
+        if spec.name is None and not job.task:
             log.info("%s", spec.sentence())
-        log.info(f"{Path(job.algorithm).name} with {Path(job.model).name} on {data}, {span}.")
+        model = job.model if job.model.startswith("hf:") else Path(job.task or job.model).name
+        log.info("%s with %s on %s, %s.", Path(job.algorithm).name, model, data, span)
         if self._settings.training.local_seconds:
             log.info("With local-seconds, steps depend on the clock: this run is not repeatable.")
         then, now = self._directory.info().versions, installed_versions()
@@ -185,4 +200,10 @@ def one_step_behind() -> Iterator[Callable[[Callable[[], None]], None]]:
 
 def export_facts(config: Mapping[str, Scalar]) -> dict[str, Scalar]:
     """Return the settings that an exported model carries with it."""
-    return {"model": config["model"], "lr": config["lr"], "batch_size": config["batch-size"]}
+    facts = {"model": config.get("task") or config["model"], "batch_size": config["batch-size"]}
+    for name in ("lr", "freeze", "lora-rank", "optimizer", "class-weights"):
+        facts |= {name.replace("-", "_"): config[name]} if name in config else {}
+    reading = {name: config[name] for name in _READ_AGAIN if config.get(name)}
+    if len(split_list(str(config.get("label-column", "")))) > 1:
+        reading["label-column"] = config["label-column"]
+    return facts | ({"reading": json.dumps(reading)} if reading else {})

@@ -1,14 +1,24 @@
-"""Lays each simulated client's share where its worker can read it."""
+"""Loads a simulation's data, and lays each client's share where its worker can read it."""
 
 import shutil
+from collections.abc import Mapping
 
+from server_app.data_source import DataSource
 from server_app.run.directory import RunDirectory
 from server_app.split_data import SplitData
+from server_app.task_data import TaskData
 from task.common import DataError
-from task.data.client_file import write_clients
+
+SimulatedData = SplitData | TaskData
 
 
-def check_unchanged(directory: RunDirectory, data: SplitData) -> None:
+def load(given: Mapping[str, object], source: DataSource | None = None) -> SimulatedData:
+    data = TaskData.load(given) if given.get("task") else SplitData.load(given, source)
+    data.settings.check_clients(data.ids)
+    return data
+
+
+def check_unchanged(directory: RunDirectory, data: SimulatedData) -> None:
     if directory.info().data_checksum not in (None, data.checksum):
         raise DataError(
             f"The data or its split is not the one that {directory.path} was trained on. "
@@ -16,11 +26,13 @@ def check_unchanged(directory: RunDirectory, data: SplitData) -> None:
         )
 
 
-def lay_out(directory: RunDirectory, data: SplitData) -> None:
+def lay_out(directory: RunDirectory, data: SimulatedData) -> None:
     check_unchanged(directory, data)
     clear(directory)
-    write_clients(directory.samples, data.clients())
-    directory.update_info(spec=data.spec, data_checksum=data.checksum, samples_moved=data.moved)
+    data.write(directory.samples)
+    directory.update_info(
+        spec=data.spec, data_checksum=data.checksum, samples_moved=data.moved, names=data.names
+    )
 
 
 def clear(directory: RunDirectory) -> None:

@@ -4,10 +4,12 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
 from server_app.data_source import DataSource
+from server_app.encoding import settle
 from strategies.engine.state import id_order
 from strategies.run_settings import RunSettings, is_given
 from strategies.settings.job import SplitSettings
@@ -15,8 +17,9 @@ from strategies.settings.paths import resolve_paths
 from task.common import SettingsError, Tensor, derive_rng, log
 from task.common.names import client_id, list_few
 from task.data import splits
-from task.data.agreement import agree
 from task.data.client_data import ClientData, Manifest
+from task.data.client_file import write_clients
+from task.data.lazy import Inputs
 from task.data.named.catalog import DATASETS
 from task.data.samples import Samples
 from task.data.spec import DataSpec
@@ -35,8 +38,10 @@ class SplitData:
     """Resolved in full, now that the data is known."""
     spec: DataSpec
     moved: int
+    names: dict[str, str]
+    """The clients' names as the data spells them, by id, where the two differ."""
     _shares: dict[str, _Share]
-    _encoded: dict[str, tuple[Tensor, Tensor]]
+    _encoded: dict[str, tuple[Inputs, Tensor]]
 
     @classmethod
     def load(cls, given: Mapping[str, object], source: DataSource | None = None) -> "SplitData":
@@ -58,15 +63,11 @@ class SplitData:
 
         trained = {h: [s.train for s in shares.values() if s.holder == h] for h in holders}
         summaries = {h: holders[h].summarise(np.concatenate(trained[h])) for h in holders}
-        model = settings.job.model if is_given(values, "model") else None
-        spec = agree(summaries, model=model, image_size=settings.reading.image_size)
+        spec = settle(summaries, settings, chose_model=is_given(values, "model"))
         settings = RunSettings.resolve(values, spec)
         encoded = source.encode(holders, spec)
-        seen = np.concatenate([encoded[share.holder][1][share.train] for share in shares.values()])
-        unseen = [spec.classes[label] for label in np.setdiff1d(range(len(spec.classes)), seen)]
-        if unseen:
-            log.warning("No client has a training sample of the classes %s.", list_few(unseen))
-        return cls(settings, spec, moved, shares, encoded)
+        _note_unseen(spec, [encoded[share.holder][1][share.train] for share in shares.values()])
+        return cls(settings, spec, moved, _real_names(holders), shares, encoded)
 
     @property
     def ids(self) -> list[str]:
@@ -82,6 +83,26 @@ class SplitData:
             manifest = Manifest(client=client, spec=self.spec)
             inputs, labels = self._encoded[share.holder]
             yield client, ClientData.of_rows(manifest, inputs, labels, share.train, share.test)
+
+    def example(self) -> None:
+        """The model is tried on blank samples, as it is across sites."""
+
+    def write(self, folder: Path) -> None:
+        write_clients(folder, self.clients())
+
+
+def _note_unseen(spec: DataSpec, targets: list[Tensor]) -> None:
+    joined = np.concatenate(targets)
+    seen = np.flatnonzero(joined.any(axis=0)) if spec.objective == "multi-label" else joined
+    unseen = [spec.classes[label] for label in np.setdiff1d(range(len(spec.classes)), seen)]
+    if unseen:
+        log.warning("No client has a training sample of the classes %s.", list_few(unseen))
+
+
+def _real_names(holders: Mapping[str, Samples]) -> dict[str, str]:
+    names = [own.owners.names if own.owners else [own.owner] for own in holders.values()]
+    known = [name for some in names for name in some if name]
+    return {client_id(name): name for name in known if client_id(name) != name}
 
 
 def _natural_shares(holders: Mapping[str, Samples], settings: RunSettings) -> dict[str, _Share]:

@@ -13,9 +13,12 @@ from typing import Any
 from strategies.aggregator import Aggregate, Aggregator, PartsAggregator
 from strategies.algorithm import Algorithm
 from strategies.parts.exchanges import SecondUpload, Train, TrainAndHold
+from strategies.parts.part import Feature
 from strategies.parts.weighings import BySamples
 from strategies.protocol.sparse import Upload
 from strategies.settings.training import TrainingSettings
+from task.common import SettingsError
+from task.training.optimizers import OPTIMIZERS, Sgd
 from task.training.plan import Plan
 
 
@@ -80,7 +83,7 @@ def parts_of(strategy: Any, settings: TrainingSettings) -> Algorithm:
 
 def algorithm_of(strategy: type, settings: TrainingSettings, at_client: bool = False) -> Algorithm:
     """Return the parts, with the strategy's own `two_uploads` and `rule_type` applied."""
-    algorithm = parts_of(strategy, settings)
+    algorithm = _with_optimizer(parts_of(strategy, settings), settings.optimizer)
     two_uploads, rule_type = declared(strategy, "two_uploads"), declared(strategy, "rule_type")
     if two_uploads is not None:
         exchanges = [TrainAndHold(), SecondUpload()] if two_uploads else [Train()]
@@ -88,3 +91,16 @@ def algorithm_of(strategy: type, settings: TrainingSettings, at_client: bool = F
     if rule_type is not None and at_client:  # Such a rule encodes its update itself.
         return replace(algorithm, client_rule=rule_type, encodings=(), weighing=BySamples())
     return algorithm
+
+
+def _with_optimizer(algorithm: Algorithm, name: str) -> Algorithm:
+    if name == "sgd":
+        return algorithm
+    if algorithm.optimizer is not Sgd:
+        raise SettingsError(f"optimizer cannot be {name}: this algorithm has one of its own.")
+    if Feature.SGD in algorithm.weighing.needs:
+        raise SettingsError(
+            f"optimizer cannot be {name}: FedNova's a_i is derived for SGD, whose update is a "
+            "weighted sum of gradients. Use sgd, with momentum if you like, or another algorithm."
+        )
+    return replace(algorithm, optimizer=OPTIMIZERS[name])

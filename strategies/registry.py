@@ -8,13 +8,14 @@ from strategies.algorithms.fedper import FedPer
 from strategies.algorithms.fedprox import FedProx
 from strategies.algorithms.flayer import FLAYER
 from strategies.algorithms.local import Local
+from strategies.algorithms.pooled import Pooled
 from strategies.strategy import FederatedStrategy
 from task.common import SettingsError, suggestion
 from task.common.plugins import is_reference, load_reference
 
 ALGORITHMS: dict[str, type[FederatedStrategy]] = {
     algorithm.name: algorithm
-    for algorithm in (FedNova, FLAYER, FedAvg, FedProx, FedAvgFT, FedPer, Ditto, Local)
+    for algorithm in (FedNova, FLAYER, FedAvg, FedProx, FedAvgFT, FedPer, Ditto, Local, Pooled)
 }
 
 

@@ -13,11 +13,22 @@ from strategies.settings.presets import default_model, presets_for
 from strategies.settings.schema import AUTO, Declaration, Scalar, Section, flat_name
 from strategies.settings.training import SITE_ROUND_TIMEOUT, TrainingSettings
 from task.common.errors import IgnoredSettingError, SettingsError, suggestion
+from task.common.plugins import is_pretrained
 from task.data.named.catalog import DATASETS, HUB_PREFIX
 from task.data.spec import DataSpec
 
 _GENERAL: tuple[type[Section], ...] = (JobSettings, SplitSettings, ReadingSettings, MachineSettings)
-_TABLE_ONLY = ("decimal", *(f"{k}-columns" for k in ("ignore", "numeric", "categorical", "text")))
+_TABLE_ONLY = (
+    "decimal",
+    *(f"{kind}-columns" for kind in ("ignore", "numeric", "categorical", "text")),
+)
+_OWN_FILES_ONLY = ("label-column", "time-column", "label-map", "objective", "column-names", "sheet")
+_NOT_FOR_A_TASK = (
+    *("model", "freeze", "lora-rank", "class-weights", "augment", "max-samples", "data-dir"),
+    *("alpha", "classes-per-client", "client-column", "test-set", "positive-class", "image-size"),
+    *_TABLE_ONLY,
+    *_OWN_FILES_ONLY,
+)
 
 SectionT = TypeVar("SectionT", bound=Section)
 SIMULATION_ONLY = (*SplitSettings.declarations(), *MachineSettings.declarations())
@@ -76,10 +87,13 @@ class RunSettings:
         ignored = _foreign(values, chosen.algorithm, strategy.settings_type)
         at_sites = is_given(values, "expected-sites") and bool(values["expected-sites"])
         dataset = spec.name if spec else None
-        if not spec and not at_sites:
+        if not spec and not at_sites and not chosen.task:
             dataset = _named_dataset(values)
         model = chosen.model if is_given(values, "model") else default_model(dataset, spec)
-        presets = presets_for(dataset, model, _has_momentum(values, strategy.settings_type))
+        momentum = _has_momentum(values, strategy.settings_type)
+        optimizer = str(values["optimizer"]) if is_given(values, "optimizer") else "sgd"
+        presets = presets_for(dataset, chosen.task or model, momentum, optimizer)
+        presets |= {"dataset": "", "partition": "iid"} if chosen.task else {}
         presets["round-timeout"] = SITE_ROUND_TIMEOUT if at_sites else 0.0
         presets |= {"partition": "natural"} if values.get("client-column") else {}
 
@@ -94,7 +108,18 @@ class RunSettings:
         algorithm_of(strategy, training)  # These two refuse what cannot work together.
         reading.options()
         idle = _idle(dataset, spec, split)
-        changed = reading.model_dump(by_alias=True, exclude_defaults=True)
+        if is_pretrained(model):  # A named data set's images are resized for it.
+            idle = {n: why for n, why in idle.items() if n != "image-size" or not dataset}
+        if dataset and reading.objective == "classes":
+            del idle["objective"]
+        changed = {*reading.model_dump(by_alias=True, exclude_defaults=True)}
+        if chosen.task:
+            idle = dict.fromkeys(_NOT_FOR_A_TASK, "the task brings its own data, model and loss")
+            changed = {name for name in without_defaults(values) if is_given(values, name)}
+        if split is None and strategy.pools_data:
+            raise SettingsError(
+                f"{strategy.name} needs all the data in one place, so it is only for a simulation."
+            )
         ignored |= {name: reason for name, reason in idle.items() if name in changed}
         return cls(section(JobSettings), reading, training, split, machine, idle, ignored)
 
@@ -146,7 +171,7 @@ def _idle(
 ) -> dict[str, str]:
     idle = {}
     if dataset:
-        unread = (*_TABLE_ONLY, "label-column", "image-size")
+        unread = (*_TABLE_ONLY, *_OWN_FILES_ONLY, "image-size")
         idle = dict.fromkeys(unread, f"{dataset} has a fixed form")
     elif spec and not spec.columns:
         idle = dict.fromkeys(_TABLE_ONLY, "the data is no table")

@@ -10,12 +10,13 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from strategies import provisional
 from strategies.algorithm import Algorithm
+from strategies.engine.evaluation import Evaluation, KeptRound
 from strategies.engine.failures import Watchdog
 from strategies.engine.federation import Federation
 from strategies.engine.network import Network
+from strategies.engine.patience import Contender, has_run_out
 from strategies.engine.round import Round
-from strategies.engine.scoring import Evaluation
-from strategies.engine.selection import SELECTORS, Selection, Selector
+from strategies.engine.selection import SELECTORS, Selection, Selector, largest
 from strategies.engine.state import RoundMetrics, ServerState
 from strategies.protocol.wire import pack_model, unpack_model
 from strategies.settings.training import TrainingSettings
@@ -33,6 +34,8 @@ class FederatedStrategy(Strategy):
 
     name: ClassVar[str]
     settings_type: ClassVar[type[TrainingSettings]] = TrainingSettings
+    pools_data: ClassVar[bool] = False
+    """Whether a simulation's first client is given all the training samples, and alone trains."""
 
     # The interface of `novalayer.provisional`.
     rule_type: ClassVar[Any] = provisional.Derived(provisional.derive_rule)
@@ -48,7 +51,9 @@ class FederatedStrategy(Strategy):
         self.settings = self.settings_type.parse(settings)
         if select is not None and "selection" in settings:
             raise SettingsError("Give only one of select and selection.")
-        self._select = select or SELECTORS[self.settings.selection]
+        self._select = select or (
+            largest if self.pools_data else SELECTORS[self.settings.selection]
+        )
         provisional.algorithm_of(type(self), self.settings)  # It refuses parts that do not fit.
 
     @classmethod
@@ -108,6 +113,7 @@ class FederatedStrategy(Strategy):
                 log.info("%s", row.summary(num_rounds))
                 if row.evaluated:
                     result.evaluate_metrics_clientapp[row.round] = row.of_evaluation()
+        result.arrays = pack_model(state.kept_model)
         return result
 
     def run(
@@ -120,13 +126,20 @@ class FederatedStrategy(Strategy):
         """
         self._federation, federation.last_round = federation, last_round
         state, progress, grid = federation.state, federation.state.progress, federation.network.grid
-        watchdog = Watchdog(federation.settings.max_skipped_rounds)
+        patience, every = federation.settings.patience, federation.settings.eval_every
+        watchdog = Watchdog(federation.settings.max_skipped_rounds, federation.roster.simulated)
         try:
             for number in range(progress.round + 1, last_round + 1):
+                if progress.stopped_early:
+                    break
                 previous, started = progress.pending, time.monotonic()
+                contender = Contender(state) if patience else None
                 requests = list(self.configure_train(number, pack_model(state.model), config, grid))
                 self.aggregate_train(number, federation.deliver(requests, self._round.deadline))
                 del requests  # They hold a copy of the model.
+                if contender:
+                    contender.consider(previous)
+                    progress.stopped_early = has_run_out(state, patience, every)
                 row = self._round.row
                 row.seconds = time.monotonic() - started
                 yield [previous] if previous else []
@@ -138,6 +151,10 @@ class FederatedStrategy(Strategy):
             model = pack_model(state.model)
             requests = list(self.configure_evaluate(progress.round, model, final, grid))
             self.aggregate_evaluate(progress.round, federation.deliver(requests))
+            if patience:
+                Contender(state).consider(previous)
+                kept = KeptRound(federation)
+                kept.finish(federation.deliver(kept.start(pack_model(state.kept_model), final)))
             if previous:
                 previous.seconds += time.monotonic() - started
             yield [previous] if previous else []
@@ -153,6 +170,8 @@ class FederatedStrategy(Strategy):
         if federation is None or (server_round == 1 and federation.last_round is None):
             # Another loop than `run` has started to call the hooks.
             self.settings.refuse_overrides(config)
+            if self.settings.patience:
+                raise SettingsError("patience needs this strategy's own start().")
             federation = Federation(Network(grid), self.settings, ServerState(model))
             self._federation = federation.join(self.reference(), config)
         federation.state.model = model

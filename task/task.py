@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
 from task.common import DataError, Tensor
+from task.data import lazy
+from task.data.client_data import ClientData
+from task.data.spec import ObjectiveName
 from task.data.splits import hold_out
-from task.objectives import Measure
+from task.objectives import Measure, Objective
+from task.objectives.catalog import objective_for, objective_named
 from task.objectives.classes import cross_entropy, top1_correct
 
 if TYPE_CHECKING:
     import torch
 
 
-Samples = tuple["Tensor | torch.Tensor", "Tensor | torch.Tensor"]
+Samples = Any
+"""A pair `(inputs, targets)` of arrays, or a `Dataset` that has a length."""
+OwnMetrics = Callable[[Any, Any], Mapping[str, Any]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,12 +33,19 @@ class Task:
     Attributes:
         model: Builds the model. Its weights come from the server, and floating-point data is
             converted to its dtype.
-        train: `(inputs, targets)`, as NumPy arrays or tensors with one row per sample.
+        train: `(inputs, targets)`, as NumPy arrays or tensors with one row per sample. Or a torch
+            `Dataset`, which is read batch by batch. A batch `(*inputs, targets)` is taken apart,
+            and any other goes whole to the model and, as the targets, to the loss.
         test: Held-out samples in the same form. Without them the client is not scored.
         loss: Maps `(outputs, targets)` to the batch's mean loss.
         score: Maps `(outputs, targets)` to one value in [0, 1] per sample, whose mean is
             reported as accuracy. `None` reports the loss alone.
         augment: Changes each batch of training inputs, with torch's generator for its randomness.
+        objective: `classes`, `regression`, `multi-label` or `survival`. It brings its metrics,
+            and its loss and score unless those are given.
+        metrics: Maps a held-out batch's `(outputs, targets)` to named values, each one number
+            per sample or the batch's mean. Their means are reported.
+        collate: Makes a batch of a list of a `Dataset`'s samples. The default is torch's.
     """
 
     model: Callable[[], torch.nn.Module]
@@ -42,22 +55,77 @@ class Task:
     loss: Measure = cross_entropy
     score: Measure | None = top1_correct
     augment: Callable[[torch.Tensor], torch.Tensor] | None = None
+    objective: ObjectiveName | Objective | None = None
+    metrics: OwnMetrics | None = None
+    collate: Callable[[list[Any]], Any] | None = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.objective, str) and self.objective not in get_args(ObjectiveName):
+            names = ", ".join(get_args(ObjectiveName))
+            raise DataError(f"Task.objective must be one of {names}; got {self.objective!r}.")
         for name, samples in (("train", self.train), ("test", self.test)):
-            if samples is None:
+            if samples is None or is_dataset(samples):
                 continue
             if not isinstance(samples, tuple | list) or len(samples) != 2:
-                raise DataError(f"Task.{name} must be a pair (inputs, targets) of arrays.")
+                raise DataError(
+                    f"Task.{name} must be a pair (inputs, targets) of arrays, or a torch Dataset "
+                    "that has a length."
+                )
             inputs, targets = map(len, samples)
             if inputs != targets:
                 raise DataError(f"Task.{name} has {inputs} inputs but {targets} targets.")
 
+    @classmethod
+    def of_data(cls, model: Callable[[], torch.nn.Module], data: ClientData) -> Task:
+        """Return the task of a client whose samples novalayer has read."""
+        spec = data.manifest.spec
+        train, test = ((spec.model_inputs(x), y) for x, y in (data.train, data.test))
+        return cls(model, train, test, objective=objective_for(spec))
+
+    def full_objective(self) -> Objective:
+        """Return `objective`, with the loss and the score that replace its own."""
+        has_loss, has_score = self.loss is not cross_entropy, self.score is not top1_correct
+        if self.objective is None and (has_loss or has_score):
+            return Objective(self.loss, self.score)
+        named = self.objective or "classes"
+        base = named if isinstance(named, Objective) else objective_named(named)
+        loss = self.loss if has_loss else base.loss
+        return replace(base, loss=loss, score=self.score if has_score else base.score)
+
+
+def is_dataset(samples: object) -> bool:
+    """Tell whether `samples` can be indexed as a `Dataset` is, and is no pair or plain array."""
+    is_indexed = hasattr(samples, "__getitem__") and hasattr(samples, "__len__")
+    is_array = hasattr(samples, "dtype")
+    return is_indexed and not is_array and not isinstance(samples, tuple | list | str | Mapping)
+
+
+def count_of(samples: Samples | None) -> int:
+    if samples is None:
+        return 0
+    return len(samples) if is_dataset(samples) else len(samples[1])
+
+
+def subset(samples: Samples, rows: Tensor) -> Samples:
+    if not is_dataset(samples):
+        return tuple(part[rows] for part in samples)
+    from torch.utils.data import Subset
+
+    return Subset(samples, rows.tolist())
+
 
 def for_validation(task: Task, fraction: float, rng: np.random.Generator) -> Task:
     """Set a share of the training samples aside, to be scored in place of the test samples."""
-    inputs, targets = task.train
-    train, held_out = map(np.sort, hold_out(rng.permutation(len(targets)), fraction))
-    return replace(
-        task, train=(inputs[train], targets[train]), test=(inputs[held_out], targets[held_out])
-    )
+    train, held_out = map(np.sort, hold_out(rng.permutation(count_of(task.train)), fraction))
+    return replace(task, train=subset(task.train, train), test=subset(task.train, held_out))
+
+
+def pooled(task: Task, everyone: Iterable[Task]) -> Task:
+    """Give `task` the training samples of `everyone`."""
+    parts: Sequence[Samples] = [other.train for other in everyone]
+    if not is_dataset(task.train):
+        inputs, targets = zip(*parts, strict=True)
+        return replace(task, train=(lazy.concatenate(inputs), np.concatenate(targets)))
+    from torch.utils.data import ConcatDataset
+
+    return replace(task, train=ConcatDataset(parts))

@@ -8,8 +8,7 @@ from typer import Argument, Option, echo
 from novalayer.launch.display import say, showing_log
 from novalayer.trained.export import find_weights, open_model
 from novalayer.trained.model_file import refuse_to_overwrite
-from task.common import SettingsError, column_key, write_atomically
-from task.data.samples import ReadOptions
+from task.common import SettingsError, write_atomically
 
 ModelArgument = Annotated[
     Path, Argument(metavar="MODEL", help="An exported file, or a run directory.")
@@ -19,20 +18,50 @@ ClientOption = Annotated[
 ]
 FileOption = Annotated[Path, Option(metavar="FILE", help="The .safetensors file to write.")]
 CodeOption = Annotated[
-    str | None, Option("--model", metavar="FILE.py:FACTORY", help="Your own model's code.")
+    str | None,
+    Option(
+        "--model",
+        "--task",
+        metavar="FILE.py:NAME",
+        help="Your own model's or task's code, or a pretrained model's folder.",
+    ),
 ]
 DeviceOption = Annotated[str, Option(help="auto, or a torch device.")]
 DecimalOption = Annotated[Literal["point", "comma"] | None, Option(help="A table's decimal mark.")]
+SheetOption = Annotated[str | None, Option(metavar="NAME", help="A spreadsheet's sheet.")]
+NamesOption = Annotated[
+    str | None, Option(metavar="A,B,C", help="A table's header, if not the run's. '' for its own.")
+]
+Format = Literal["safetensors", "pretrained", "peft", "onnx"]
 
 
 def export(
     folder: Annotated[Path, Argument(metavar="DIR", help="A run directory, or a site's folder.")],
-    out: FileOption,
+    out: Annotated[Path, Option(metavar="PATH", help="The file or the folder to write.")],
     client: ClientOption = None,
+    form: Annotated[
+        Format | None,
+        Option(
+            "--format",
+            help="pretrained is a folder for timm or transformers, and peft an adapter's folder. "
+            "Default: onnx for an .onnx file, else safetensors.",
+        ),
+    ] = None,
+    code: CodeOption = None,
 ) -> None:
     """Write a model with its class names and preprocessing, for plain PyTorch or `predict`."""
     trained = open_model(folder, client)
-    trained.write(out)
+    form = form or ("onnx" if out.suffix.lower() == ".onnx" else "safetensors")
+    if form == "safetensors":
+        trained.write(out)
+    elif form == "onnx":
+        from novalayer.trained.foreign_onnx import write_onnx  # These two import torch.
+
+        write_onnx(trained, out, code)
+    else:
+        from novalayer.trained.foreign import write_adapter, write_folder
+
+        (write_adapter if form == "peft" else write_folder)(trained, out, code)
     whose = "the global model" if client is None else f"the model of client {client}"
     say(f"Wrote {whose} after round {trained.card.round} to {out}")
 
@@ -42,20 +71,33 @@ def predict(
     source: Annotated[
         Path, Argument(metavar="INPUT", help="An image, a folder of them, a table, .npz or .txt.")
     ],
-    out: Annotated[Path | None, Option(metavar="FILE", help="Write the CSV here.")] = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="Write the CSV here, or an own task's .npz.")
+    ] = None,
     client: ClientOption = None,
     code: CodeOption = None,
     decimal: DecimalOption = None,
+    sheet: SheetOption = None,
+    column_names: NamesOption = None,
     device: DeviceOption = "auto",
 ) -> None:
-    """Label new images, rows or texts, and print them as CSV."""
-    from novalayer.trained.predict import predict_csv  # Its libraries are slow to import.
+    """Predict for new images, rows or texts, and print that as CSV."""
+    from novalayer.trained.predict import predict_csv  # Their libraries are slow to import.
+    from novalayer.trained.task_outputs import outputs_csv, write_outputs
 
     if out:
         refuse_to_overwrite(out)
     with showing_log(on_stderr=True):
         trained = open_model(model, client)
-        text = predict_csv(trained, source, code=code, device=device, decimal=decimal)
+        if trained.card.spec.kind != "task":
+            flags = {"decimal": decimal, "sheet": sheet, "column-names": column_names}
+            options = trained.card.read_options(flags)
+            text = predict_csv(trained, source, code=code, device=device, options=options)
+        elif out and out.suffix.lower() == ".npz":
+            write_outputs(trained, source, code, device, out)
+            return
+        else:
+            text = outputs_csv(trained, source, code, device)
     if out:
         write_atomically(out, text.encode())
     else:
@@ -73,19 +115,21 @@ def adapt(
     label_column: Annotated[str | None, Option(metavar="NAME", help="If not the run's.")] = None,
     code: CodeOption = None,
     decimal: DecimalOption = None,
+    sheet: SheetOption = None,
+    column_names: NamesOption = None,
     device: DeviceOption = "auto",
 ) -> None:
     """Make a model for a client that never took part, by a few epochs on its own data."""
-    from novalayer.trained.adapt import adapt_model, read_split  # These are slow to import.
+    from novalayer.trained.adapt import adapt_model, newcomers_task  # These are slow to import.
     from task.training.plan import Plan
 
     if lr is not None and not lr > 0:
         raise SettingsError(f"lr must be a number, above 0; got {lr}.")
     refuse_to_overwrite(out)
     trained = find_weights(model)
-    label = column_key(label_column or "") or trained.card.label_column
-    options = ReadOptions(label_column=label, decimal=decimal)
-    train, test = read_split(trained.card.spec, data, options, seed, test_fraction)
+    flags = {"label-column": label_column, "decimal": decimal, "column-names": column_names}
+    options = trained.card.read_options(flags | {"sheet": sheet})
+    task = newcomers_task(trained, code, data, options, seed, test_fraction)
     plan = Plan(lr=lr or trained.card.lr, batch_size=trained.card.batch_size, epochs=epochs)
-    adapt_model(trained, trained.learner(code, device, train, test), plan, seed).write(out)
+    adapt_model(trained, trained.learner(code, device, task), plan, seed).write(out)
     say(f"Wrote {out}")

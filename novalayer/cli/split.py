@@ -10,12 +10,13 @@ from rich.text import Text
 from typer import Context, Option
 
 from novalayer.cli.options import ConfigArgument, flag_values
-from novalayer.launch.display import say
+from novalayer.launch.display import one_line, say
 from novalayer.settings_file import with_file
 from server_app.run.directory import refuse_if_used
 from server_app.split_data import SplitData
 from strategies.settings.job import ReadingSettings, SplitSettings
 from task.common import SettingsError
+from task.data.client_data import ClientData
 
 SETTINGS = (*SplitSettings.declarations(), *ReadingSettings.declarations(), "model", "seed")
 
@@ -38,21 +39,35 @@ def partition(
     given = {name: value for name, value in with_file(config, flags).items() if name != "out"}
     if out:
         refuse_if_used(out)
+    if given.get("task"):
+        raise SettingsError("A task loads and divides its own data, so there is no split to show.")
     data = SplitData.load(given | {"expected-sites": ""})
 
-    table = Table("Client", "Train", "Held out", "Largest classes", box=None)
     names = data.spec.classes
+    table = Table(
+        "Client", "Train", "Held out", "Largest classes" if names else "Targets", box=None
+    )
     for client, share in data.clients():
         if out:
             share.save(out / client)
         if table.row_count < _MOST_ROWS:
-            counts = np.array(share.label_counts())
-            largest = [i for i in np.argsort(-counts, kind="stable")[:_MOST_CLASSES] if counts[i]]
-            mix = ", ".join(f"{names[i]} ({counts[i] / counts.sum():.0%})" for i in largest)
-            table.add_row(client, str(counts.sum()), str(len(share.test[1])), Text(mix))
+            counts = (str(len(targets)) for _, targets in (share.train, share.test))
+            name, mix = one_line(data.names.get(client, client)), one_line(_describe(share))
+            table.add_row(Text(name), *counts, Text(mix))
     say(data.spec.sentence())
     Console().print(table)
     if len(data.ids) > _MOST_ROWS:
         say(f"... and {len(data.ids) - _MOST_ROWS} more clients.")
     if out:
         say(f"Wrote {len(data.ids)} folders to {out.resolve()}. Give each site one as its --data.")
+
+
+def _describe(share: ClientData) -> str:
+    spec, targets = share.manifest.spec, share.train[1]
+    if spec.objective == "survival":
+        return f"{targets[:, 1].sum()} events"
+    if spec.target and len(targets):
+        return f"mean {spec.target.mean + spec.target.scale * targets.mean():.4g}"
+    counts = np.array(share.label_counts())
+    largest = [i for i in np.argsort(-counts, kind="stable")[:_MOST_CLASSES] if counts[i]]
+    return ", ".join(f"{spec.classes[i]} ({counts[i] / len(targets):.0%})" for i in largest)

@@ -15,6 +15,7 @@ from server_app.run.tracking import check_installed
 from strategies.run_settings import SIMULATION_ONLY, RunSettings, is_given
 from strategies.settings.schema import split_list
 from task.common import SettingsError, suggestion
+from task.own_task import find_task
 
 
 def submit(kit: ServerKit, given: Mapping[str, object], out: Path | None) -> None:
@@ -29,6 +30,8 @@ def submit(kit: ServerKit, given: Mapping[str, object], out: Path | None) -> Non
         from task.models import find_model  # It imports torch.
 
         find_model(settings.job.model)
+    if settings.job.task:
+        find_task(settings.job.task)
     control = running_control(kit)
     directory = RunDirectory.create(out or default_path(settings.job.algorithm), values)
     say(f"Writing the run to {directory.path}")

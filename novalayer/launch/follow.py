@@ -9,7 +9,8 @@ from novalayer.launch.display import Display, say
 from novalayer.report import write_report
 from server_app.run.directory import RunDirectory
 from server_app.run.events import Event, EventReader
-from strategies.engine.failures import DivergedError, RunError
+from strategies.engine.failures import DivergedError, RunError, UnresumableError
+from strategies.engine.state import Outcome, RoundMetrics
 from task.common import NovalayerError
 
 _POLL_SECONDS = 0.1
@@ -21,7 +22,13 @@ class CrashError(RunError):
     """A process of Flower or Ray died, and a restart from the checkpoint may succeed."""
 
 
-_ENDINGS = {"failed": RunError, "broke": RunError, "diverged": DivergedError, "crashed": CrashError}
+_ENDINGS = {
+    "failed": RunError,
+    "broke": RunError,
+    "diverged": DivergedError,
+    "crashed": CrashError,
+    "unresumable": UnresumableError,
+}
 
 
 def has_finished(event: Event) -> bool:
@@ -99,15 +106,21 @@ def reporting(directory: RunDirectory) -> Iterator[None]:
     except RunError as error:
         with suppress(NovalayerError):
             write_report(directory)
-        if isinstance(error, DivergedError) or not directory.metrics.exists():
+        if isinstance(error, UnresumableError) or not directory.metrics.exists():
             raise
         raise RunError(f"{error}\n{hint}") from error
     show_results(directory)
 
 
 def show_results(directory: RunDirectory) -> None:
-    last = directory.rows()[-1]
-    accuracies = {kind: last[f"{kind}_accuracy"] for kind in ("global", "personal")}
-    scores = [f"{k} accuracy {value:.4f}" for k, value in accuracies.items() if value is not None]
-    say(f"After round {last['round']}: {', '.join(scores) or 'no samples were scored'}.")
+    row = RoundMetrics.model_validate(directory.rows()[-1])
+    opening = f"After round {row.round}"
+    if directory.result.exists():
+        outcome = Outcome.model_validate_json(directory.result.read_bytes())
+        if outcome.kept:
+            ending = "Stopped early" if outcome.stopped_early else "Finished"
+            kept = f"kept round {outcome.kept.round}, which has the lowest validation loss"
+            say(f"{ending} after round {row.round}, and {kept}.")
+            row, opening = outcome.kept, "On the test samples"
+    say(f"{opening}: {', '.join(row.headlines()) or 'no samples were scored'}.")
     say(f"Report: {directory.report}")

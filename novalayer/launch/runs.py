@@ -10,7 +10,7 @@ from novalayer.launch.follow import show_results
 from novalayer.launch.simulation import Simulator
 from novalayer.report import write_report
 from server_app.resuming import check_continues, with_changes
-from server_app.run.checkpoints import Checkpoint, recover_checkpoint, rewind_to, save_model
+from server_app.run.checkpoints import Checkpoint, recover_checkpoint, rewind_to, save_results
 from server_app.run.directory import RunDirectory, default_path, refuse_if_used
 from server_app.simulated_data import check_unchanged
 from strategies.run_settings import RunSettings
@@ -82,10 +82,13 @@ def show_if_finished(
     rounds = RunSettings.resolve(values, directory.info().spec).job.rounds
     if checkpoint is None or checkpoint.needs_clients(rounds):
         return False
-    say(f"This run has finished its {rounds} rounds. A larger --rounds extends it.")
+    if checkpoint.state.progress.stopped_early:
+        say("This run has finished: its patience ran out.")
+    else:
+        say(f"This run has finished its {rounds} rounds. A larger --rounds extends it.")
     with directory.locked("server"):
         rewind_to(directory, checkpoint)
-        save_model(directory, checkpoint.state.model)
+        save_results(directory, checkpoint.state)
         directory.write_config({**directory.config(), "rounds": rounds})
     write_report(directory)
     show_results(directory)

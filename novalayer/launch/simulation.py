@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Self
 
 from client_app.joining import introduce
+from client_app.store import FROZEN
 from novalayer.launch.display import Display, say
 from novalayer.launch.follow import CrashError, reporting
 from novalayer.launch.host.handle import LOG, Host, Order
@@ -19,7 +20,7 @@ from server_app.resuming import first_checkpoint
 from server_app.run.checkpoints import recover_checkpoint, save_checkpoint
 from server_app.run.directory import RunDirectory
 from server_app.run.tracking import check_installed
-from server_app.split_data import SplitData
+from server_app.simulated_data import SimulatedData
 from strategies.engine.failures import RunError
 from strategies.run_settings import RunSettings
 from task.common import SettingsError, Tensors
@@ -31,7 +32,7 @@ RESTARTS = 2
 class Simulation:
     """A run whose settings, data and model have been checked. Nothing is written yet."""
 
-    data: SplitData
+    data: SimulatedData
     model: Tensors
     local: Resources | None
 
@@ -69,9 +70,8 @@ class Simulator:
             check_reachable(self.ray_address)
         elif self._host is None:
             self._host = Host(self._machine.guess(provisional))
-        data = SplitData.load(given, self._source if self._many else None)
-        data.settings.check_clients(data.ids)
-        model = model or initial_model(data.settings, data.spec)
+        data = simulated_data.load(given, self._source if self._many else None)
+        model = model or initial_model(data.settings, data.spec, data.example())
         local = None if self.ray_address else self._machine.resources(data.settings, model)
         return Simulation(data, model, local)
 
@@ -83,9 +83,12 @@ class Simulator:
         settings = RunSettings.resolve(directory.config() | machine, data.spec)
         training = settings.training
         is_timed = self._many or training.round_timeout or training.local_seconds
+        frozen_file = directory.path / FROZEN
         order = Order(
             directory=directory.path,
-            clients=list(introduce(settings, data.spec, resources.device, data.clients())),
+            clients=list(
+                introduce(settings, data.spec, resources.device, data.clients(), frozen_file)
+            ),
             patience=training.join_timeout if is_timed or self.ray_address else 0,
         )
         with directory.locked("server"):
@@ -101,7 +104,7 @@ class Simulator:
                 self._stop_host()
                 write_report(directory)
 
-    def _run_with_restarts(self, order: Order, data: SplitData, resources: Resources) -> None:
+    def _run_with_restarts(self, order: Order, data: SimulatedData, resources: Resources) -> None:
         """Run to the end, and restart from the checkpoint if a worker or their host dies."""
         directory = RunDirectory(order.directory)
         workers = f"{resources.workers} worker{'s' * (resources.workers > 1)}"
@@ -119,7 +122,7 @@ class Simulator:
                 count = f"{restart + 1} of {RESTARTS}"
                 say(f"{crash} Restarting from the checkpoint ({count}).", warning=True)
 
-    def _attempt(self, order: Order, data: SplitData, resources: Resources) -> None:
+    def _attempt(self, order: Order, data: SimulatedData, resources: Resources) -> None:
         directory = RunDirectory(order.directory)
         try:
             host = self._host_with(resources)

@@ -2,48 +2,76 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
-from novalayer.trained.model_file import Rows, TrainedModel
+from novalayer.trained.model_file import TrainedModel
+from strategies.protocol.uploads import is_finite_where
 from task.common import DataError, NovalayerError, RefusalError, derive_rng, log
 from task.data.readers.own import read_one
 from task.data.samples import ReadOptions
-from task.data.spec import DataSpec
 from task.data.splits import own_split
+from task.objectives.headline import label, shown
+from task.objectives.tallies import site_metrics
+from task.own_task import Client
+from task.task import Task
 from task.training.learner import Learner
 from task.training.plan import Plan
 
 
-def read_split(
-    spec: DataSpec, data: str, options: ReadOptions, seed: int, test_fraction: float
-) -> list[Rows]:
-    """Return the newcomer's training samples and its held-out ones, as the model takes them."""
+def newcomers_task(
+    trained: TrainedModel,
+    code: str | None,
+    data: str,
+    options: ReadOptions,
+    seed: int,
+    fraction: float,
+) -> Task:
+    """Return the task of the newcomer's samples, of which `fraction` is held out."""
+    spec = trained.spec(code)
+    if spec.kind == "task":
+        return trained.own_task(code).for_client(
+            Client(id="new", data=Path(data), seed=seed), fraction
+        )
     samples = read_one(data, options)
     try:
-        inputs, labels = samples.encode(spec), samples.labels.among(spec.classes)
+        inputs, targets = samples.encode(spec), samples.targets(spec)
     except RefusalError as error:
         raise DataError(f"Cannot adapt the model to {data}: {error}.") from None
-    parts = own_split(samples.is_test, np.arange(len(labels)), "", seed, test_fraction)
-    return [(spec.model_inputs(inputs[rows]), labels[rows]) for rows in parts]
+    parts = own_split(samples.is_test, np.arange(len(targets)), "", seed, fraction)
+    return trained.task(code, *((spec.model_inputs(inputs[rows]), targets[rows]) for rows in parts))
 
 
 def adapt_model(trained: TrainedModel, learner: Learner, plan: Plan, seed: int) -> TrainedModel:
-    """Train every layer, and report the held-out accuracy before and after."""
-
-    def accuracy() -> float:
-        return 100 * (learner.score(derive_rng(seed, "score")).accuracy or 0.0)
-
-    before = accuracy() if learner.test_samples else None
+    """Train all that is not frozen, and report the held-out scores before and after."""
+    before = _scores(learner, seed)
     fit = learner.fit(plan, derive_rng(seed, "adapt"))
     weights = learner.weights()
-    if not math.isfinite(fit.loss) or not all(np.isfinite(t).all() for t in weights.values()):
+    is_finite = all(is_finite_where(tensor, trained.weights[n]) for n, tensor in weights.items())
+    if not math.isfinite(fit.loss) or not is_finite:
         raise NovalayerError(
             f"Training diverged at the learning rate {plan.lr:g}. Try a lower --lr."
         )
     log.info("Trained on %d samples for %d epochs.", learner.samples, plan.epochs)
-    if before is not None:
-        change = f"{before:.1f}% before, {accuracy():.1f}% after"
-        log.info("Accuracy on %d held-out samples: %s.", learner.test_samples, change)
+    for name, after in _scores(learner, seed).items():
+        change = f"{before.get(name, 'not defined')} before, {after} after"
+        log.info("%s on %d held-out samples: %s.", name, learner.test_samples, change)
     card = trained.card.model_copy(update={"client": "(adapted)"})
     return replace(trained, weights=weights, card=card)
+
+
+def _scores(learner: Learner, seed: int) -> dict[str, str]:
+    if not learner.test_samples:
+        return {}
+    score = learner.score(derive_rng(seed, "score"))
+    metrics: dict[str, float | None] = {}
+    for tally in filter(None, (score.tally, score.means)):
+        metrics |= site_metrics(tally)
+    metrics = metrics or {"accuracy": score.accuracy}
+    scores = {}
+    for name in shown(metrics):
+        value = metrics[name]
+        if value is not None:
+            scores[label(name)] = f"{value:.1%}" if name == "accuracy" else f"{value:.4f}"
+    return scores or {"Loss": f"{score.loss:.4f}"}

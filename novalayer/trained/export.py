@@ -8,7 +8,9 @@ from novalayer.trained.model_file import ModelCard, TrainedModel
 from server_app.job import export_facts
 from server_app.run.checkpoints import load_checkpoint
 from server_app.run.directory import RunDirectory
-from task.common import NovalayerError, SettingsError, column_key, list_few, log, suggestion
+from strategies.settings.job import label_options
+from task.common import NovalayerError, SettingsError, list_few, log, suggestion
+from task.common.names import client_id
 from task.common.storage import load_tensors
 
 
@@ -38,10 +40,10 @@ def _from_run(directory: RunDirectory, client: str | None) -> TrainedModel:
     if checkpoint is None or checkpoint.state.progress.round == 0:
         raise NovalayerError(f"{directory.path} has not trained a round yet.")
     settings, progress = checkpoint.settings, checkpoint.state.progress
-    facts = {"round": progress.round, "spec": info.spec, **export_facts(settings)}
-    facts["label_column"] = column_key(str(settings.get("label-column", ""))) or None
+    facts = {"round": checkpoint.state.kept_round, "spec": info.spec, **export_facts(settings)}
+    facts["label_column"] = label_options(str(settings.get("label-column", "")))["label_column"]
     card = ModelCard.model_validate(facts)
-    shared = TrainedModel(checkpoint.state.model, card, progress.has_global_model)
+    shared = TrainedModel(checkpoint.state.kept_model, card, progress.has_global_model)
     if client is None:
         if progress.pending:
             log.warning("The run is not finished. This is its model after round %d.", card.round)
@@ -51,8 +53,8 @@ def _from_run(directory: RunDirectory, client: str | None) -> TrainedModel:
             "A personal model never leaves its site. There, run: "
             f"novalayer export SITE-DIR --client {client} --out FILE"
         )
-    if client not in progress.clients:
-        known = list(info.clients)
+    if client_id(client) not in progress.clients:
+        known = [info.names.get(own, own) for own in info.clients]
         raise SettingsError(
             f"This run has no client {client}.{suggestion(client, known)} Its clients are "
             f"{list_few(known)}. `novalayer adapt` makes a model for a newcomer."
@@ -61,7 +63,7 @@ def _from_run(directory: RunDirectory, client: str | None) -> TrainedModel:
         raise NovalayerError(
             f"The run is not finished. First run `novalayer resume {directory.path}`."
         )
-    return _personal(shared, directory.clients / client)
+    return _personal(shared, directory.clients / client_id(client))
 
 
 def _from_site(source: Path, client: str | None) -> TrainedModel:
@@ -72,7 +74,9 @@ def _from_site(source: Path, client: str | None) -> TrainedModel:
     stored = [path for depth in ("", "*/", "*/*/") for path in source.glob(depth + GLOBAL)]
     if not stored:
         raise NovalayerError(f"{source} is no run directory, and no site has finished a run in it.")
-    own = [path for path in stored if client in (None, name, path.parent.name)]
+    own = [
+        path for path in stored if client is None or client_id(client) in (name, path.parent.name)
+    ]
     if not own:
         held = sorted({path.parent.name for path in stored})
         raise SettingsError(f"This site has no client {client}. It is client {list_few(held)}.")

@@ -1,5 +1,7 @@
 """An exported model: a plain safetensors file that says how its inputs are prepared."""
 
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
@@ -9,21 +11,27 @@ import safetensors
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 
 from strategies.protocol.wire import signature
+from strategies.settings.job import ReadingSettings, parse_class_weights
 from strategies.settings.schema import split_list
 from task.common import Tensor, Tensors, derive_rng, write_atomically
 from task.common.errors import NovalayerError, RefusalError, SettingsError
-from task.common.plugins import is_reference
+from task.common.plugins import is_pretrained, is_reference
 from task.common.storage import read_safetensors, to_safetensors
+from task.data.lazy import Inputs
+from task.data.samples import ReadOptions
 from task.data.spec import DataSpec, optional
 from task.data.tuning import Tuning
+from task.objectives.catalog import class_weights_for, objective_for
+from task.own_task import FederatedTask, find_task
 from task.task import Task
+from task.training.optimizers import OPTIMIZERS
 
 if TYPE_CHECKING:
     from task.training.learner import Learner
 
 FORMAT = 1
 
-Rows = tuple[Tensor, Tensor]
+Rows = tuple[Inputs, Tensor]
 
 
 class ModelCard(BaseModel):
@@ -46,6 +54,16 @@ class ModelCard(BaseModel):
     @property
     def tuning(self) -> Tuning:
         return Tuning(freeze=tuple(split_list(self.freeze)), lora_rank=self.lora_rank)
+
+    def read_options(self, flags: Mapping[str, str | None]) -> ReadOptions:
+        """Return how the run read its files, but for the settings in `flags`."""
+        given = {name: value for name, value in flags.items() if value is not None}
+        settings = json.loads(self.reading or "{}") | given
+        options = ReadingSettings.parse(settings).options()
+        options = options.model_copy(update={"objective": self.spec.objective})
+        if "label-column" in given or not self.label_column:
+            return options
+        return options.model_copy(update={"label_column": self.label_column})
 
 
 @dataclass(frozen=True)
@@ -73,31 +91,60 @@ class TrainedModel:
         refuse_to_overwrite(path)
         write_atomically(path, to_safetensors(self.weights, self.card.model_dump_json()))
 
-    def learner(
-        self, code: str | None, device: str, train: Rows | None = None, test: Rows | None = None
-    ) -> "Learner":
-        """Rebuild the model. `code` is the user's own word on how, which the file cannot give."""
+    def spec(self, code: str | None) -> DataSpec:
+        """Return the card's spec. A pretrained model's folder, if given, has the tokenizer too."""
+        spec = self.card.spec
+        is_moved = code and spec.tokenizer and is_pretrained(code)
+        return spec.model_copy(update={"tokenizer": code}) if is_moved else spec
+
+    def own_task(self, code: str | None) -> FederatedTask:
+        return find_task(self._code(code))
+
+    def task(self, code: str | None, train: Rows | None = None, test: Rows | None = None) -> Task:
+        """`code` is the user's own word on how the model is built, which the file cannot give."""
         from task.models import model_for
+
+        spec, samples = self.card.spec, train or (np.empty(0),) * 2
+        if spec.kind == "task":
+            return self.own_task(code).with_samples(samples, test)
+        weights = parse_class_weights(self.card.class_weights) if train else None
+        found = class_weights_for(weights, spec, samples[1]) if weights else None
+        model = model_for(self._code(code), spec, self.card.tuning)
+        return Task(model, samples, test, objective=objective_for(spec, found))
+
+    def learner(self, code: str | None, device: str, task: Task | None = None) -> "Learner":
+        """Rebuild the model, for `task` if it is to have samples."""
         from task.training.devices import choose_device
         from task.training.learner import Learner
 
-        if code is None and is_reference(self.card.model):
-            raise SettingsError(
-                f"This model was built by your own code ({self.card.model}), and novalayer imports "
-                "no code because a file names it. Say where it is: --model FILE.py:FACTORY."
-            )
-        model = code or self.card.model
-        task = Task(
-            model_for(model, self.card.spec, self.card.tuning), train or (np.empty(0),) * 2, test
-        )
         try:
-            learner = Learner(task, choose_device(device), derive_rng(0, "model"))
+            learner = Learner(
+                task or self.task(code), choose_device(device), derive_rng(0, "model")
+            )
         except RefusalError as error:
             raise SettingsError(f"{error}.") from None
         if signature(learner.weights()) != signature(self.weights):
-            raise SettingsError(f"The weights do not have the names and shapes of {model}.")
+            raise SettingsError(
+                f"The weights do not have the names and shapes of {self._code(code)}."
+            )
         learner.load(self.weights)
+        learner.optimizer_type = OPTIMIZERS[self.card.optimizer]
+        if self.card.spec.kind == "task":
+            learner.forward_batch = self.card.batch_size
         return learner
+
+    def _code(self, code: str | None) -> str:
+        if code is None and is_reference(self.card.model):
+            flag = (
+                "--task FILE.py:FUNCTION"
+                if self.card.spec.kind == "task"
+                else "--model FILE.py:FACTORY"
+            )
+            raise SettingsError(
+                f"This model was built by your own code ({self.card.model}), and novalayer imports "
+                f"no code because a file names it. Say where it is: {flag}."
+            )
+        return code or self.card.model
 
 
 def refuse_to_overwrite(path: Path) -> None:

@@ -28,7 +28,8 @@ class Checkpoint:
     """The finished rows, as gzip members. `metrics.jsonl` is a view of these."""
 
     def is_finished(self, rounds: int) -> bool:
-        return self.state.progress.round == rounds and self.state.progress.pending is None
+        progress = self.state.progress
+        return (progress.round == rounds or progress.stopped_early) and progress.pending is None
 
     def needs_clients(self, rounds: int) -> bool:
         return not self.is_finished(rounds) or bool(self.state.progress.without_final_model)
@@ -46,6 +47,7 @@ def snapshot(
     if lines:
         checkpoint.metrics += gzip.compress(lines, mtime=0)
     groups = {"model": state.model, "memory": state.memory, "auxiliary": state.auxiliary}
+    groups |= {"best": state.best_model, "best-auxiliary": state.best_auxiliary}
     tensors = {f"{key}/{n}": np.array(t) for key, group in groups.items() for n, t in group.items()}
     tensors["metrics"] = np.frombuffer(bytes(checkpoint.metrics), np.uint8)
     tensors["ledger"] = np.frombuffer(state.progress.model_dump_json().encode(), np.uint8)
@@ -108,8 +110,12 @@ def append_rows(directory: RunDirectory, rows: Iterable[RoundMetrics]) -> None:
         file.write(_lines(rows))
 
 
-def save_model(directory: RunDirectory, model: Tensors) -> None:
-    write_atomically(directory.model, storage.to_safetensors(model, "pt", key="format"))
+def save_results(directory: RunDirectory, state: ServerState) -> None:
+    """Write the model and the outcome of a run that has finished."""
+    model = storage.to_safetensors(state.kept_model, "pt", key="format")
+    write_atomically(directory.model, model)
+    if state.progress.outcome:
+        write_atomically(directory.result, state.progress.outcome.model_dump_json().encode())
 
 
 def _read(path: Path) -> Checkpoint:
@@ -121,6 +127,8 @@ def _read(path: Path) -> Checkpoint:
     model = {name: tensors[f"model/{name}"] for name in info["names"]}
     progress = Progress.model_validate_json(tensors["ledger"].tobytes())
     state = ServerState(model, group("memory/"), progress, group("auxiliary/"))
+    state.best_auxiliary = group("best-auxiliary/")
+    state.best_model = {name: tensors[f"best/{name}"] for name in model if progress.best}
     return Checkpoint(state, info["settings"], bytearray(tensors["metrics"].tobytes()))
 
 

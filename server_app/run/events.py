@@ -12,7 +12,7 @@ from task.common import log
 
 _FILE = "events.jsonl"
 
-Ending = Literal["failed", "diverged", "crashed", "broke"]
+Ending = Literal["failed", "diverged", "unresumable", "crashed", "broke"]
 """How a run can fail. A restart may mend `crashed`; `broke` is an error that nobody expected."""
 
 
@@ -21,6 +21,7 @@ class Event(BaseModel):
     text: str = ""
     round: int = 0
     rounds: int = 0
+    scores: str = ""
     global_accuracy: float | None = None
     personal_accuracy: float | None = None
 

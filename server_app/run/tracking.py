@@ -46,6 +46,7 @@ def _scalars(row: RoundMetrics) -> dict[str, object]:
     for name in (*SCORES, "train_loss"):
         kind, measure = name.split("_")
         scalars[f"{measure}/{kind}"] = getattr(row, name)
+    scalars |= {f"{name}/{kind}": v for (kind, name), v in row.known_metrics().items()}
     for name in ("bytes_up", "bytes_down", "seconds", "lr"):
         scalars[f"round/{name}"] = getattr(row, name)
     scalars["clients/aggregated"] = len(row.aggregated)

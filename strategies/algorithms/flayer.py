@@ -48,7 +48,7 @@ class FlayerSettings(TrainingSettings):
     flayer_gain: float = setting(
         1.0,
         "Scales the middle blocks' rates.",
-        auto="20 for cnn (2 on digits and on your own images), else 1.",
+        auto="20 for cnn (2 on digits and on your own images) with sgd, else 1.",
         gt=0,
     )
     flayer_mask: Literal["kernels", "all", "none"] = setting(
@@ -76,8 +76,10 @@ class FlayerRule(ClientRule[FlayerSettings]):
     """Steps 1 to 3."""
 
     def describe(self) -> str:
-        if self.learner.task.score is None and self.settings.flayer_mixing != "none":
-            raise RefusalError("FLAYER mixes heads by accuracy: give the Task a score")
+        if self.learner.objective.score is None and self.settings.flayer_mixing != "none":
+            raise RefusalError(
+                "FLAYER mixes heads by a score: give the Task a score, or an objective"
+            )
         if self.settings.flayer_mixing == "test-accuracy" and not self.learner.test_samples:
             raise RefusalError("flayer-mixing is test-accuracy, but no samples are held out")
         blocks = ", ".join(block or "(the model itself)" for block in self._blocks)

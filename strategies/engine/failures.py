@@ -23,7 +23,11 @@ class RunError(NovalayerError):
     """The run cannot go on."""
 
 
-class DivergedError(RunError):
+class UnresumableError(RunError):
+    """The same settings and code would fail in the same way again."""
+
+
+class DivergedError(UnresumableError):
     pass
 
 
@@ -40,7 +44,7 @@ def reason_for(error: Error, *, client: str, simulated: bool) -> Reason:
         return Reason(Cause.LOST, _LOSSES[error.code])
     text = plain_text(error.reason or "") or f"error {error.code}"
     if not simulated or error.code in (Failure.REFUSED, Failure.RAISED):
-        return Reason(Cause.FAILED, text)
+        return Reason(Cause.RAISED if error.code == Failure.RAISED else Cause.FAILED, text)
     if error.code == _UNKNOWN:
         raise WorkerLostError("A Ray worker died, or could not load the code.")
     raise RunError(f"Client {client} could not run: {text}")
@@ -49,7 +53,8 @@ def reason_for(error: Error, *, client: str, simulated: bool) -> Reason:
 class Watchdog:
     """Reports dropped clients, and ends a run that is getting nowhere."""
 
-    def __init__(self, max_skipped_rounds: int) -> None:
+    def __init__(self, max_skipped_rounds: int, simulated: bool = False) -> None:
+        self._simulated = simulated
         self._limit, self._skipped_in_a_row = max_skipped_rounds, 0
         self._last: dict[str, Reason] = {}
 
@@ -77,7 +82,9 @@ class Watchdog:
         if any(why.cause == Cause.NOT_FINITE for why in self._last.values()):
             hint = f"Training may have diverged. The learning rate is {row.lr:g}."
             return DivergedError(f"{message} {hint}")
-        return RunError(message)
+        # A site can be mended, but a simulation's code and data are fixed within a run.
+        is_code = self._last and all(why.cause == Cause.RAISED for why in self._last.values())
+        return UnresumableError(message) if self._simulated and is_code else RunError(message)
 
 
 def list_reasons(dropped: Mapping[str, Reason | str]) -> str:

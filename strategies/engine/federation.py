@@ -12,7 +12,7 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 
 from strategies.engine.delivery import Window, deliver
-from strategies.engine.failures import RunError, reason_for
+from strategies.engine.failures import UnresumableError, reason_for
 from strategies.engine.network import Network
 from strategies.engine.roster import HostedRoster, Member, Roster
 from strategies.engine.state import ServerState
@@ -37,12 +37,6 @@ class Federation:
     def __init__(
         self, network: Network, settings: TrainingSettings, state: ServerState, attempt: int = 1
     ) -> None:
-        for name, tensor in state.model.items():
-            if not np.isfinite(tensor).all():
-                raise RunError(
-                    f"The model's {name} is not finite before any training. If it is a constant, "
-                    "such as an attention mask, register it with persistent=False."
-                )
         self.network, self.settings, self.state = network, settings, state
         self._attempt, self._nonce = attempt, secrets.token_hex(4)
         self._uncollected = 0
@@ -62,10 +56,18 @@ class Federation:
         self.roster.simulated = machine is not None
         try:
             self.roster.assemble()
+            self._check_finite()
         except BaseException:
             self.roster.close()
             raise
         return self
+
+    def _check_finite(self) -> None:
+        """A buffer may hold infinities, as a mask does. What trains may not."""
+        first = self.roster.first
+        for name in self.state.model.keys() - {*first.buffers, *first.frozen}:
+            if not np.isfinite(self.state.model[name]).all():
+                raise UnresumableError(f"The model's {name} is not finite before any training.")
 
     def stamp(self, round: int) -> Stamp:
         run = self.state.progress.run
@@ -80,7 +82,8 @@ class Federation:
 
     def broadcast(self, model: ArrayRecord, exact: bool = False) -> Records:
         """Return the global model, in the precision that it travels in, and what goes with it."""
-        halved = () if exact else self.settings.halved(model.keys(), self.roster.first.buffers)
+        whole = (*self.roster.first.buffers, *self.roster.first.frozen)
+        halved = () if exact else self.settings.halved(model.keys(), whole)
         tensors = wire.unpack_model(model)
         rounded = {name: wire.in_half_if_it_fits(tensors[name]) for name in halved}
         records = {wire.MODEL: ArrayRecord({**model, **wire.pack_model(rounded)})}
@@ -89,7 +92,8 @@ class Federation:
         return records
 
     def without_private(self, broadcast: Records) -> Records:
-        private = self.roster.first.private
+        first = self.roster.first
+        private = set(first.private).difference(first.frozen)
         shared = {n: array for n, array in broadcast[wire.MODEL].items() if n not in private}
         return broadcast | {wire.MODEL: ArrayRecord(shared)} if private else broadcast
 
@@ -106,13 +110,16 @@ class Federation:
         """Return a message to one client. `orders` are fields of its `Instruction`."""
         record = self.state.progress.clients[member.info.client]
         seconds = max(deadline - time.monotonic(), 0.01)
-        orders |= {
+        states = record.version, record.previous_version, record.best, record.previous_best
+        broadcast, frozen = self.roster.frozen.for_client(member.info.client, broadcast)
+        orders = {
+            "frozen": frozen,
             "stamp": self.stamp(round),
             "seconds": seconds if math.isfinite(seconds) else None,
             "position": member.position,
             "version": record.version,
-            "keep": tuple(filter(None, (record.version, record.previous_version))),
-        }
+            "keep": tuple(filter(None, states)),
+        } | orders
         # A client with a state has its own private tensors. The final model goes whole, for export.
         if broadcast and record.version and not orders.get("final"):
             broadcast = self.without_private(broadcast)
@@ -149,7 +156,10 @@ class Federation:
         for client, request in requests.items():
             reply = reply or next(replies, None)
             if reply and reply.metadata.reply_to_message_id == request.metadata.message_id:
-                yield client, self._open(reply, client, round)
+                answer = self._open(reply, client, round)
+                if isinstance(answer, Reply) and wire.MODEL in request.content:
+                    self.roster.frozen.acknowledge(client)
+                yield client, answer
                 reply = None
             else:
                 yield client, Reason(Cause.LATE)

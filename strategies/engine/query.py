@@ -10,7 +10,7 @@ from typing import Generic, TypeVar, cast
 from flwr.app import Error, Message, RecordDict
 from pydantic import ValidationError
 
-from strategies.engine.failures import RunError, reason_for
+from strategies.engine.failures import RunError, UnresumableError, reason_for
 from strategies.engine.network import Inbox, Network
 from strategies.protocol import messages
 from strategies.protocol.messages import Identity, NodeInfo, QueryError, TaskConfig
@@ -81,7 +81,7 @@ class NodeQuery(ABC, Generic[AnswerT]):
             fatal = {n: why for n, why in self.refused.items() if required is None or n in required}
             if fatal and (late or self.simulated or not busy):
                 lines = [f"Client {name} cannot take part: {why}" for name, why in fatal.items()]
-                raise RunError("\n".join(lines[:1] if self.simulated else lines))
+                raise UnresumableError(lines[0]) if self.simulated else RunError("\n".join(lines))
             if who is None and (late or not busy):
                 return
             if late:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from flwr.app import RecordDict
 
+from strategies.engine.frozen import FrozenTensors
 from strategies.engine.network import Network
 from strategies.engine.query import NodeQuery
 from strategies.engine.state import ClientRecord, ServerState, id_order
@@ -33,7 +34,8 @@ class Roster(NodeQuery[ClientInfo]):
         super().__init__(network, question, settings.join_timeout)
         self._settings, self._progress = settings, state.progress
         self._expected_sites = split_list(settings.expected_sites)
-        self._signature = signature(state.model)
+        self._model_names, self._signature = set(state.model), signature(state.model)
+        self.frozen = FrozenTensors(state)
         self._members: dict[str, Member] = {}
         self._announces = bool(self._expected_sites)
         self._present: dict[str, Member] = {}
@@ -102,8 +104,9 @@ class Roster(NodeQuery[ClientInfo]):
                 f"but joined this run with {record.samples} and {record.test_samples}"
             )
         first = self.first if self._members else info
-        expected = self._signature, first.buffers, first.private, first.averaged
-        if (info.tensors, info.buffers, info.private, info.averaged) != expected:
+        expected = self._signature, first.buffers, first.private, first.averaged, first.frozen
+        found = info.tensors, info.buffers, info.private, info.averaged, info.frozen
+        if found != expected or not self._model_names.issuperset(info.frozen):
             raise BadMessageError("its model's names, shapes or dtypes differ from the server's")
         try:
             self._settings.check_work_covers([client])
@@ -113,6 +116,7 @@ class Roster(NodeQuery[ClientInfo]):
         if not self._members and not self._expected_sites:
             self.simulated |= info.simulated
         self._members[client] = Member(node, info, position)
+        self.frozen.admit(info)
         self._present_on = None
         if record is None:
             self._progress.clients[client] = ClientRecord(**dict(info))

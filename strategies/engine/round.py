@@ -10,6 +10,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message
 
 from strategies.aggregator import PartsAggregator, in_dtypes_of
 from strategies.algorithm import Algorithm
+from strategies.engine.evaluation import due_row
 from strategies.engine.failures import DivergedError
 from strategies.engine.scoring import Scoring, weighted_mean
 from strategies.engine.selection import Selection
@@ -17,7 +18,7 @@ from strategies.engine.state import RoundMetrics, id_order
 from strategies.parts.exchanges import Exchange
 from strategies.protocol.messages import EVALUATE, TrainingReport
 from strategies.protocol.reasons import BadMessageError, Cause, Reason
-from strategies.protocol.uploads import UploadCodec, unpack_auxiliary
+from strategies.protocol.uploads import UploadCodec, is_finite_where, unpack_auxiliary
 from strategies.protocol.wire import Records, Reply, payload_bytes
 from task.common import Tensors
 
@@ -33,7 +34,7 @@ class Round:
         self._federation, self._settings = federation, federation.settings
         self.state, self._clients = federation.state, federation.state.progress.clients
         # The scores of the round before ride on this one's first exchange.
-        self._scoring = Scoring(federation)
+        self._scoring = Scoring(due_row(federation), self._clients)
         self._selection, self.online, self.dropped = selection, selection.online, selection.dropped
         self.row = RoundMetrics(round=number, lr=self._settings.rate(number))
         self.row.selected = sorted(self._selection.chosen, key=id_order)
@@ -53,11 +54,14 @@ class Round:
         self._codec = UploadCodec(
             shared,
             weights=shared if aggregator.takes_weights else first.averaged,
-            halved=self._settings.halved(shared, first.buffers),
+            halved=self._settings.halved(shared, (*first.buffers, *first.frozen)),
             takes_masks=aggregator.takes_masks,
             takes_patches=aggregator.takes_patches,
+            optional=frozenset(first.frozen),
         )
-        parameters = {name: t for name, t in shared.items() if name not in first.buffers}
+        untrained = {*first.buffers, *first.frozen}
+        parameters = {name: t for name, t in shared.items() if name not in untrained}
+        self._thawed: set[str] = set()
         self.state.auxiliary = self.state.auxiliary or algorithm.auxiliary.initial(parameters)
         self._aggregator, self._auxiliary = aggregator, algorithm.auxiliary
         expected = algorithm.auxiliary.expected(self.state.auxiliary)
@@ -114,10 +118,19 @@ class Round:
         training = self._reports[client]
         tensors = self._codec.unpack(reply.content)
         auxiliary = unpack_auxiliary(reply.content, self._auxiliary_sums.model)
+        self._thawed.update(name for name in tensors if name in self._codec.optional)
+        if not isinstance(self._aggregator, PartsAggregator):  # A user's own expects every tensor.
+            tensors = self._unchanged() | dict(tensors)
         self._aggregator.add(training.samples, tensors, training.scalars)
         if auxiliary:
             self._auxiliary_sums.add(training.samples, auxiliary, training.scalars)
         self._accepted.append(client)
+
+    def _unchanged(self) -> dict[str, Any]:
+        """Return the upload of a client that has changed nothing."""
+        codec, buffers = self._codec, self._aggregator.buffers
+        as_weights = {*codec.weights, *buffers}
+        return {n: x if n in as_weights else np.zeros_like(x) for n, x in codec.model.items()}
 
     def _address(self, exchange: Exchange, deadline: float) -> dict[str, Message]:
         federation, is_first = self._federation, exchange is self._exchanges[0]
@@ -125,9 +138,11 @@ class Round:
         broadcast: Records = {}
         if exchange.sends_model:
             broadcast = federation.broadcast(self._model)
-            copies = len(kinds) + (self._count(Cause.SIMULATED) if is_first else 0)
-            size = payload_bytes(federation.without_private(broadcast).values())
-            self.row.bytes_down += copies * size
+            lost = [c for c, why in self.dropped.items() if why.cause == Cause.SIMULATED]
+            shared = federation.without_private(broadcast)
+            for client in [*kinds, *(lost if is_first else ())]:
+                sent, _ = federation.roster.frozen.for_client(client, shared)
+                self.row.bytes_down += payload_bytes(sent.values())
         scorers = self._scoring.wanted() & self.online.keys() if is_first else set()
         for client in self._selection.largest_first(scorers):
             kinds.setdefault(client, EVALUATE)
@@ -174,11 +189,17 @@ class Round:
         combined = self._auxiliary_sums.finish().model
         updated = self._auxiliary.update(state.auxiliary, combined, participation)
         auxiliary = in_dtypes_of(state.auxiliary, updated)
-        for tensors in (result.model, result.memory, auxiliary):
-            if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
+        # Rounding, or a step of the server's own, must not move what the clients hold as frozen.
+        progress = state.progress
+        progress.thawed = sorted(self._thawed.union(progress.thawed))
+        still = set(self._codec.optional).difference(progress.thawed)
+        model = result.model | {name: state.model[name] for name in still}
+        moved = {name: tensor for name, tensor in model.items() if name not in still}
+        for tensors, before in ((moved, state.model), (result.memory, {}), (auxiliary, {})):
+            if not all(is_finite_where(t, before.get(name)) for name, t in tensors.items()):
                 raise self._diverged("the aggregate is")
 
-        state.model, state.memory, state.auxiliary = result.model, result.memory, auxiliary
+        state.model, state.memory, state.auxiliary = model, result.memory, auxiliary
         state.progress.rounds_aggregated += 1
         row.server, row.aggregated = result.details, sorted(self._accepted, key=id_order)
         reports = {client: self._reports[client] for client in row.aggregated}

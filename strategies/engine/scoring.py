@@ -1,28 +1,31 @@
-"""Scores the round that is pending: on the next round's messages, or in an exchange of its own."""
+"""Collects the clients' scores of one round, and pools them."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Message
-
-from strategies.engine.failures import RunError, list_reasons
-from strategies.engine.federation import Federation
-from strategies.engine.state import SCORES, RoundMetrics, id_order
-from strategies.protocol.messages import EVALUATE, Report
+from strategies.engine.state import SCORES, ClientRecord, Metrics, RoundMetrics, id_order
+from strategies.protocol.messages import Report
 from strategies.protocol.reasons import Cause, Reason
 from strategies.protocol.wire import Reply
-from task.common import log
+from task.objectives.tallies import plots, pooled_metrics, site_metrics
+from task.training.plan import Score
+
+_KINDS = ("global", "personal")
 
 
 class Scoring:
-    """Collects the clients' scores. It wants none if they are not due in this round."""
+    """Fills `row` in. Without a row, no score is wanted.
 
-    def __init__(self, federation: Federation, *, final: bool = False) -> None:
-        self._progress = federation.state.progress
-        row, every = self._progress.pending, federation.settings.eval_every
-        self._is_due = row is not None and (final or (every > 0 and row.round % every == 0))
-        clients = self._progress.clients.items() if self._is_due else ()
-        self._missing = {c: Reason(Cause.NOT_CONNECTED) for c, own in clients if own.test_samples}
+    `on_test` scores are of samples that the clients have not counted when they joined.
+    """
+
+    def __init__(
+        self, row: RoundMetrics | None, clients: Mapping[str, ClientRecord], on_test: bool = False
+    ) -> None:
+        self._row, self._clients, self._on_test = row, clients, on_test
+        asked = (c for c, own in clients.items() if own.test_samples or on_test) if row else ()
+        self._missing = dict.fromkeys(asked, Reason(Cause.NOT_CONNECTED))
         self._reports: dict[str, Report] = {}
 
     def wanted(self) -> set[str]:
@@ -38,68 +41,43 @@ class Scoring:
             self._missing[client] = answer
             return
         scores = answer.report.scores
-        if scores is None or scores.samples != self._progress.clients[client].test_samples:
+        is_whole = scores and (
+            self._on_test or scores.samples == self._clients[client].test_samples
+        )
+        if scores and is_whole and scores.is_consistent():
+            self._reports[client] = answer.report
+        elif scores or not self._on_test:
             fault = "it did not score all of its held-out samples"
             self._missing[client] = Reason(Cause.INVALID, fault)
-        else:
-            self._reports[client] = answer.report
-            del self._missing[client]
+            return
+        del self._missing[client]
 
-    def finish(self) -> RoundMetrics | None:
-        """Close the pending row, with the means over the held-out samples of those who answered."""
-        row, self._progress.pending = self._progress.pending, None
-        if row is None or not self._is_due:
-            return row
+    def finish(self) -> None:
+        """Give the row its figures, over the held-out samples of those who answered."""
+        row = self._row
+        if row is None:
+            return
         row.evaluated = sorted(self._reports, key=id_order)
         row.not_evaluated = {client: str(reason) for client, reason in self._missing.items()}
-        sizes = {client: self._progress.clients[client].test_samples for client in row.evaluated}
-        for client, size in sizes.items():
+        sizes = {}
+        for client in row.evaluated:
             report = self._reports[client]
+            assert report.scores is not None
+            sizes[client] = report.scores.samples
             details = row.clients.setdefault(client, {"device": report.device})
-            details |= {"test_samples": size, **_scores_in(report)}
+            details |= {"test_samples": sizes[client], **_figures_of(report)}
         for name in SCORES:
             setattr(row, name, weighted_mean({c: row.clients[c][name] for c in sizes}, sizes))
-        return row
+        shared, own = map(self._scores, _KINDS)
+        row.global_metrics = _pooled(shared)
+        row.personal_metrics = row.global_metrics if own == shared else _pooled(own)
 
+    def plots(self) -> dict[str, dict[str, Any] | None]:
+        tallies = {k: [s.tally for s in self._scores(k) if s and s.tally] for k in _KINDS}
+        return {kind: plots(found) if found else None for kind, found in tallies.items()}
 
-class Evaluation:
-    """An exchange that only scores. After the last round it also leaves the models at clients."""
-
-    def __init__(self, federation: Federation, trained_round: int) -> None:
-        self._federation, self._final = federation, trained_round == federation.last_round
-        # A personal model is built with the next round's randomness, as training would build it.
-        self._round = trained_round + 1
-        self._online = federation.roster.online()
-        self._scoring = Scoring(federation, final=self._final)
-        self._requests: dict[str, Message] = {}
-
-    def start(self, model: ArrayRecord, config: ConfigRecord) -> list[Message]:
-        federation, final = self._federation, self._final
-        common = (self._round, federation.deadline(), config, federation.broadcast(model, final))
-        for client, member in self._online.items():
-            if final or self._scoring.wants(client):
-                request = federation.request(member, EVALUATE, *common, score=True, final=final)
-                self._requests[client] = request
-        return list(self._requests.values())
-
-    def finish(self, replies: Iterable[Message]) -> RoundMetrics | None:
-        progress = self._federation.state.progress
-        absent = dict.fromkeys(progress.clients, Reason(Cause.NOT_CONNECTED))
-        for client, answer in self._federation.answers(self._requests, replies, self._round):
-            self._scoring.take(client, answer)
-            if isinstance(answer, Reason):
-                absent[client] = answer
-            else:
-                del absent[client]
-        if self._final:
-            who = list_reasons(absent)
-            if len(absent) == len(progress.clients):
-                raise RunError(f"Nobody answered the last exchange: {who}")
-            if absent:
-                remedy = "A resume sends the models again."
-                log.warning("The last scores and models lack %s %s", who, remedy)
-            progress.without_final_model = list(absent)
-        return self._scoring.finish()
+    def _scores(self, kind: str) -> list[Score | None]:
+        return [_score_in(self._reports[c], kind) for c in sorted(self._reports, key=id_order)]
 
 
 def weighted_mean(values: Mapping[str, float | None], weights: Mapping[str, int]) -> float | None:
@@ -109,11 +87,35 @@ def weighted_mean(values: Mapping[str, float | None], weights: Mapping[str, int]
     return _finite(total / sum(weights[key] for key in values))
 
 
-def _scores_in(report: Report) -> dict[str, float | None]:
+def _score_in(report: Report, kind: str) -> Score | None:
     assert report.scores is not None
-    shared, own = report.scores.of_global, report.scores.of_personal
-    accuracy, loss = (shared.accuracy, shared.loss) if shared else (None, None)
-    return dict(zip(SCORES, map(_finite, (accuracy, own.accuracy, loss, own.loss)), strict=True))
+    if kind == "global":
+        return report.scores.of_global
+    return report.scores.of_personal or report.scores.of_global
+
+
+def _figures_of(report: Report) -> dict[str, Any]:
+    figures: dict[str, Any] = dict.fromkeys(SCORES)
+    for kind in _KINDS:
+        score = _score_in(report, kind)
+        metrics: Metrics = {}
+        if score:
+            figures[f"{kind}_accuracy"] = _finite(score.accuracy)
+            figures[f"{kind}_loss"] = _finite(score.loss)
+            for tally in filter(None, (score.tally, score.means)):
+                metrics |= site_metrics(tally)
+        figures[f"{kind}_metrics"] = metrics or None
+    return figures
+
+
+def _pooled(scores: Sequence[Score | None]) -> Metrics | None:
+    """Pool only what every client has given: one whose outputs are not finite has no tally."""
+    metrics: Metrics = {}
+    for field in ("tally", "means"):
+        tallies = [getattr(score, field, None) for score in scores]
+        if tallies and all(tallies):
+            metrics |= pooled_metrics([tally for tally in tallies if tally])
+    return metrics or None
 
 
 def _finite(value: float | None) -> float | None:

@@ -66,6 +66,10 @@ def _lowest(
     return [candidate.id for candidate in sorted(shuffled, key=key)[:count]]
 
 
+def largest(round: int, candidates: Candidates, count: int, rng: Rng) -> list[str]:
+    return [max(candidates, key=lambda candidate: candidate.samples).id]
+
+
 def _loss_rank(candidate: Candidate) -> float:
     """Try each client once. One that never gave a loss comes last, or it would hold its place."""
     if candidate.last_loss is None:

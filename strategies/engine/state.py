@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from strategies.protocol.messages import Details
 from task.common import Tensors
+from task.objectives.headline import label, shown
 
 SCORES = ("global_accuracy", "personal_accuracy", "global_loss", "personal_loss")
 
@@ -47,14 +48,31 @@ class RoundMetrics(BaseModel):
         return MetricRecord(values | counts | self.server)
 
     def of_evaluation(self) -> MetricRecord:
-        return MetricRecord(self.model_dump(include=set(SCORES), exclude_none=True))
+        values = self.model_dump(include=set(SCORES), exclude_none=True)
+        return MetricRecord(values | {"_".join(key): v for key, v in self.known_metrics().items()})
+
+    def known_metrics(self) -> dict[tuple[str, str], float]:
+        """Return the defined metrics, by `global` or `personal` and by name."""
+        groups = {"global": self.global_metrics, "personal": self.personal_metrics}
+        found = {(k, n): v for k, group in groups.items() for n, v in (group or {}).items()}
+        accuracies = {(kind, "accuracy"): getattr(self, f"{kind}_accuracy") for kind in groups}
+        return {key: value for key, value in (found | accuracies).items() if value is not None}
+
+    def headlines(self) -> list[str]:
+        """Return the main scores in words, such as "global accuracy 0.9100"."""
+        known = self.known_metrics()
+        names = shown(self.personal_metrics or {}) or ["accuracy"]
+        keys = [(kind, name) for kind in ("global", "personal") for name in names]
+        words = {name: name if name == "accuracy" else label(name) for name in names}
+        scores = [f"{k} {words[n]} {known[k, n]:.4f}" for k, n in keys if (k, n) in known]
+        if not scores and self.personal_loss is not None:
+            return [f"held-out loss {self.personal_loss:.4f}"]
+        return scores
 
     def summary(self, rounds: int) -> str:
         parts = [f"round {self.round:>{len(str(rounds))}}/{rounds}"]
-        for name in ("train_loss", "global_accuracy", "personal_accuracy"):
-            if getattr(self, name) is not None:
-                label = name.removeprefix("train_").replace("_", " ")
-                parts.append(f"{label} {getattr(self, name):.4f}")
+        parts += [] if self.train_loss is None else [f"loss {self.train_loss:.4f}"]
+        parts += self.headlines()
         parts += [f"{len(self.dropped)} dropped"] if self.dropped else []
         return "  ".join([*parts, *(["skipped"] if self.skipped else []), f"{self.seconds:.1f} s"])
 
@@ -71,9 +89,28 @@ class ClientRecord(ClientFacts):
     """The stored state that counts."""
     previous_version: str | None = None
     """Kept as well, for a resume from the checkpoint before the last."""
+    best: str | None = None
+    """With patience, the state of the best round so far. `previous_best` is the one before."""
+    previous_best: str | None = None
     times_selected: int = 0
     last_loss: float | None = None
     bad_link: bool = False
+
+
+class BestRound(BaseModel):
+    round: int
+    losses: dict[str, float]
+    """Each client's validation loss."""
+
+
+class Outcome(BaseModel):
+    """The content of `result.json`."""
+
+    last_round: int
+    stopped_early: bool = False
+    kept: RoundMetrics | None = None
+    """With patience, the best round, scored on the test samples."""
+    plots: dict[str, dict[str, Any] | None] = {}
 
 
 class Progress(BaseModel):
@@ -87,6 +124,11 @@ class Progress(BaseModel):
     """The clients that missed the last exchange. A resume repeats it for them."""
     pending: RoundMetrics | None = None
     """The last round's row, which is scored during the next exchange."""
+    thawed: list[str] = []
+    """The tensors that have no gradient, and that the model changes all the same."""
+    best: BestRound | None = None
+    stopped_early: bool = False
+    outcome: Outcome | None = None
 
 
 @dataclass
@@ -95,6 +137,17 @@ class ServerState:
     memory: Tensors = field(default_factory=dict)
     progress: Progress = field(default_factory=Progress)
     auxiliary: Tensors = field(default_factory=dict)
+    best_model: Tensors = field(default_factory=dict)
+    best_auxiliary: Tensors = field(default_factory=dict)
+
+    @property
+    def kept_model(self) -> Tensors:
+        """The best round's model with patience, and else the last."""
+        return self.best_model or self.model
+
+    @property
+    def kept_round(self) -> int:
+        return (self.progress.best or self.progress).round
 
 
 def id_order(client: str) -> tuple[bool, int, str]:

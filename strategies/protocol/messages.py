@@ -13,9 +13,10 @@ from task.data.agreement import Summary
 from task.data.client_data import Name
 from task.data.samples import ReadOptions
 from task.data.spec import DataSpec
+from task.data.tuning import Tuning
 from task.training.plan import Plan, Score
 
-PROTOCOL = 2
+PROTOCOL = 3
 
 DESCRIBE = "query.describe"
 JOIN = "query.join"
@@ -83,7 +84,11 @@ class Instruction(Header):
     """The client states that a checkpoint may still name."""
     of_weights: bool = False
     """Whether the server takes the upload for weights, and so decodes it against the model."""
+    frozen: str = ""
+    """The digest of the frozen tensors that the model comes without."""
     score: bool = False
+    on_test: bool = False
+    """Whether the test samples are scored, though the run has validation samples."""
     final: bool = False
 
 
@@ -91,6 +96,9 @@ class TaskConfig(Header):
     """What the built-in ServerApp adds, so that the built-in ClientApp can build its task."""
 
     model: str = ""
+    """A model, or the task where the spec's kind is `task`."""
+    tuning: Tuning = Tuning()
+    class_weights: str = "none"
     spec: DataSpec | None = None
     reading: ReadOptions = ReadOptions()
     seed: int = 0
@@ -100,7 +108,8 @@ class TaskConfig(Header):
     export_facts: dict[str, Scalar] = {}
     """What a site stores beside the final model, for `export`."""
     run_directory: str | None = None
-    """Only for simulated clients, as is `device`. A site decides these for itself."""
+    """Only for simulated clients, as are the next two. A site decides these for itself."""
+    clients: int = 0
     device: str = "auto"
 
 
@@ -137,6 +146,9 @@ class ClientInfo(Identity):
     buffers: tuple[str, ...]
     private: tuple[str, ...] = ()
     averaged: tuple[str, ...] = ()
+    frozen: tuple[str, ...] = ()
+    frozen_digest: Text = ""
+    """Of the values that the client has for those, without being sent any."""
     note: Text = ""
     label_counts: tuple[Count, ...] | None = None
 
@@ -172,7 +184,13 @@ class TrainingReport(Header):
 class Scores(Header):
     samples: Count
     of_global: Score | None
-    of_personal: Score
+    of_personal: Score | None
+    """`None` where the client uses the global model."""
+
+    def is_consistent(self) -> bool:
+        scores = list(filter(None, (self.of_global, self.of_personal)))
+        tallies = (tally for score in scores for tally in (score.tally, score.means) if tally)
+        return bool(scores and self.samples) and all(t.samples == self.samples for t in tallies)
 
 
 class Report(Header):

@@ -10,7 +10,8 @@ class Cause(Enum):
     SIMULATED = auto()
     LATE = auto()
     LOST = auto()
-    FAILED = auto()  # The client refused, or raised an error.
+    FAILED = auto()  # The client refused, or its machine failed.
+    RAISED = auto()  # Its code raised an error.
     DAMAGED = auto()  # The reply is not one that the protocol allows.
     INVALID = auto()  # The reply is readable, and its update cannot be right.
     NOT_FINITE = auto()

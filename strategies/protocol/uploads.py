@@ -27,6 +27,8 @@ class UploadCodec:
     """What may go in 16 bits. The change goes, so rounding cannot swallow a small update."""
     takes_masks: bool = True
     takes_patches: bool = False
+    optional: Collection[str] = ()
+    """The frozen tensors, which an upload holds only if the model has changed them itself."""
 
     def pack(self, upload: Upload) -> Records:
         """Part of a tensor travels as its values, and one bit for each entry or row."""
@@ -55,7 +57,8 @@ class UploadCodec:
         if VALUES not in records:
             raise BadMessageError("the reply holds no tensors")
         values, masks, rows = (records.get(key, ArrayRecord()) for key in (VALUES, MASKS, ROWS))
-        _expect_names(self.model, values, [*masks, *rows])
+        model = {n: t for n, t in self.model.items() if n in values or n not in self.optional}
+        _expect_names(model, values, [*masks, *rows])
         if masks and not self.takes_masks:
             raise BadMessageError("this algorithm takes no masks")
         for name in rows:
@@ -63,7 +66,7 @@ class UploadCodec:
                 raise BadMessageError(f"{name} cannot be sent by rows")
 
         upload: dict[str, Tensor | Masked | SparseRows] = {}
-        for name, like in self.model.items():
+        for name, like in model.items():
             if name in masks:
                 kept = _unpack_bits(f"the mask of {name}", masks[name], like.size)
                 kept = kept.reshape(like.shape)
@@ -98,7 +101,17 @@ class UploadCodec:
         values = expect_array(name, array, np.dtype(np.float16) if is_half else like.dtype, shape)
         if is_half:
             values = np.asarray(values.astype(like.dtype) + self._origin(name, sent))
-        return _finite(name, values)
+        if not is_finite_where(values, like if sent is np.True_ else None):
+            raise BadMessageError(name, Cause.NOT_FINITE)
+        return values
+
+
+def is_finite_where(tensor: Tensor, before: Tensor | None) -> bool:
+    """Allow only what `before` already held of infinity and NaN, as an attention mask does."""
+    is_finite = np.isfinite(tensor)
+    if before is None or is_finite.all():
+        return bool(is_finite.all())
+    return np.array_equal(tensor[~is_finite], before[~is_finite], equal_nan=True)
 
 
 def unpack_auxiliary(content: RecordDict, expected: Tensors) -> Tensors:

@@ -3,7 +3,7 @@
 import hashlib
 import io
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from strategies.protocol.messages import PROTOCOL, Header, Report, plain_text
 from strategies.protocol.reasons import BadMessageError
 from task.common import Tensor, Tensors
+from task.common.storage import checksum
 
 HEADER, MODEL, CONFIG = "novalayer", "arrays", "config"
 VALUES, MASKS, ROWS, AUXILIARY = "values", "masks", "rows", "auxiliary"
@@ -92,6 +93,11 @@ def payload_bytes(records: Iterable[ArrayRecord]) -> int:
 def signature(tensors: Mapping[str, Tensor]) -> str:
     shapes = sorted((name, tensor.dtype.name, tensor.shape) for name, tensor in tensors.items())
     return hashlib.sha256(repr(shapes).encode()).hexdigest()
+
+
+def digest(tensors: Mapping[str, Tensor], names: Collection[str]) -> str:
+    """Identify the values of the named tensors. With none, it is empty."""
+    return checksum({name: tensors[name] for name in names}, {}) if names else ""
 
 
 def expect_array(name: str, array: Array, dtype: np.dtype, shape: tuple[int, ...]) -> Tensor:

@@ -11,6 +11,7 @@ from task.common.plugins import is_reference
 from task.data.named.catalog import DATASETS
 from task.data.samples import ReadOptions
 from task.data.spec import ObjectiveName
+from task.data.tuning import Tuning
 
 _COLUMN, _COLUMNS = "a column's name", "column names such as age,zip"
 _ONE_KIND = "A column can be only one of numeric, categorical and text."
@@ -22,8 +23,8 @@ def _pairs(text: str) -> str:
 
 
 def _weights(text: str) -> str:
-    weights = () if text in ("none", "balanced") else map(float, split_pairs(text).values())
-    if not text or not all(0 < weight < math.inf for weight in weights):
+    weights = parse_class_weights(text)
+    if weights != "balanced" and not all(0 < weight < math.inf for weight in weights.values()):
         raise ValueError("a weight must be positive")
     return text
 
@@ -32,6 +33,13 @@ def _code(text: str) -> str:
     if text and not is_reference(text):
         raise ValueError("it names no function")
     return text
+
+
+def parse_class_weights(text: str) -> Literal["balanced"] | dict[str, float]:
+    """Return the weights by name, of which `none` has none."""
+    if text in ("none", "balanced"):
+        return "balanced" if text == "balanced" else {}
+    return {name: float(weight) for name, weight in split_pairs(text).items()}
 
 
 class JobSettings(Section):
@@ -77,6 +85,10 @@ class JobSettings(Section):
     tracker: Literal["none", "tensorboard"] = setting(
         "none", "Also log each round for this tool, in the run directory."
     )
+
+    @property
+    def tuning(self) -> Tuning:
+        return Tuning(freeze=tuple(split_list(self.freeze)), lora_rank=self.lora_rank)
 
 
 class ReadingSettings(Section):

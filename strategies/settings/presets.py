@@ -1,6 +1,7 @@
 """The values behind `auto`: each paper's setting, and what works on small data."""
 
 from strategies.settings.schema import Scalar
+from strategies.settings.training import ADAM_LR
 from task.data.spec import DataSpec
 
 _ANY = "*"
@@ -13,6 +14,7 @@ _PRESETS: dict[tuple[str | None, str], dict[str, Scalar]] = {
     (_ANY, "resnet18"): {"lr": 0.1, "flayer-head-layers": 2},
     (_ANY, "fasttext"): {"lr": 0.1},
     (_ANY, "mlp"): {"lr": 0.05},
+    (_ANY, "linear"): {"lr": 0.01},
     (_ANY, "vgg11"): {"lr": 0.05, "batch-size": 32, "weight-decay": 1e-4},
     ("digits", _ANY): _SMALL_DATA,
     (None, _ANY): _SMALL_DATA,
@@ -31,9 +33,13 @@ def default_model(dataset: str | None, spec: DataSpec | None) -> str:
     return {"images": "cnn", "tokens": "fasttext"}.get(spec.kind, "mlp")
 
 
-def presets_for(dataset: str | None, model: str, with_momentum: bool) -> dict[str, Scalar]:
+def presets_for(
+    dataset: str | None, model: str, with_momentum: bool, optimizer: str = "sgd"
+) -> dict[str, Scalar]:
     presets: dict[str, Scalar] = {"model": model}
     for (for_data, for_model), values in _PRESETS.items():
         if for_data in (_ANY, dataset) and for_model in (_ANY, model):
             presets |= values
+    if optimizer != "sgd":  # Adam's steps do not shrink with the gradients, so they need no gain.
+        return presets | {"lr": ADAM_LR, "flayer-gain": 1.0}
     return presets | ({"lr": 0.02} if model == "vgg11" and with_momentum else {})

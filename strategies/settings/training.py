@@ -3,9 +3,9 @@
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from strategies.settings.schema import Section, flat_name, setting, split_list
 from strategies.settings.work import WORK_FORM, checked_work, parse_work
@@ -14,6 +14,8 @@ from task.common.names import NAME_PATTERN
 from task.training.plan import Plan
 
 SITE_ROUND_TIMEOUT = 3600.0
+ADAM_LR = 0.001
+_VALIDATION_FOR_PATIENCE = 0.2
 
 
 def _rounds_list(text: str) -> str:
@@ -44,7 +46,12 @@ class TrainingSettings(Section):
     )
 
     seed: int = setting(0, "The source of all randomness.", ge=0, lt=2**63)
-    lr: float = setting(0.01, "The local learning rate.", auto="by data set and model.", gt=0)
+    optimizer: Literal["sgd", "adam", "adamw"] = setting(
+        "sgd", "The local optimiser. Adam's moments restart every round."
+    )
+    lr: float = setting(
+        0.01, "The local learning rate.", auto="by data set, model and optimizer.", gt=0
+    )
     lr_milestones: Annotated[str, AfterValidator(_rounds_list)] = setting(
         "",
         "Rounds from which the rate is multiplied by lr-decay.",
@@ -54,7 +61,7 @@ class TrainingSettings(Section):
     lr_decay: float = setting(0.1, "The factor at each of lr-milestones.", gt=0, le=1)
     weight_decay: float = setting(
         0.0,
-        "The L2 penalty that is added to each gradient.",
+        "The L2 penalty that is added to each gradient; for adamw, the decoupled decay.",
         auto="0.0001 for vgg11, else 0.",
         ge=0,
     )
@@ -83,8 +90,15 @@ class TrainingSettings(Section):
     validation_fraction: float = setting(
         0.0,
         "The share of the training samples to set aside, and score instead of the test samples.",
+        auto=f"{_VALIDATION_FOR_PATIENCE} with patience, else 0.",
         ge=0,
         lt=1,
+    )
+    patience: int = setting(
+        0,
+        "Stop after so many rounds without a lower validation loss, and keep the best round's "
+        "models. 0: train every round, and keep the last.",
+        ge=0,
     )
 
     fraction: float | None = setting(
@@ -128,6 +142,20 @@ class TrainingSettings(Section):
     burst_start: float = _probability("Simulated: the chance per round that a good link turns bad.")
     burst_end: float = setting(0.5, "The chance per round that a bad link recovers.", gt=0, le=1)
     burst_drop: float = setting(1.0, "The chance that a bad link loses a message.", gt=0, le=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_what_others_imply(cls, values: Any) -> Any:
+        implied = {"lr": ADAM_LR} if values.get("optimizer", "sgd") != "sgd" else {}
+        if str(values.get("patience", 0)) != "0":
+            implied["validation-fraction"] = _VALIDATION_FOR_PATIENCE
+        return implied | values
+
+    @model_validator(mode="after")
+    def _patience_has_scores(self) -> Self:
+        if self.patience and not (self.validation_fraction and self.eval_every):
+            raise ValueError("patience needs validation-fraction and eval-every above 0.")
+        return self
 
     def unused(self) -> dict[str, str]:
         unused = super().unused()
@@ -210,6 +238,10 @@ class MomentumSettings(TrainingSettings):
     """Adds the local momentum β of `Sgd`."""
 
     momentum: float = setting(0.0, "Local momentum β, which restarts every round.", ge=0, lt=1)
+
+    def unused(self) -> dict[str, str]:
+        idle = {} if self.optimizer == "sgd" else {"momentum": f"optimizer is {self.optimizer}"}
+        return super().unused() | idle
 
     def plan(self, round: int, client: str) -> Plan:
         return replace(super().plan(round, client), momentum=self.momentum)

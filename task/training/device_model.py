@@ -9,6 +9,8 @@ from numpy.random import Generator
 from torch import nn
 
 from task.common import RefusalError, Tensor, Tensors
+from task.data.lazy import Inputs, read
+from task.training.frozen import frozen_names, kept_in_eval
 from task.training.layout import Layout
 
 CPU = torch.device("cpu")
@@ -42,11 +44,22 @@ class DeviceModel:
             raise RefusalError("the model has no parameter that can be trained")
         self.model, self.device = model.to(device), device
         self.layout = Layout.of(self.model)
+        self._in_eval = kept_in_eval(self.model)
+        self.frozen = frozen_names(self.model, self._in_eval)
         # A CPU is fastest while a batch's activations stay in its cache, and a GPU when it is full.
         self.forward_batch = 64 if device.type == "cpu" else 256
         for layer in self.model.modules():
             if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and device.type != "cpu":
                 layer.sparse = False  # The size of a sparse gradient makes each step wait for it.
+
+    def start_training(self, modules: Iterable[nn.Module] | None = None) -> None:
+        """Put the model, or only these `modules`, in training mode, but for what is frozen."""
+        if modules is None:
+            self.model.train()
+        for module in modules or ():
+            module.training = True
+        for module in self._in_eval:
+            module.training = False
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         """Overwrite the named tensors, and keep the others."""
@@ -85,11 +98,12 @@ class DeviceModel:
         return tensor.to(self.device, dtype)
 
     @torch.no_grad()
-    def outputs(self, inputs: Tensor) -> Tensor:
+    def outputs(self, inputs: Inputs) -> Tensor:
         """Run the model in eval mode."""
         self.model.eval()
         starts = range(0, len(inputs), self.forward_batch)
-        batches = [self.model(self.on_device(inputs[i : i + self.forward_batch])) for i in starts]
+        parts = (read(inputs[start : start + self.forward_batch]) for start in starts)
+        batches = [self.model(self.on_device(part)) for part in parts]
         if not isinstance(batches[0], torch.Tensor):
             raise RefusalError(f"the model returns {type(batches[0]).__name__}, not one tensor")
         return torch.cat(batches).cpu().numpy()

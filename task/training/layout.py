@@ -17,13 +17,16 @@ class Layout:
     positions: dict[str, int]
     """Each parameter's place among the distinct tensors. Tied parameters share one."""
     buffers: tuple[str, ...]
+    own_blocks: tuple[str, ...] = ()
+    """The modules that the model names as its blocks, in the attribute `novalayer_blocks`."""
 
     @classmethod
     def of(cls, model: nn.Module) -> Layout:
         place = {id(parameter): j for j, parameter in enumerate(model.parameters())}
         state = model.state_dict(keep_vars=True)
         positions = {name: place[id(t)] for name, t in state.items() if id(t) in place}
-        return cls(positions, buffers=tuple(name for name in state if name not in positions))
+        buffers = tuple(name for name in state if name not in positions)
+        return cls(positions, buffers, tuple(getattr(model, "novalayer_blocks", ())))
 
     @property
     def layers(self) -> list[str]:
@@ -42,11 +45,12 @@ class Layout:
         return [name for name, j in self.positions.items() if j in places]
 
     def blocks(self, modules: Sequence[str] = ()) -> dict[str, list[str]]:
-        """Group the parameters under `modules`, or else under the top-level children.
+        """Group the parameters under `modules`, the model's own blocks or its top-level children.
 
         Parameters that the model owns directly form a block named "". A tied parameter
         belongs to the block where it first appears.
         """
+        modules = modules or self.own_blocks
         first_names = {j: name for name, j in reversed(self.positions.items())}
         blocks: dict[str, list[str]] = {module: [] for module in modules}
         for _, name in sorted(first_names.items()):

@@ -5,20 +5,23 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
 
+import numpy as np
 import torch
 from numpy.random import Generator as Rng
 from torch import nn
 
 from task.common import Tensor, Tensors
 from task.objectives import Objective
-from task.task import Task
+from task.task import Task, count_of
 from task.training.autograd import Autograd, Forward
 from task.training.device_model import DeviceModel, seeded_torch
 from task.training.evaluator import Evaluator
 from task.training.fast.paths import choose_paths
+from task.training.gradients import Differentiate
 from task.training.loop import train
 from task.training.optimizers import LocalOptimizer, Sgd
 from task.training.plan import Fit, Plan, RatePolicy, Score
+from task.training.streams import ArrayStream, Held, Stream, hold
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
@@ -46,13 +49,8 @@ class Learner(DeviceModel):
         return other
 
     def _take(self, task: Task) -> None:
-        self.task = task
-        self.samples = len(task.train[1])
-        self.test_samples = 0 if task.test is None else len(task.test[1])
-
-    @property
-    def objective(self) -> Objective:
-        return Objective(self.task.loss, self.task.score)
+        self.task, self.objective = task, task.full_objective()
+        self.samples, self.test_samples = count_of(task.train), count_of(task.test)
 
     def fit(
         self,
@@ -70,17 +68,17 @@ class Learner(DeviceModel):
         `correction` is added to every step's gradients. `objective` replaces the task's, as for
         an extra term in the loss.
         """
-        model, augment = self.model.train(), self.task.augment
+        self.start_training()
+        model, augment = self.model, self.task.augment
         objective = objective or self.objective
-        inputs, targets = self._train
         trained = {n: p for n, p in model.named_parameters() if p.requires_grad}
-        forward = (lambda batch: model(augment(batch))) if augment else model
+        forward = (lambda first, *rest: model(augment(first), *rest)) if augment else model
         plain = Autograd(self._mixed(forward), objective.loss, trained)
-        step = self._fast.differentiate(model, plain, augment, inputs, targets) or plain
+        step = self._tuned(plain) or plain
         optimizer = self._optimizer(trained, plan, anchor)
         shift = {name: self.on_device(tensor) for name, tensor in (correction or {}).items()}
         with seeded_torch(rng, self.device), self._allowing_lone_samples(plan):
-            return train(step, optimizer, [targets, inputs], objective.score, rng, rates, shift)
+            return train(step, optimizer, self._train, objective.score, rng, rates, shift)
 
     def fit_head(self, head: Collection[str], plan: Plan, rng: Rng) -> None:
         """Train the parameters in `head` on a base that is frozen and in eval mode."""
@@ -89,22 +87,22 @@ class Learner(DeviceModel):
         if not trained or not self.samples:
             return
         self.model.eval()
-        inputs, targets = self._train
+        samples, split = self._train, None
         with seeded_torch(rng, self.device), ExitStack() as stack:
-            split = self._fast.split(self.model, trained, inputs)
+            if not isinstance(samples, Stream):  # A stream's features might not fit in memory.
+                split = self._fast.split(self.model, trained, samples[1])
             for name, parameter in parameters.items():
                 if name not in trained and parameter.requires_grad:
                     parameter.requires_grad_(False)
                     stack.callback(parameter.requires_grad_, True)
-            with self._autocast():
-                features = split.features(inputs, self.forward_batch) if split else [inputs]
-            for name in head:
-                self.model.get_submodule(name.rpartition(".")[0]).training = True
+            if split and not isinstance(samples, Stream):
+                with self._autocast():
+                    samples = [samples[0], *split.features(samples[1], self.forward_batch)]
+            self.start_training(self.model.get_submodule(n.rpartition(".")[0]) for n in head)
             stack.enter_context(self._allowing_lone_samples(plan))
             forward = self._mixed(split.tail if split else self.model)
             step = Autograd(forward, self.objective.loss, trained)
             optimizer = self._optimizer(trained, plan, None)
-            samples = [targets, *features]
             if not (split and split.fit and split.fit(optimizer, self.objective, samples, rng)):
                 train(step, optimizer, samples, self.objective.score, rng)
 
@@ -117,13 +115,22 @@ class Learner(DeviceModel):
         return self._evaluator.score_both(self.objective, one, other, rng)
 
     @cached_property
-    def _train(self) -> list[torch.Tensor]:
-        return [self.on_device(values) for values in self.task.train]
+    def _train(self) -> Held:
+        return hold(self, self.task.train, self.task)
+
+    def _tuned(self, plain: Autograd) -> Differentiate | None:
+        samples = self._train
+        if isinstance(samples, ArrayStream) and len(samples):
+            samples = [samples.targets, samples.batch(np.arange(1))[1]]
+        if isinstance(samples, Stream):
+            return None
+        targets, inputs = samples
+        return self._fast.differentiate(self.model, plain, self.task.augment, inputs, targets)
 
     @cached_property
     def _evaluator(self) -> Evaluator:
         assert self.task.test is not None
-        return Evaluator(self, self.task.test, self._fast)
+        return Evaluator(self, hold(self, self.task.test, self.task), self.task.metrics, self._fast)
 
     def _optimizer(
         self, trained: Mapping[str, nn.Parameter], plan: Plan, anchor: Mapping[str, Tensor] | None

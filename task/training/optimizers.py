@@ -71,3 +71,58 @@ class Sgd(LocalOptimizer):
             torch._foreach_add_(v, list(g))
             g = v
         torch._foreach_add_(y, list(g), alpha=-rate)
+
+
+class Adam(LocalOptimizer):
+    """Adam (Kingma and Ba, ICLR 2015), with torch's defaults. Its moments restart every round.
+
+    g = gradient + λ y + μ (y - x);  m = β₁ m + (1 - β₁) g;  v = β₂ v + (1 - β₂) g²
+    y = y - η m̂ / (√v̂ + ε), with m̂ = m / (1 - β₁ᵗ) and v̂ = v / (1 - β₂ᵗ)
+    """
+
+    decouples_decay = False
+
+    def step(self, gradients: Mapping[str, Gradient], rates: Mapping[str, float]) -> None:
+        import torch
+        from torch.optim.adam import adam  # The class `torch.optim.Adam` imports the compiler.
+
+        plan, by_rate = self.plan, defaultdict(list)
+        for name in gradients:
+            by_rate[rates.get(name, plan.lr)].append(name)
+            if f"t/{name}" not in self.state:
+                self.state[f"t/{name}"] = torch.zeros((), device="cpu")
+                for moment in "mv":
+                    self.state[f"{moment}/{name}"] = torch.zeros_like(self.parameters[name])
+        for rate, names in by_rate.items():
+            y = [self.parameters[name] for name in names]
+            g = [gradients[name].to_dense() for name in names]
+            if plan.prox_mu:
+                distances = torch._foreach_sub(y, [self.anchor[name] for name in names])
+                g = list(torch._foreach_add(g, distances, alpha=plan.prox_mu))
+            m, v, t = ([self.state[f"{key}/{name}"] for name in names] for key in "mvt")
+            adam(
+                params=y,
+                grads=g,
+                exp_avgs=m,
+                exp_avg_sqs=v,
+                max_exp_avg_sqs=[],
+                state_steps=t,
+                foreach=True,
+                decoupled_weight_decay=self.decouples_decay,
+                amsgrad=False,
+                beta1=0.9,
+                beta2=0.999,
+                lr=rate,
+                weight_decay=plan.weight_decay,
+                eps=1e-8,
+                maximize=False,
+            )
+
+
+class AdamW(Adam):
+    """Adam whose weight decay is y = (1 - η λ) y, apart from g (Loshchilov and Hutter, 2019)."""
+
+    decouples_decay = True
+
+
+OPTIMIZERS: dict[str, type[LocalOptimizer]] = {"sgd": Sgd, "adam": Adam, "adamw": AdamW}

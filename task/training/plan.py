@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from task.common import Tensor
+from task.objectives.tallies import MeanTally, Tally
 
 RatePolicy = Callable[[Mapping[str, float]], Mapping[str, float]]
 """Maps each parameter's gradient norm on an epoch's first batch to its rate for that epoch."""
@@ -67,7 +68,10 @@ class Fit:
 
 @dataclass(frozen=True)
 class Score:
-    """The means over the held-out samples."""
+    """The means over the held-out samples, and what their other metrics are worked out from."""
 
     loss: float
     accuracy: Annotated[float, Field(ge=0, le=1)] | None
+    tally: Tally | None = None
+    means: MeanTally | None = None
+    """The task's own metrics."""

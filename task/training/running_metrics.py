@@ -1,6 +1,7 @@
 """The running loss and accuracy of training. The sums stay on the device until the end."""
 
 from collections import deque
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,21 +16,21 @@ _MOST_WAITING_BYTES = 1 << 18
 class RunningMetrics:
     """The mean loss of all steps, and the accuracy of the last `window` steps."""
 
-    def __init__(self, score: Measure | None, device: torch.device, window: int) -> None:
+    def __init__(self, score: Measure | None, window: int) -> None:
         self.steps = self._seen = 0
         self._score = score
-        self._loss_sum = torch.zeros((), device=device)
         self._sizes: deque[int] = deque(maxlen=window)
         self._hits: deque[torch.Tensor] = deque(maxlen=window)
         self._waiting: list[tuple[torch.Tensor, torch.Tensor]] = []
 
-    def add(self, outputs: torch.Tensor, targets: torch.Tensor, loss: torch.Tensor) -> None:
-        count = targets.shape[0]
+    def add(self, outputs: Any, targets: Any, loss: torch.Tensor, count: int) -> None:
+        if not self.steps:
+            self._loss_sum = torch.zeros((), device=loss.device)
         self.steps += 1
         self._seen += count
         self._sizes.append(count)
         self._loss_sum.add_(loss.detach(), alpha=count)
-        if self._score is top1_correct:
+        if self._score is top1_correct and outputs.dim() <= 2:
             self._waiting.append((outputs.detach(), targets))
             if outputs.nbytes * len(self._waiting) > _MOST_WAITING_BYTES:
                 self._score_waiting()

@@ -47,7 +47,8 @@ class CpuPaths(CachedFeatures):
         if plain.loss is not cross_entropy or not is_unhooked(model):
             return None
         is_known, parameters = is_transparent(model), list(model.parameters())
-        if is_known and are_labels(y) and all(p.requires_grad for p in parameters):
+        has_logits = parameters[-1].numel() > 1  # One output is a log-odds, with another loss.
+        if is_known and has_logits and are_labels(y) and all(p.requires_grad for p in parameters):
             if augment is None and is_fasttext(model, x):
                 from task.training.fast.fasttext import FastTextKernels
 
@@ -119,4 +120,5 @@ def _is_usual_head(
 ) -> bool:
     # A score of the user's own is left to run, because it may draw random numbers.
     is_default = objective.loss is cross_entropy and objective.score in (top1_correct, None)
-    return is_default and are_labels(y) and x.dim() == len(optimizer.parameters) == 2
+    has_logits = all(parameter.shape[:1] != (1,) for parameter in optimizer.parameters.values())
+    return is_default and has_logits and are_labels(y) and x.dim() == len(optimizer.parameters) == 2

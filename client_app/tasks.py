@@ -1,0 +1,39 @@
+"""Turns a client's task into the one that a run trains and scores."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from strategies.settings.job import parse_class_weights
+from strategies.settings.training import TrainingSettings
+from task.common import derive_rng
+from task.data.spec import DataSpec
+from task.objectives.catalog import class_weights_for, objective_for
+from task.task import Task, for_validation
+
+
+def as_scored(task: Task, settings: TrainingSettings, client: str, on_test: bool = False) -> Task:
+    """Return the task with the samples that this run scores: validation samples, if it has any."""
+    if not settings.validation_fraction:
+        return task
+    rng = derive_rng(settings.seed, "validation", 0, client)
+    divided = for_validation(task, settings.validation_fraction, rng)
+    return replace(divided, test=task.test) if on_test else divided
+
+
+def with_class_weights(task: Task, setting: str, spec: DataSpec) -> Task:
+    weights = parse_class_weights(setting)
+    if not weights:
+        return task
+    found = class_weights_for(weights, spec, task.train[1])
+    return replace(task, objective=objective_for(spec, found))
+
+
+def label_counts(task: Task, spec: DataSpec) -> tuple[int, ...] | None:
+    """Count in the task, whose training samples are fewer if some are set aside to validate."""
+    if spec.kind == "task" or not spec.classes:
+        return None
+    targets = task.train[1]
+    if spec.objective == "multi-label":
+        return tuple(np.count_nonzero(targets, axis=0).tolist())
+    return tuple(np.bincount(targets, minlength=len(spec.classes)).tolist())

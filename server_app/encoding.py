@@ -1,0 +1,41 @@
+"""Settles how a run's samples become its model's inputs."""
+
+from collections.abc import Mapping
+
+from strategies.run_settings import RunSettings
+from task.common import SettingsError, derive_rng, log
+from task.common.plugins import is_pretrained, is_reference
+from task.data.agreement import Summary, agree
+from task.data.spec import DataSpec
+
+
+def settle(
+    summaries: Mapping[str, Summary], settings: RunSettings, *, chose_model: bool
+) -> DataSpec:
+    """Return the encoding that fits every holder's data, and the model."""
+    model, reading = settings.job.model if chose_model else None, settings.reading
+    positive = reading.positive_class or None
+    spec = agree(summaries, model=model, image_size=reading.image_size, positive_class=positive)
+    wanted = reading.options().objective
+    if wanted not in (None, spec.objective):
+        raise SettingsError(f"objective is {wanted}, but this data is for {spec.objective}.")
+    if model and is_pretrained(model):
+        from task.models import spec_for
+
+        return spec_for(model, spec, reading.image_size)
+    shapes = {summary.id_shape for summary in summaries.values()}
+    if model and is_reference(model) and len(shapes) == 1 and all(shapes):
+        as_ids = spec.model_copy(update={"kind": "ids", "input_shape": shapes.pop(), "columns": ()})
+        if _takes_ids(model, as_ids):
+            log.info("The model has an embedding, so the whole numbers reach it as they are.")
+            return as_ids
+    return spec
+
+
+def _takes_ids(model: str, spec: DataSpec) -> bool:
+    from task.models import model_for
+    from task.training.device_model import seeded_torch
+    from task.training.trial import takes_ids
+
+    with seeded_torch(derive_rng(0, "trial")):
+        return takes_ids(model_for(model, spec), spec.input_shape)

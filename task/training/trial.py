@@ -1,0 +1,116 @@
+"""Tries a model on one batch, so that its faults are found before a run starts."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from task.common import RefusalError, derive_rng, log
+from task.objectives.classes import cross_entropy
+from task.training.device_model import seeded_torch
+from task.training.learner import Learner
+from task.training.plan import Plan
+from task.training.streams import Stream, hold
+
+TRIAL_ROWS = 3
+
+
+def try_step(learner: Learner, outputs: int | None = None) -> None:
+    """Take a training step, and score. It spoils the weights. `outputs` is their expected width."""
+    samples = hold(learner, learner.task.train, learner.task)
+    rows = min(TRIAL_ROWS, learner.samples)
+    rng = derive_rng(0, "trial")
+    with seeded_torch(rng, learner.device):
+        batch = samples.batch(np.arange(rows)) if isinstance(samples, Stream) else samples
+        for is_training in (False, True):
+            if is_training:
+                learner.start_training()
+            else:
+                learner.model.eval()
+            if rows > 1 or not is_training:  # BatchNorm cannot train on one sample.
+                found, last = _forward(learner.model, batch[1:])
+                _check(learner, found, rows, outputs, is_training)
+        _warn_if_squashed(learner, found, last)
+    learner.fit(Plan(lr=1e-6, batch_size=rows, steps=1), rng)
+
+
+def _forward(model: nn.Module, inputs: list[Any]) -> tuple[Any, str]:
+    """Return the outputs, and the name of the layer that made them, if a layer did."""
+    made = []
+
+    def note(name: str, module: nn.Module, _: object, output: torch.Tensor) -> None:
+        made.append((f"the layer {name} ({type(module).__name__})", output))
+
+    with ExitStack() as hooks, torch.no_grad():
+        for name, module in model.named_modules():
+            if isinstance(module, nn.Softmax | nn.Sigmoid):
+                hooks.enter_context(module.register_forward_hook(partial(note, name)))
+        found = model(*(x.clone() if isinstance(x, torch.Tensor) else x for x in inputs))
+    # A view, as `squeeze` makes, shares its memory.
+    place = found.data_ptr() if isinstance(found, torch.Tensor) else None
+    return found, next((name for name, output in made if output.data_ptr() == place), "")
+
+
+def _check(learner: Learner, found: Any, rows: int, width: int | None, is_training: bool) -> None:
+    if width is None:
+        return
+    mode = "in training mode " if is_training else ""
+    wanted = f"one tensor of the shape {(rows, width)}"
+    if not isinstance(found, torch.Tensor):
+        place = _place_of(learner.model)
+        raise RefusalError(
+            f"{mode}its forward{place} returns {type(found).__name__}, and must return {wanted}. "
+            "For a loss of several outputs, use the setting task"
+        )
+    may_be_one = width == 1 or (width == 2 and learner.objective.name == "classes")
+    if found.shape != (rows, width) and not (may_be_one and found.shape in ((rows,), (rows, 1))):
+        shape = f"has the shape {tuple(found.shape)}, not {(rows, width)}"
+        raise RefusalError(f"{mode}its output for {rows} samples {shape}")
+
+
+def _place_of(model: nn.Module) -> str:
+    code = getattr(type(model).forward, "__code__", None)
+    if code is None or "site-packages" in code.co_filename:
+        return ""
+    return f" ({Path(code.co_filename).name}, line {code.co_firstlineno})"
+
+
+def _warn_if_squashed(learner: Learner, found: Any, layer: str) -> None:
+    has_own_loss = learner.task.loss is not cross_entropy
+    if learner.objective.name not in ("classes", "multi-label") or has_own_loss:
+        return
+    is_table = isinstance(found, torch.Tensor) and found.dim() == 2 and found.shape[1] > 1
+    if not layer and is_table and (found >= 0).all() and (found.sum(1) - 1).abs().max() < 1e-5:
+        layer = "a softmax"
+    if layer:
+        log.warning(
+            "The model ends in %s, and the loss applies that again, so it will barely learn. "
+            "Take it out: the model must return logits.",
+            layer,
+        )
+
+
+def takes_ids(build: Callable[[], nn.Module], shape: tuple[int, ...]) -> bool:
+    """Tell whether the model can take whole numbers, and looks them up in an embedding."""
+    seen: list[list[Any]] = []
+
+    def note(_: nn.Module, args: tuple[torch.Tensor, ...]) -> None:
+        seen[-1].append(args[0].tolist())
+
+    try:
+        model = build()
+        embeddings = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+        for embedding in embeddings:
+            embedding.register_forward_pre_hook(note)
+        for value in (0, 1) if embeddings else ():
+            seen.append([])
+            with torch.no_grad():
+                model.eval()(torch.full((TRIAL_ROWS, *shape), value))
+    except Exception:  # It needs real numbers. Any other fault shows in the trial step.
+        return False
+    return bool(seen) and seen[0] != seen[1]
