@@ -12,10 +12,10 @@ from pydantic import Field
 
 from task.common import DataError, RefusalError, Tensor, log
 from task.common.names import list_few, tidy, value_key, value_order
-from task.data.agreement import Summary
 from task.data.label_map import rename
 from task.data.lazy import Inputs
 from task.data.spec import DataSpec, FrozenModel, ObjectiveName
+from task.data.summary import Summary
 
 LONG_READ = 100_000_000
 """Reading more bytes than this is announced."""

@@ -202,6 +202,22 @@ def test_the_model_decides_what_text_becomes(model, kind, tmp_path):
     assert read(write(tmp_path, note=notes, **EVENTS), model="linear")[0].kind == "features"
 
 
+def test_a_pretrained_tokenizer_gets_each_row_as_one_text(tmp_path, monkeypatch):
+    monkeypatch.setattr("task.data.subwords.encode_texts", lambda spec, texts: texts)
+    notes = [f"the note number {i}" for i in range(24)]
+    columns = {"note": notes, "sex": ["F", "M"] * 12, "age": ["63.0", "?", "7"] * 8}
+    spec, samples = read(write(tmp_path, **columns, **EVENTS), model="hf:org/name")
+    texts = samples.encode(spec.model_copy(update={"tokenizer": "hf:org/name"}))
+    assert texts[:2] == ["age: 63. sex: F. the note number 0", "sex: M. the note number 1"]
+
+
+def test_fractions_in_an_npz_are_refused_as_classes(tmp_path):
+    path = write(tmp_path, "t.npz", x=X, y=[0.5, 1.0] * 12)
+    assert read(path)[0].objective == "regression"
+    with pytest.raises(NovalayerError, match=r"y\[0\] is 0\.5, which is no class"):
+        read(path, objective="classes")
+
+
 @pytest.mark.parametrize("shape", [(5,), (5, 1), (4, 4)])
 def test_ids_can_reach_a_model_as_they_are(shape, tmp_path):
     ids = np.random.default_rng(0).integers(12, size=(24, *shape))

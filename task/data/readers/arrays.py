@@ -2,26 +2,23 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
 from task.common import DataError, RefusalError, Tensor, Tensors, column_key, list_few, log
-from task.data.agreement import Summary
 from task.data.lazy import Inputs
 from task.data.readers.cells import MAX_COLUMNS
 from task.data.readers.images import convert_pixels
-from task.data.readers.label_columns import read_targets
 from task.data.readers.npz_file import load_npz
-from task.data.readers.npz_file import pickled as pickled
-from task.data.readers.rows import Rows
+from task.data.readers.npz_targets import Split, fractions, is_one_hot, npz_targets
 from task.data.readers.table import Table
 from task.data.readers.table_file import TableFile
-from task.data.readers.targets import Targets
 from task.data.readers.with_targets import WithTargets
 from task.data.samples import Labels, ReadOptions, Samples, check_fits_in_memory, expect_kind
 from task.data.spec import DataSpec
+from task.data.summary import Summary
 
 _INPUTS = ("x", "inputs", "images", "features", "data", "arr_0")
 _LABELS = ("y", "labels", "label", "targets", "target", "arr_1")
@@ -90,14 +87,6 @@ class Arrays(Samples):
         return values.dtype.kind != "f" or all((np.rint(part) == part).all() for part in blocks)
 
 
-class _Split(NamedTuple):
-    inputs: Tensor
-    labels: Tensors
-    """By their keys in the file."""
-    times: Tensor | None
-    clients: list[str]
-
-
 def read_npz(path: Path, options: ReadOptions) -> Samples:
     options.refuse_idle(path, "sheet", "column_names")
     arrays = load_npz(path)
@@ -118,13 +107,13 @@ def read_npz(path: Path, options: ReadOptions) -> Samples:
     is_test = np.arange(len(inputs)) >= ends[0] if tests else None
     samples: Samples = Arrays(path, inputs, table)
     if not options.unlabelled:
-        samples = WithTargets(samples, _targets(path, splits, options), is_test)
+        samples = WithTargets(samples, npz_targets(path, splits, options), is_test)
     if options.client_column:
         samples.owners = Labels.of([client for split in splits for client in split.clients])
     return samples
 
 
-def _take_split(path: Path, arrays: Tensors, split: str, options: ReadOptions) -> _Split:
+def _take_split(path: Path, arrays: Tensors, split: str, options: ReadOptions) -> Split:
     """Remove one split's inputs, labels, times and clients from `arrays`, and return them."""
     name = _find(arrays, _INPUTS, split)
     inputs = arrays.pop(name)
@@ -164,56 +153,10 @@ def _take_split(path: Path, arrays: Tensors, split: str, options: ReadOptions) -
         times = take([options.time_column])[1] if options.time_column else None
     if options.client_column:
         key, owners = take([options.client_column], may_be_matrix=True)
-        if not _is_one_hot(owners) and (owners.ndim > 1 or _fractions(owners).any()):
+        if not is_one_hot(owners) and (owners.ndim > 1 or fractions(owners).any()):
             raise DataError(f"{path}: {key} must hold a name or a whole number for each sample.")
         clients = (owners.argmax(axis=1) if owners.ndim > 1 else owners).astype(str).tolist()
-    return _Split(inputs, labels, times, clients)
-
-
-def _targets(path: Path, splits: Sequence[_Split], options: ReadOptions) -> Targets:
-    """Read the labels and the times as the columns of a table."""
-    found = [(key, values) for split in splits for key, values in split.labels.items()]
-    objective = "survival" if options.time_column else options.objective
-    are_classes = objective in (None, "classes") and all(_is_one_hot(v) for _, v in found)
-    for key, values in found:
-        if objective in (None, "classes") and _fractions(values).any() and not options.label_map:
-            row = _fractions(values).argmax()
-            problem = f"{path}: {key}[{row}] is {values[row]}, which is no class"
-            if objective or not np.isfinite(values[row]):
-                raise DataError(f"{problem}.")
-            log.info("%s, so the objective is regression.", problem)
-            objective = "regression"
-
-    files = []
-    for split in splits:
-        columns, (values, *others) = split.labels, split.labels.values()
-        if values.ndim == 2 and not are_classes:
-            columns = {str(i): column for i, column in enumerate(values.T)}
-        elif not others:
-            columns = {"label": values.argmax(axis=1) if are_classes else values}
-        names = tuple(columns)
-        if split.times is not None:
-            columns = {**columns, "time": split.times}
-        cells = pa.table({name: column.astype(str) for name, column in columns.items()})
-        files.append(TableFile.of_arrow(str(path), cells, ReadOptions(decimal="point")))
-    if len({tuple(file.columns) for file in files}) > 1:
-        raise DataError(f"{path}: the training and the test labels differ in shape.")
-    changes: dict[str, object] = {"label_column": None, "label_columns": names}
-    changes["objective"] = objective
-    changes["time_column"] = "time" if options.time_column else None
-    may_be_rare = splits[0].inputs.ndim > 2
-    return read_targets(Rows(files), options.model_copy(update=changes), may_be_rare=may_be_rare)
-
-
-def _is_one_hot(values: Tensor) -> bool:
-    return values.ndim == 2 and bool((values.sum(axis=1) == 1).all())
-
-
-def _fractions(values: Tensor) -> Tensor:
-    if values.dtype.kind != "f":
-        return np.zeros(len(values), bool)
-    found: Tensor = (np.rint(values) != values) | np.isinf(values)
-    return found
+    return Split(inputs, labels, times, clients)
 
 
 def _find(arrays: Tensors, names: Sequence[str], split: str) -> str:

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from task.common import column_key
-from task.data.agreement import ColumnKind
 from task.data.readers.table_file import UNNAMED, TableFile
+from task.data.summary import ColumnKind
 from task.data.tokens import UNSPACED
 
 _ID_NAME = re.compile(r"(.* )?(id|uuid|guid)|id .*")

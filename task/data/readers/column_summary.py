@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from task.common import DataError, Tensor, log
 from task.common.names import value_key, value_order
-from task.data.agreement import FEWEST_ROWS, ColumnKind, ColumnSummary
 from task.data.readers.column_kinds import guess_kind
 from task.data.readers.rows import Rows
+from task.data.summary import FEWEST_ROWS, ColumnKind, ColumnSummary
 
 MAX_CATEGORIES = 100
 # A column of many values may hold names or record numbers, so its values must recur more often.

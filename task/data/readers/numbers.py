@@ -18,6 +18,7 @@ _GAPS = "[ '\u00a0\u202f\u2019]"
 _MARKS = {"point": (".", ","), "comma": (",", ".")}
 _PLAIN = r"^-?\d+(\.\d+)?$"
 _PLAIN_THOUSANDS = r"^-?[1-9]\d{0,2}\.\d{3}$"
+_WORD = "[A-Za-z]{5}"  # Longer than any mark for a missing number.
 _OTHER_DIGITS = r"[^\P{Nd}0-9]|^[\x{ff01}-\x{ff5e}]+$"
 
 
@@ -55,19 +56,20 @@ class Readings:
             self.is_missing: Tensor = np.isnan(self._typed)
             return
         cells = cells.fill_null("") if cells.null_count else cells
-        # Most numbers are plain, and are spared the slow steps.
+        # Most cells are plain numbers or words, and are spared the slow steps.
         is_plain = pc.match_substring_regex(cells, _PLAIN)
         self._is_plain, self._plain = _mask(is_plain), cells
         self.is_missing = np.zeros(len(cells), bool)
         self._others = None
         if self._is_plain.all():
             return
-        self._plain, text = cells.filter(is_plain), cells.filter(pc.invert(is_plain))
+        self.has_comma = pc.any(pc.match_substring(cells, ",")).as_py()
+        self._is_other = ~self._is_plain & ~_mask(pc.match_substring_regex(cells, _WORD))
+        self._plain, text = cells.filter(is_plain), cells.filter(self._is_other)
         if pc.any(pc.match_substring_regex(text, _OTHER_DIGITS)).as_py():
             text = pa.array([cell.translate(_to_ascii()) for cell in text.to_pylist()])
-        self.has_comma = pc.any(pc.match_substring(text, ",")).as_py()
         text = pc.utf8_trim_whitespace(text)
-        self.is_missing[~self._is_plain] = _mask(pc.is_in(pc.utf8_lower(text), pa.array(MISSING)))
+        self.is_missing[self._is_other] = _mask(pc.is_in(pc.utf8_lower(text), pa.array(MISSING)))
         text = pc.replace_substring(text, "\u2212", "-")
         text = pc.replace_substring_regex(text, r"^([+-])[$€£¥]", r"\1")
         self._others = pc.replace_substring_regex(text, _UNITS, "")
@@ -84,13 +86,13 @@ class Readings:
                     pc.invert(has_point), pc.match_substring_regex(plain, _PLAIN_THOUSANDS)
                 )
                 plain = pc.replace_substring(pc.if_else(is_valid, plain, None), ".", "")
-        numbers = np.empty(len(self.is_missing))
+        numbers = np.full(len(self.is_missing), np.nan)
         numbers[self._is_plain] = _floats(plain)
         if self._others is not None:
             (decimal, group), text = _MARKS[convention], self._others
             valid = pc.if_else(pc.match_substring_regex(text, _pattern(decimal, group)), text, None)
             bare = pc.replace_substring_regex(valid, f"{re.escape(group)}|{_GAPS}|^\\+", "")
-            numbers[~self._is_plain] = _floats(pc.replace_substring(bare, decimal, "."))
+            numbers[self._is_other] = _floats(pc.replace_substring(bare, decimal, "."))
         return numbers
 
 

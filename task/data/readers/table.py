@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from task.common import DataError, Tensor, log
 from task.common.names import list_few, tidy, value_key
-from task.data.agreement import Summary, feature_count
+from task.data.agreement import feature_count
 from task.data.readers.cells import plain_allocator
 from task.data.readers.column_summary import summarise_column
 from task.data.readers.label_columns import names_in, read_targets
@@ -16,6 +16,7 @@ from task.data.readers.rows import Rows
 from task.data.readers.table_file import TableFile
 from task.data.samples import ReadOptions, Samples, check_fits_in_memory, expect_kind
 from task.data.spec import Column, DataSpec
+from task.data.summary import Summary
 from task.data.tokens import WORD_FEATURES, token_ids, words
 
 # For a row's target, its place in the split, and the one column that is being worked on.

@@ -9,9 +9,9 @@ import numpy as np
 
 from task.common import DataError, RefusalError, Tensor
 from task.common.names import list_few, value_key
-from task.data.agreement import ColumnSummary
 from task.data.samples import Labels
 from task.data.spec import DataSpec, ObjectiveName
+from task.data.summary import ColumnSummary
 
 _QUANTILES = 10
 

@@ -1,11 +1,11 @@
 """Samples whose inputs come from one reader, and whose targets from another."""
 
 from task.common import Tensor
-from task.data.agreement import Summary
 from task.data.lazy import Inputs
 from task.data.readers.targets import Targets
 from task.data.samples import Samples
 from task.data.spec import DataSpec
+from task.data.summary import Summary
 
 
 class WithTargets(Samples):
