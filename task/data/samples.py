@@ -97,7 +97,7 @@ class Labels:
             names.setdefault(value_key(text), tidy(text) if is_word else value_key(text))
         renamed = {text: names[value_key(text)] for text in map(tidy, counts)}
         merged = [f"{text!r} is {name!r}" for text, name in renamed.items() if text != name]
-        if merged and not quiet:
+        if len(renamed) > len(names) and not quiet:
             message = "These spellings count as one: %s. label-map can keep labels apart."
             log.warning(message, list_few(sorted(merged)))
         index = {key: i for i, key in enumerate(sorted(names, key=value_order))}
