@@ -23,8 +23,6 @@ def check_scored(design: Design, run: Run) -> None:
     if not final_row(run):
         return
     known = dict.fromkeys([*(metric.name for metric in metrics_of(run)), "loss"])
-    if run.personal_accuracy is not None:
-        known["accuracy"] = None
     if design.metric not in (None, *known):
         raise SettingsError(
             f"metric is {design.metric}, and these runs have {', '.join(known)}. Repeat the "

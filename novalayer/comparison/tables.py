@@ -12,7 +12,7 @@ from novalayer.comparison.sheets import write_sheets
 from novalayer.comparison.summary import Estimate, Line, Summary
 from novalayer.launch.display import one_line, say
 from novalayer.report.metric import ACCURACY, Metric, leading
-from novalayer.report.wording import pooling_notes
+from novalayer.report.wording import pooling_note
 from task.common import list_few, write_atomically
 
 _NOTHING = "-"
@@ -35,36 +35,33 @@ def table_of(summary: Summary) -> Table:
     baseline = "first" if summary.schedule.has_one_contestant else summary.schedule.baseline
     written = _writer(metric, lines)
 
-    def means(measure: str) -> list[str]:
-        return [written(line.estimate(measure)) for line in lines]
+    def means(measure: str, write: Callable[..., str] = written, **style: object) -> list[str]:
+        return [write(line.estimate(measure), **style) for line in lines]
 
     unit = " %" if metric.is_percentage else ""
-    columns = {
-        "Algorithm": [one_line(line.cell.label) for line in lines],
-        "Seeds": [str(len(line.figures)) for line in lines],
-        _title(metric): [written(line.score(metric), interval=True) for line in lines],
-        f"vs {one_line(baseline)}": [
-            written(line.estimate("difference"), interval=True, sign="+") for line in lines
-        ],
-        f"Global{unit}": [written(line.score(metric, "global")) for line in lines],
-        f"Validation{unit}": means("validation"),
-        f"Worst tenth{unit}": means("worst_tenth"),
-        "Better than alone %": [
-            _writer(ACCURACY, lines)(line.estimate("better_than_alone")) for line in lines
-        ],
-    }
+    columns = [
+        ("Algorithm", [one_line(line.cell.label) for line in lines]),
+        ("Seeds", [str(len(line.figures)) for line in lines]),
+        (_title(metric), [written(line.score(metric), interval=True) for line in lines]),
+        (f"vs {one_line(baseline)}", means("difference", interval=True, sign="+")),
+        (f"Global{unit}", [written(line.score(metric, "global")) for line in lines]),
+        (f"Validation{unit}", means("validation")),
+        (f"Worst tenth{unit}", means("worst_tenth")),
+        ("Better than alone %", means("better_than_alone", _writer(ACCURACY, lines))),
+    ]
     beside = [other for other in leading(summary.metrics) if other != metric][:1]
     for other in beside:
-        columns[_title(other)] = [_writer(other, lines)(line.score(other)) for line in lines]
-    columns |= {
-        "Kept round": [_amount(line.estimate("kept_round")) for line in lines],
-        f"Rounds to {_target(summary)}": [_rounds(line) for line in lines],
-        "MB sent": [_amount(line.estimate("bytes"), unit=1e6) for line in lines],
-        "Seconds": [_amount(line.estimate("seconds")) for line in lines],
-    }
-    columns = {title: cells for title, cells in columns.items() if set(cells) != {_NOTHING}}
-    rows = [list(row) for row in zip(*columns.values(), strict=True)]
-    return Table(list(columns), rows, _note(summary, [metric, *beside]))
+        write = _writer(other, lines)
+        columns.append((_title(other), [write(line.score(other)) for line in lines]))
+    columns += [
+        ("Kept round", [_amount(line.estimate("kept_round")) for line in lines]),
+        (f"Rounds to {_target(summary)}", [_rounds(line) for line in lines]),
+        ("MB sent", [_amount(line.estimate("bytes"), unit=1e6) for line in lines]),
+        ("Seconds", [_amount(line.estimate("seconds")) for line in lines]),
+    ]
+    filled = [[title, *cells] for title, cells in columns if set(cells) != {_NOTHING}]
+    header, *rows = map(list, zip(*filled, strict=True))
+    return Table(header, rows, _note(summary, [metric, *beside]))
 
 
 def _note(summary: Summary, shown: list[Metric]) -> str:
@@ -74,7 +71,7 @@ def _note(summary: Summary, shown: list[Metric]) -> str:
     ]
     if summary.metric.sign < 0:
         sentences.append(f"A lower {summary.metric.label} is better.")
-    sentences += pooling_notes(shown, summary.spec)
+    sentences += filter(None, (pooling_note(m, summary.metrics, summary.spec) for m in shown))
     if any(run.kept for run in summary.counted):
         sentences.append("Choose settings by the Validation column, which the rounds count on too.")
     if not any(line.cell.contestant == "local" for line in summary.lines):

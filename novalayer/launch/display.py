@@ -79,10 +79,8 @@ class Display:
         if event.kind in ("note", "warning") or (event.kind == "row" and not self._live):
             self._print(event)
         elif event.kind == "row":
-            scores = {"global": event.global_accuracy, "personal": event.personal_accuracy}
-            known = [f"{kind} {value:.1%}" for kind, value in scores.items() if value is not None]
-            if known:
-                self._progress.update(self._bar, scores="  ".join(known))
+            if event.scores:
+                self._progress.update(self._bar, scores=one_line(event.scores))
         elif event.kind == "trained":
             if self._progress.tasks[0].total is None:  # A resume starts further on.
                 self._progress.reset(self._bar, completed=event.round, total=event.rounds)

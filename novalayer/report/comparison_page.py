@@ -30,7 +30,9 @@ def write_comparison_report(summary: Summary, folder: Path, figure_format: str) 
         panels=save(_panels(summary), folder, figure_format),
         settings=shared,
         goal=wording.goal(summary.spec),
-        meaning=wording.meaning(summary.metric, summary.spec) if summary.spec else "",
+        meaning=wording.meaning(summary.metric, summary.metrics, summary.spec)
+        if summary.spec
+        else "",
     )
     return report
 

@@ -89,12 +89,13 @@ def label_scores(axes: Axes, metric: Metric) -> None:
     """Name and scale the vertical axis, once the values are drawn."""
     axes.set_ylabel(shortened(metric.title, 40))
     low, high = axes.get_ylim()
+    margin = max(0.1 - (high - low), 0) / 2  # A narrow range would make noise look large.
     if metric.is_percentage:
-        axes.set_ylim(max(min(low, high - 0.1), -0.01), min(max(high, 0.1), 1.01))
+        axes.set_ylim(max(low - margin, -0.01), min(high + margin, 1.01))
         axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
         axes.locator_params(axis="y", steps=[1, 2, 5, 10])
     elif metric.is_up_to_one:
-        axes.set_ylim(min(low, high - 0.1), min(high, 1.01))
+        axes.set_ylim(low - margin, min(high + margin, 1.01))
     elif metric.sign < 0 and axes.dataLim.y0 >= 0:
         axes.set_ylim(0, 1.05 * high or None)
 

@@ -11,14 +11,14 @@ from matplotlib.figure import Figure
 from matplotlib.ft2font import FT2Font
 from matplotlib.text import Text
 
-FAMILIES = ["DejaVu Sans", "sans-serif"]
+OWN_FONT = "DejaVu Sans"
 
 
 def add_fonts(figure: Figure) -> set[str]:
     """Give each text the fonts that it needs. Return the characters that no font has."""
     texts = [text for text in figure.findobj(Text) if not text.get_text().isascii()]
     lacking = {character for text in texts for character in text.get_text()} - {"\n"}
-    lacking -= _drawn_by(font_manager.findfont(FAMILIES[0]), lacking)
+    lacking -= _drawn_by(font_manager.findfont(OWN_FONT), lacking)
     if not lacking:
         return lacking
     families = []
@@ -30,7 +30,7 @@ def add_fonts(figure: Figure) -> set[str]:
         if not lacking:
             break
     for text in texts:
-        text.set_fontfamily([FAMILIES[0], *families, *FAMILIES[1:]])
+        text.set_fontfamily(["sans-serif", *families])
     return lacking
 
 

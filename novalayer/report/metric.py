@@ -76,6 +76,8 @@ def metrics_of(run: Run) -> list[Metric]:
     entries = [row, *(row["clients"][client] for client in row.get("evaluated", ())[:1])]
     found = {name: None for e in entries for kind in KINDS for name in metrics_in(e, kind)}
     names = dict.fromkeys([*headline.shown(found)[:1], *found])
+    if row.get("personal_accuracy") is not None:  # A task's score, beside its own metrics.
+        names["accuracy"] = None
     return [Metric(name) for name in names] or [LOSS]
 
 
@@ -86,4 +88,5 @@ def is_pooled(run: Run) -> bool:
 
 def leading(metrics: list[Metric]) -> list[Metric]:
     """Return the one or two metrics to show where there is little room."""
-    return [Metric(name) for name in headline.shown(dict.fromkeys(m.name for m in metrics))]
+    beside = headline.shown(dict.fromkeys(metric.name for metric in metrics))[1:]
+    return list(dict.fromkeys([metrics[0], *map(Metric, beside)]))

@@ -42,8 +42,8 @@ def write_report(directory: RunDirectory, figure_format: str = "svg") -> None:
         leading=leading(metrics),
         kinds=_kinds(run),
         model_names=MODEL_NAMES,
-        meaning=partial(wording.meaning, spec=info.spec),
-        notes=wording.pooling_notes(metrics, info.spec) if len(run.clients) > 1 else [],
+        meaning=partial(wording.meaning, metrics=metrics, spec=info.spec),
+        notes=[wording.pooling_note(metric, metrics, info.spec) for metric in metrics],
         client_mean=partial(_client_mean, run),
         named=partial(_named, run),
         skipped=sum(bool(row["skipped"]) for row in run.metrics),
@@ -90,14 +90,18 @@ def _panels(run: Run, info: RunInfo, metric: Metric) -> Iterator[Panel]:
         yield from by_cost(series(metric), series(metric), metric)
         caption = "Whose update counted in each round, and why the others' did not."
         yield Panel("participation", "Who took part", caption, participation(run))
+        yield _labels(run, info)
+    yield from algorithm_panels(run)
+
+
+def _labels(run: Run, info: RunInfo) -> Panel:
     caption = "Each client's training samples, and how they divide among the classes."
     if info.samples_moved:
         caption += (
             f" {info.samples_moved} samples were moved to the smallest clients, because no "
             "Dirichlet draw gave them enough."
         )
-    yield Panel("labels", "Label distribution", caption, label_distribution(run, info.spec))
-    yield from algorithm_panels(run)
+    return Panel("labels", "Label distribution", caption, label_distribution(run, info.spec))
 
 
 def _client_mean(run: Run, metric: Metric, kind: str) -> float | None:

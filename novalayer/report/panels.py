@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from matplotlib.transforms import Bbox
 
 from novalayer.launch.display import one_line
-from novalayer.report.fonts import FAMILIES, add_fonts, without_font_warnings
+from novalayer.report.fonts import OWN_FONT, add_fonts, without_font_warnings
 from task.common import list_few, log, write_atomically
 
 # Okabe and Ito's colours, which people with any common colour blindness can tell apart.
@@ -25,8 +27,9 @@ MODEL_NAMES = {"global": "Global model", "personal": "Personal models"}
 _STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "font.family": FAMILIES,
-    "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
+    "axes.titley": 1,  # Or matplotlib measures the axes to place even an empty title.
+    "font.family": "sans-serif",
+    "font.sans-serif": [OWN_FONT, "Verdana", "Arial"],
     "font.size": 10,
     "legend.frameon": False,
     "legend.fontsize": 9,
@@ -37,6 +40,7 @@ _STYLE: dict[Any, Any] = {
     "text.usetex": False,
 }
 _HALF_WIDTH = 5
+_PAD_INCHES = 0.08
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,9 @@ def name_ticks(axis: Axis, names: Sequence[str], most: int, room: int = 90) -> N
     shown = [shortened(name, 20) for name in names[::step]]
     crowded = axis is axis.axes.xaxis and max(map(len, shown)) * len(shown) > room
     axis.set_ticks(range(0, len(names), step), shown, rotation=90 if crowded else 0)
+    figure = axis.get_figure(root=True)
+    if crowded and figure:
+        figure.set_figheight(figure.get_figheight() + 0.06 * max(map(len, shown)))
 
 
 def save(panels: Iterator[Panel], folder: Path, file_format: str) -> list[tuple[Panel, str, bool]]:
@@ -110,8 +117,24 @@ def _lay_out(figure: Figure) -> None:
     """Do this once, or `savefig` would do it for each format, and draw the figure twice."""
     engine = figure.get_layout_engine()
     assert engine is not None  # `new_figure` gave it one.
-    engine.execute(figure)
+    if len(figure.axes) == 1:
+        _fit(figure, figure.axes[0])
+    else:
+        engine.execute(figure)
     figure.set_layout_engine(None)
+
+
+def _fit(figure: Figure, axes: Axes) -> None:
+    """Fill the room above the legend. It measures the labels once, and the layout engine twice."""
+    floor = max((legend.get_window_extent().y1 for legend in figure.legends), default=0)
+    room = Bbox.from_extents(0, floor, *figure.bbox.max).padded(-_PAD_INCHES * figure.dpi)
+    to_shares = figure.transFigure.inverted()
+    # Start near the final size, on which the choice of ticks depends.
+    guess = Bbox(room.get_points() + np.array([[0.6, 0.45], [0, 0]]) * figure.dpi)
+    axes.set_position(guess.transformed(to_shares))
+    with_labels = axes.get_tightbbox(bbox_extra_artists=[], for_layout_only=True) or guess
+    fitted = Bbox(guess.get_points() + room.get_points() - with_labels.get_points())
+    axes.set_position(fitted.transformed(to_shares))
 
 
 def _render(figure: Figure, file_format: str) -> bytes:

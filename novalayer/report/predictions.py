@@ -168,7 +168,7 @@ def _side_by_side(
     figure = new_figure(height, wide=len(by_model) > 1)
     [parts] = figure.subplots(1, len(by_model), sharex=share_x, sharey=True, squeeze=False)
     for axes, kind in zip(parts, by_model, strict=True):
-        axes.set_title(MODEL_NAMES[kind], size=10, y=1)  # With `y`, nothing is measured for it.
+        axes.set_title(MODEL_NAMES[kind], size=10)
     return figure, list(parts)
 
 

@@ -11,8 +11,8 @@ RUN = """{% extends "base" %}{% set settings = run.settings %}{% set rows = run.
    else settings.get("dataset", "the sites' data").rpartition("/")[2] }}</h1>
 <p>{{ name }}: {{ run.clients | length }} clients, {{ rows | length }} of
 {{ settings.get("rounds", "?") }} rounds.
-{% if run.stopped_early %}It stopped early, as the validation scores no longer improved.{% endif %}
-{% if run.kept %}The models of round {{ run.kept_round }} did best on the validation samples. They
+{% if run.stopped_early %}It stopped early, as the validation loss no longer fell.{% endif %}
+{% if run.kept %}The models of round {{ run.kept_round }} had the lowest validation loss. They
 were kept, and scored once on the test samples.{% endif %}
 {% if is_pooled %}All training samples were brought together at the first client, to show what
 sharing the data would give.{% endif %}
@@ -54,7 +54,7 @@ samples.{% endif %}</p>
 <td class="number">{{ metric.text(metric.at(scored, kind)) }}</td>{% endfor %}
 <td>{{ meaning(metric) }}</td></tr>
 {% endfor %}</table>
-{% for note in notes %}<p>{{ note }}</p>{% endfor %}
+{% for note in notes if note %}<p>{{ note }}</p>{% endfor %}
 
 <details{{ " open" if scored.evaluated | length <= 20 }}><summary>At each client</summary>
 <p>A figure from few samples is uncertain. One that the client's samples cannot give, for example

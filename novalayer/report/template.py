@@ -23,12 +23,13 @@ a { color: #0072B2; }
 svg { width: 100%; height: auto; }
 summary { cursor: pointer; font-weight: 600; font-size: 1.05rem; margin: 1.2rem 0 .3rem; }
 .tiles { display: flex; flex-wrap: wrap; gap: .75rem; margin-top: 1.2rem; }
-.tiles div { flex: 1 1 8rem; background: #f3f5f7; border-radius: 6px; padding: .6rem .9rem; }
-.tiles b { display: block; font-size: 1.5rem; }
+.tiles div { flex: 1 1 6.5rem; background: #f3f5f7; border-radius: 6px; padding: .6rem .9rem; }
+.tiles b { display: block; font-size: 1.35rem; }
 .notice { background: #fff6e5; border-left: 4px solid #E69F00; padding: .4rem .9rem;
           margin-top: 1rem; overflow-wrap: anywhere; max-height: 14rem; overflow-y: auto; }
 .notice p { color: inherit; margin: .2rem 0; }
-.panels { display: grid; grid-template-columns: 1fr 1fr; gap: 0 2rem; }
+.panels { display: grid; grid-template-columns: 1fr 1fr; gap: 0 2rem;
+          grid-auto-flow: dense; }
 .panels section { break-inside: avoid; min-width: 0; } .wide { grid-column: 1 / -1; }
 @media (max-width: 44rem) { .panels { grid-template-columns: 1fr; } }
 .settings { columns: 17rem; font: 13px/1.7 ui-monospace, monospace; overflow-wrap: anywhere; }
@@ -42,7 +43,8 @@ tr:nth-child(odd) td { background: #f3f5f7; }
 .goal { color: inherit; font-size: 1.05rem; overflow-wrap: anywhere; }
 .meanings td:not(:last-child), .meanings th { white-space: nowrap; }
 .meanings td:last-child { color: #555; } .meanings .number { text-align: right; }
-.undefined { color: #777; font-size: .8em; } .figures .pair { text-align: center !important; }
+.undefined { color: #777; font-size: .8em; vertical-align: middle; }
+.figures .pair { text-align: center !important; }
 .figures thead { position: sticky; top: 0; } .figures thead th { position: static; }
 .figures small { font-weight: 400; } .figures tfoot td { border-top: 1px solid #999; }
 .clients { font-size: 14px; } .clients td, .clients th { padding: .2rem .4rem; }

@@ -58,39 +58,57 @@ def goal(spec: DataSpec | None) -> str:
     return f"{text} The positive class is “{spec.classes[spec.positive]}”."
 
 
-def meaning(metric: Metric, spec: DataSpec | None) -> str:
-    name = metric.name
-    if name == "loss":
+def meaning(metric: Metric, metrics: list[Metric], spec: DataSpec | None) -> str:
+    """`metrics` are all that the run has."""
+    if metric.name == "loss":
         return _LOSS
-    if spec is None or (spec.kind == "task" and not spec.classes):
-        return f"{_OWN} {'Higher' if metric.sign > 0 else 'Lower'} is taken to be better."
-    if name in _REGRESSION:
-        return _REGRESSION[name].format(target=f"“{spec.target.name}”" if spec.target else "value")
-    is_multi_label = spec.objective == "multi-label"
-    if name in _OF_POSITIVE and spec.positive is not None:
-        return _OF_POSITIVE[name].format(it=f"“{spec.classes[spec.positive]}”")
-    if name in _OF_POSITIVE:
-        it, them = ("given a label", "labels") if is_multi_label else ("of a class", "classes")
-        return f"{_OF_POSITIVE[name].format(it=it)} It is averaged over the {them}."
-    return {"c_index": _C_INDEX, **(_LABELS if is_multi_label else _CLASSES)}.get(name, _OWN)
+    own = f"{_OWN} {'Higher' if metric.sign > 0 else 'Lower'} is taken to be better."
+    return _built_in(metrics, spec).get(metric.name, own)
 
 
-def pooling_notes(metrics: list[Metric], spec: DataSpec | None) -> list[str]:
-    """Say where a figure over all clients is not what one table of all samples would give."""
-    names = {metric.name for metric in metrics}
-    if spec is None or (spec.kind == "task" and not spec.classes):
-        return []
-    if "c_index" in names:
-        return [
+def _built_in(metrics: list[Metric], spec: DataSpec | None) -> dict[str, str]:
+    """Explain the objective's metrics. A task may have none, and use their names for its own."""
+    if spec is None or (spec.kind == "task" and not _has_objective(metrics, spec)):
+        return {}
+    if spec.target:
+        return {n: text.format(target=f"“{spec.target.name}”") for n, text in _REGRESSION.items()}
+    if spec.objective == "survival":
+        return {"c_index": _C_INDEX}
+    it, averaged = "of a class", " It is averaged over the classes."
+    if spec.positive is not None:
+        it, averaged = f"“{spec.classes[spec.positive]}”", ""
+    elif spec.objective == "multi-label":
+        it, averaged = "marked with a label", " It is averaged over the labels."
+    elif Metric("sensitivity") in metrics:  # A task that has not named its two classes.
+        it, averaged = "of class 1", ""
+    found = {name: text.format(it=it) + averaged for name, text in _OF_POSITIVE.items()}
+    return found | (_LABELS if spec.objective == "multi-label" else _CLASSES)
+
+
+def _has_objective(metrics: list[Metric], spec: DataSpec) -> bool:
+    return spec.objective != "classes" or Metric("balanced_accuracy") in metrics
+
+
+def pooling_note(metric: Metric, metrics: list[Metric], spec: DataSpec | None) -> str:
+    """Say what could mislead in a figure over all clients."""
+    if spec is None or metric.name not in _built_in(metrics, spec):
+        return ""
+    if metric.name == "c_index":
+        return (
             "The C-index over all clients counts only the pairs within each client, since no "
             "client sends the times of its events."
-        ]
-    if "auc" in names and spec.positive is None and len(spec.classes) > MAX_RANKED:
-        return ["The AUC over all clients is the mean of theirs, weighted by samples."]
-    if "auc" in names:
-        return [
-            "The AUC over all clients is approximate, since it comes from histograms of their "
-            "scores. For personal models it also rewards knowing how common a class is at each "
-            "client, so it can exceed every client's own."
-        ]
-    return []
+        )
+    if metric.name == "r2":
+        return (
+            "R² over all clients also rewards knowing how they differ from each other, so it can "
+            "exceed every client's own."
+        )
+    if metric.name != "auc":
+        return ""
+    if spec.positive is None and len(spec.classes) > MAX_RANKED:
+        return "The AUC over all clients is the mean of theirs, weighted by samples."
+    return (
+        "The AUC over all clients is approximate, since it comes from histograms of their scores. "
+        "For personal models it also rewards knowing how common a class is at each client, so it "
+        "can exceed every client's own."
+    )

@@ -38,6 +38,14 @@ def test_a_setting_goes_where_it_fits():
     ]
 
 
+def test_pooled_is_spared_the_settings_about_many_clients():
+    found = cells(
+        algorithms="fedavg,pooled", selection="highest-loss", sweep={"fraction": [0.5, 0.7]}
+    )
+    assert list(found) == ["fedavg fraction=0.5", "pooled", "fedavg fraction=0.7"]
+    assert found["pooled"] == {"algorithm": "pooled"}
+
+
 def test_a_variant_overrides_the_shared_settings_and_their_alternatives():
     variants = {"plain": {}, "flat": {"flayer_rates": "uniform", "local_steps": 3}}
     assert cells(variants=variants, flayer_gain=5, local_epochs=2) == {
@@ -83,6 +91,9 @@ def test_the_baseline_is_taken_at_the_same_point_of_the_sweep():
         ("--algorithms fedavg --sweep local-epochs=1,2 --local-steps 3", "the sweep replaces it"),
         ("--algorithms fedavg --baseline local", "baseline must be one of fedavg"),
         ("--algorithms fedavg --target-accuracy 90", "at most 1"),
+        ("--algorithms fedavg --metric AUC", "Did you mean auc?"),
+        ("--algorithms fedavg,fednova --optimizer adam", "FedNova's a_i is derived for SGD"),
+        ("--algorithms pooled --fraction 0.5", "pooled trains in one place"),
         ("--algorithms fedavg --expected-sites a", "a comparison is a simulation"),
         ("--algorithms fedavg --model resnet", "Did you mean resnet18?"),
     ],

@@ -22,7 +22,7 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(cli, tmp_path):
     cli("report", "run")
 
     page = directory.report.read_text()
-    assert page.count("<svg") == 10
+    assert page.count("<svg") == 13
     assert f"{directory.rows()[-1]['personal_accuracy']:.1%}" in page
     assert "<script" not in page
     assert "not finished" not in page

@@ -41,7 +41,10 @@ def test_the_live_display_escapes_them_too(capsys, monkeypatch):
     monkeypatch.setenv("TTY_INTERACTIVE", "1")
     with Display().shown() as display:
         display.show(Event(kind="note", text="a\x1b]0;title"))
-    assert r"a\x1b]0;title" in capsys.readouterr().out
+        display.show(Event(kind="row", scores="global [/dice]\a 0.5"))
+    output = capsys.readouterr().out
+    assert r"a\x1b]0;title" in output
+    assert r"global [/dice]\x07 0.5" in output
 
 
 def drawn(label, folder, file_format):
