@@ -24,7 +24,8 @@ from strategies.provisional import algorithm_of
 from strategies.registry import find_algorithm
 from task.common import derive_rng
 from task.common.storage import Tensors, save_tensors
-from task.task import is_dataset
+from task.objectives.classes import top1_correct
+from task.task import Task, is_dataset
 from task.training.plan import Score
 
 FindNode = Callable[[Message, Context, bool], Node]
@@ -162,7 +163,8 @@ class Client:
             shared = learner.score(rule.rng("score"))
         else:
             shared, own = learner.score_both(rule.model, personal, rule.rng("score"))
-        if learner.objective.name in ("regression", "survival"):  # Their score is no accuracy.
+        if learner.objective.name in ("regression", "survival") or _has_own_metrics(learner.task):
+            # The score then only steers FLAYER, and is no accuracy.
             shared, own = (score and replace(score, accuracy=None) for score in (shared, own))
         return Scores(samples=learner.test_samples, of_global=shared, of_personal=own)
 
@@ -173,6 +175,10 @@ class Client:
         stamp, client = self._stamp, self._node.client
         report = Report(stamp=stamp, client=client, device=device, training=training, scores=scores)
         return RecordDict({wire.HEADER: wire.pack_header(report), **records})
+
+
+def _has_own_metrics(task: Task) -> bool:
+    return task.metrics is not None and task.score is not top1_correct
 
 
 def _handle(

@@ -75,6 +75,7 @@ class FederatedTask:
             raise TypeError("model must build the model: give its class, or a function")
 
     def spec(self) -> DataSpec:
+        """Return what a run records of the task."""
         target = Column(name="target", kind="numeric") if self.objective == "regression" else None
         return DataSpec(
             kind="task",
@@ -85,7 +86,7 @@ class FederatedTask:
         )
 
     def for_client(self, client: Client, test_fraction: float | None) -> Task:
-        """Without a `test_fraction`, a lone `Dataset` stays whole and in its order."""
+        """Load a client's `Task`. Without a `test_fraction`, a lone `Dataset` stays whole."""
         try:
             found = self.data(client)
         except Exception as error:  # The user's own code may fail in any way.
@@ -106,6 +107,7 @@ class FederatedTask:
         return self.with_samples(*found)
 
     def with_samples(self, train: Any, test: Any = None) -> Task:
+        """Return the `Task` of a client that has these samples."""
         objective = self.objective or (None if self.loss else "classes")
         return Task(
             self.model,

@@ -39,7 +39,8 @@ class Task:
         test: Held-out samples in the same form. Without them the client is not scored.
         loss: Maps `(outputs, targets)` to the batch's mean loss.
         score: Maps `(outputs, targets)` to one value in [0, 1] per sample, whose mean is
-            reported as accuracy. `None` reports the loss alone.
+            FLAYER's mixing weight. It is reported as accuracy, unless `metrics` are given.
+            `None` reports the loss alone.
         augment: Changes each batch of training inputs, with torch's generator for its randomness.
         objective: `classes`, `regression`, `multi-label` or `survival`. It brings its metrics,
             and its loss and score unless those are given.

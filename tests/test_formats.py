@@ -20,6 +20,7 @@ from server_app.app import serve
 from server_app.run.directory import RunDirectory
 from strategies.engine.network import Network
 from strategies.registry import ALGORITHMS, find_algorithm
+from task.data.samples import ReadOptions
 from tests.support.grid import LocalGrid
 from tests.support.jobs import resume_job, rows_of, run_job, weights_files
 from tests.support.processes import REPOSITORY
@@ -52,7 +53,9 @@ def test_a_released_export_predicts_the_same(tmp_path):
     np.savez(tmp_path / "images.npz", x=pixels)
     code = f"{RELEASED}/fednova-run/code/model.py:make_model"
     trained = open_model(RELEASED / "fednova.safetensors")
-    text = predict_csv(trained, tmp_path / "images.npz", code=code, device="cpu", decimal=None)
+    text = predict_csv(
+        trained, tmp_path / "images.npz", code=code, device="cpu", options=ReadOptions()
+    )
     assert text == (RELEASED / "predictions.csv").read_text()
 
 

@@ -66,12 +66,21 @@ def released(tmp_path_factory):
     return tree / "results"
 
 
+def as_released(row):
+    """Leave out the fields that the release did not have."""
+
+    def older(fields):
+        return {name: value for name, value in fields.items() if not name.endswith("_metrics")}
+
+    return older(row) | {"clients": {client: older(own) for client, own in row["clients"].items()}}
+
+
 @pytest.mark.parametrize("algorithm", JOBS)
 def test_a_new_run_and_a_resumed_one_have_the_released_bytes(algorithm, released, tmp_path):
     then = released / algorithm
     assert not (then / "killed/model.safetensors").exists()
     for now in (run_job(tmp_path / "new", **JOBS[algorithm]), resume_job(then / "killed")):
         assert weights_files(now.path) == weights_files(then / "whole")
-        assert untimed_rows(now.path) == untimed_rows(then / "whole")
+        assert list(map(as_released, untimed_rows(now.path))) == untimed_rows(then / "whole")
     open_model(tmp_path / "new", "1").write(tmp_path / "1.safetensors")
     assert (tmp_path / "1.safetensors").read_bytes() == (then / "1.safetensors").read_bytes()

@@ -16,7 +16,7 @@ from task.data.spec import DataSpec
 from task.data.tuning import Tuning
 from task.training.plan import Plan, Score
 
-PROTOCOL = 3
+PROTOCOL = 2
 
 DESCRIBE = "query.describe"
 JOIN = "query.join"

@@ -49,8 +49,12 @@ class Learner(DeviceModel):
         return other
 
     def _take(self, task: Task) -> None:
-        self.task, self.objective = task, task.full_objective()
+        self.task = task
         self.samples, self.test_samples = count_of(task.train), count_of(task.test)
+
+    @property
+    def objective(self) -> Objective:
+        return self.task.full_objective()
 
     def fit(
         self,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from torch import nn
 
 from task.common import RefusalError, derive_rng, log
 from task.objectives.classes import cross_entropy
+from task.task import subset
 from task.training.device_model import seeded_torch
 from task.training.learner import Learner
 from task.training.plan import Plan
@@ -37,6 +39,8 @@ def try_step(learner: Learner, outputs: int | None = None) -> None:
                 _check(learner, found, rows, outputs, is_training)
         _warn_if_squashed(learner, found, last)
     learner.fit(Plan(lr=1e-6, batch_size=rows, steps=1), rng)
+    few = subset(learner.task.train, np.arange(rows))
+    learner.for_task(replace(learner.task, test=few)).score(rng)
 
 
 def _forward(model: nn.Module, inputs: list[Any]) -> tuple[Any, str]:

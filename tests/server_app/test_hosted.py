@@ -12,10 +12,9 @@ from server_app.job import one_step_behind
 from server_app.run.directory import RunDirectory
 from server_app.split_data import SplitData
 from strategies.engine.network import Network
-from strategies.registry import ALGORITHMS
 from task.common import NovalayerError
 from tests.support.grid import LocalGrid
-from tests.support.jobs import flower_config, run_job, untimed_rows, weights_files
+from tests.support.jobs import FEDERATED, flower_config, run_job, untimed_rows, weights_files
 
 
 def run_hosted(out, **settings):
@@ -28,7 +27,7 @@ def run_hosted(out, **settings):
     return directory, grid
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", FEDERATED)
 def test_one_node_for_all_gives_the_run_of_a_node_each(algorithm, tmp_path):
     job = {"algorithm": algorithm, "model": "mlp", "rounds": 3, "max_samples": 300}
     job |= {"fraction": 0.6, "drop_upload": 0.2, "validation_fraction": 0.2}

@@ -77,7 +77,7 @@ def model_that_raises(folder, error):
         "from task.models import Cnn\n"
         "class Net(Cnn):\n"
         "    def forward(self, x):\n"
-        "        if self.training:\n"
+        "        if self.training and x.std() > 0:  # The trial batch is blank.\n"
         f"            raise {error}\n"
         "        return super().forward(x)\n"
     )

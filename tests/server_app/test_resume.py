@@ -10,10 +10,9 @@ from novalayer import NovalayerError, SettingsError
 from novalayer.launch.runs import reopen
 from novalayer.trained.export import open_model
 from server_app.run.directory import RunDirectory
-from strategies.registry import ALGORITHMS
 from task.common.errors import DamagedFileError
 from tests.support.grid import lost, round_of
-from tests.support.jobs import resume_job, rows_of, run_job, untimed_rows, weights_files
+from tests.support.jobs import FEDERATED, resume_job, rows_of, run_job, untimed_rows, weights_files
 from tests.support.processes import wait_until
 
 COMMON = {"rounds": 6, "local_steps": "2..4", "fraction": 0.5, "burst_start": 0.2}
@@ -64,7 +63,7 @@ def test_a_moved_run_resumes_exactly(job, last_round, unbroken, tmp_path):
     assert len(list(moved.glob("checkpoints/*"))) == 2
 
 
-@pytest.mark.parametrize("algorithm", sorted(ALGORITHMS.keys() - JOBS.keys()))
+@pytest.mark.parametrize("algorithm", sorted(FEDERATED.keys() - JOBS.keys()))
 def test_every_baseline_resumes_exactly(algorithm, tmp_path):
     job = COMMON | {"algorithm": algorithm, "rounds": 4, "max_samples": 200}
     stopped = stop_after(2, tmp_path / "stopped", job)

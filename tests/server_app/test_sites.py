@@ -13,10 +13,9 @@ from novalayer.trained.export import open_model
 from server_app.app import serve
 from server_app.split_data import SplitData
 from strategies.engine.network import Network
-from strategies.registry import ALGORITHMS
 from task.data.client_data import ClientData
 from tests.support.grid import LocalGrid, round_of
-from tests.support.jobs import flower_config, rows_of, run_job
+from tests.support.jobs import FEDERATED, flower_config, rows_of, run_job
 from tests.support.toys import same_bytes
 
 
@@ -56,7 +55,7 @@ def test_sites_give_the_simulations_model_and_keep_their_own(sites, tmp_path):
     assert [c.label_counts is not None for c in run.info().clients.values()] == [False, True, False]
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", FEDERATED)
 def test_every_algorithm_gives_the_simulations_models_at_sites(algorithm, sites, tmp_path):
     submit(tmp_path / "run", LocalGrid(app, sites.values()), algorithm=algorithm)
     simulated = run_job(tmp_path / "simulated", 3, rounds=2, local_steps=2, algorithm=algorithm)

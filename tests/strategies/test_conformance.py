@@ -12,9 +12,9 @@ from torch import nn
 from examples.scaffold import Scaffold
 from novalayer import FedPer, Local, NovalayerError, Task
 from strategies.engine.state import ServerState
-from strategies.registry import ALGORITHMS
 from task.common.storage import load_tensors
 from tests.support.grid import lost, round_of
+from tests.support.jobs import FEDERATED
 from tests.support.toys import (
     Outcome,
     as_record,
@@ -34,7 +34,7 @@ from tests.support.toys import (
 TASKS = blob_tasks((30, 20, 25, 20), batch_norm_mlp)
 
 
-@pytest.fixture(params=[*ALGORITHMS.values(), Scaffold], ids=lambda algorithm: algorithm.name)
+@pytest.fixture(params=[*FEDERATED.values(), Scaffold], ids=lambda algorithm: algorithm.name)
 def algorithm(request):
     return request.param
 

@@ -22,8 +22,8 @@ from novalayer.provisional import (
     Update,
     setting,
 )
-from strategies.registry import ALGORITHMS
 from tests.support.grid import LocalGrid
+from tests.support.jobs import FEDERATED
 from tests.support.toys import (
     as_record,
     batch_norm_mlp,
@@ -39,7 +39,7 @@ TASKS = blob_tasks(model=batch_norm_mlp)
 START = as_record(first_weights(mlp))
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS.values(), ids=ALGORITHMS)
+@pytest.mark.parametrize("algorithm", FEDERATED.values(), ids=FEDERATED)
 def test_a_subclass_with_a_name_of_its_own_runs_as_its_base(algorithm, tmp_path):
     class Mine(algorithm):
         name = "mine"
@@ -48,7 +48,7 @@ def test_a_subclass_with_a_name_of_its_own_runs_as_its_base(algorithm, tmp_path)
     assert same_bytes(ours.learned, theirs.learned)
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS.values(), ids=ALGORITHMS)
+@pytest.mark.parametrize("algorithm", FEDERATED.values(), ids=FEDERATED)
 def test_a_built_in_can_be_put_together_from_its_three_classes(algorithm, tmp_path, monkeypatch):
     class Rebuilt(FederatedStrategy):
         settings_type, two_uploads = algorithm.settings_type, algorithm.two_uploads

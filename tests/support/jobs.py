@@ -5,8 +5,12 @@ import json
 from client_app.app import build_app
 from server_app.app import serve
 from strategies.engine.network import Network
+from strategies.registry import ALGORITHMS
 from strategies.run_settings import all_declarations
 from tests.support.grid import LocalGrid
+
+FEDERATED = {name: found for name, found in ALGORITHMS.items() if not found.pools_data}
+"""The algorithms that leave the data where it is. test_pooled.py has the other."""
 
 
 def flower_config(settings):
