@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from strategies.run_settings import RunSettings
-from task.common import SettingsError, derive_rng, log
+from task.common import SettingsError, derive_rng
 from task.common.plugins import is_pretrained, is_reference
 from task.data.agreement import Summary, agree
 from task.data.spec import DataSpec
@@ -27,7 +27,6 @@ def settle(
     if model and is_reference(model) and len(shapes) == 1 and all(shapes):
         as_ids = spec.model_copy(update={"kind": "ids", "input_shape": shapes.pop(), "columns": ()})
         if _takes_ids(model, as_ids):
-            log.info("The model has an embedding, so the whole numbers reach it as they are.")
             return as_ids
     return spec
 

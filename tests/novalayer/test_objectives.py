@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from lifelines.utils import concordance_index
+from safetensors.torch import load_file, save_model
 from sklearn import metrics as sk
 from torch.nn import functional
 
@@ -16,6 +17,8 @@ from novalayer.trained.export import open_model
 from server_app.split_data import SplitData
 from task.data.readers.own import read_one
 from task.data.samples import ReadOptions
+from task.models import mlp
+from task.objectives.catalog import objective_named
 from tests.server_app.test_resume import assert_same_run, stop_after
 from tests.support.hospitals import LABELS, run_at_sites, settings_for, write_hospitals, write_table
 from tests.support.jobs import FEDERATED, flower_config, resume_job, rows_of, run_job, untimed_rows
@@ -178,10 +181,6 @@ def plain_loss(objective, y, weighted):
     [*((name, False) for name in LABELS), ("classes", True), ("multi-label", True)],
 )
 def test_one_client_gives_the_weights_of_a_plain_loop(objective, weighted, optimizer, tmp_path):
-    from safetensors.torch import load_file, save_model
-
-    from task.models import mlp
-
     table = write_table(tmp_path / "table.csv", 80, seed=1)
     job = settings_for(objective) | {"dataset": str(table), "partition": "iid", "clients": 1}
     [(_, data)] = SplitData.load(flower_config(job)).clients()
@@ -199,18 +198,16 @@ def test_one_client_gives_the_weights_of_a_plain_loop(objective, weighted, optim
         kind(model.parameters(), lr=0.01, weight_decay=0.05),
         plain_loss(objective, y, weighted),
     )
+    if (objective, optimizer) == ("survival", "adamw"):
+        # Cox's loss ignores a shift, so a bias has a gradient of rounding errors alone, which Adam
+        # scales up to a full step. Only a loss that rounds alike can give the same weights.
+        loss = objective_named("survival").loss
     for _ in range(3):
         for inputs, targets in zip(x.split(16), y.split(16), strict=True):
             steps.zero_grad()
             loss(model(inputs), targets).backward()
             steps.step()
     found, expected = load_file(run.model), model.state_dict()
-    if (objective, optimizer) == ("survival", "adamw"):
-        # Cox's loss ignores a shift, so what only shifts has a gradient of rounding errors, which
-        # Adam scales up. The differences between risks are what the loss determines.
-        plain = model(x)
-        model.load_state_dict(found)
-        found, expected = (risks - risks.mean() for risks in (model(x), plain))
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
 
 

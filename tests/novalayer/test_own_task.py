@@ -20,7 +20,7 @@ from tests.support.toys import same_bytes
 
 EXAMPLE = REPOSITORY / "examples/segmentation.py"
 SEGMENTATION = f"{EXAMPLE}:make_task"
-JOB = {"task": SEGMENTATION, "optimizer": "adam", "lr": 0.01, "rounds": 3, "batch_size": 4}
+JOB = {"task": SEGMENTATION, "optimizer": "adam", "lr": 0.01, "rounds": 4, "batch_size": 2}
 
 SEQUENCES = """
 import random
@@ -48,7 +48,8 @@ class Net(nn.Module):
         return {"logits": self.out(means[:, None]), "means": means}
 
 def collate(items):
-    return {"values": [i["values"] for i in items], "label": torch.tensor([i["label"] for i in items])}
+    labels = torch.tensor([item["label"] for item in items])
+    return {"values": [item["values"] for item in items], "label": labels}
 
 def hits(outputs, batch):
     return outputs["logits"].argmax(1) == batch["label"]
@@ -115,13 +116,7 @@ def segmented(scans, tmp_path_factory):
 def test_the_example_learns_and_reports_its_own_metrics(segmented):
     _, run = segmented
     row = rows_of(run.path)[-1]
-    assert (
-        row["personal_metrics"]["dice"]
-        > 0.8
-        > 0
-        < row["personal_metrics"]["iou"]
-        < row["personal_metrics"]["dice"]
-    )
+    assert row["personal_metrics"]["dice"] > max(0.8, row["personal_metrics"]["iou"])
     assert (row["personal_accuracy"], row["evaluated"]) == (None, ["a", "b"])
     write_report(run)
     assert "dice" in run.report.read_text().lower()

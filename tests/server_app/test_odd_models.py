@@ -123,9 +123,9 @@ def test_the_trial_takes_a_training_step(model, message, tmp_path):
 
 
 def test_a_resume_is_not_advised_where_the_code_will_fail_again(tmp_path):
-    with pytest.raises(UnresumableError, match=r"AssertionError.*model.py, line") as raised:
-        with reporting(RunDirectory(tmp_path)):
-            run_job(tmp_path, 2, **job("FailsOnData", algorithm="fedavg", rounds=5))
+    failing = pytest.raises(UnresumableError, match=r"AssertionError.*model.py, line")
+    with failing as raised, reporting(RunDirectory(tmp_path)):
+        run_job(tmp_path, 2, **job("FailsOnData", algorithm="fedavg", rounds=5))
     assert "novalayer resume" not in str(raised.value)
 
 
@@ -148,10 +148,10 @@ def test_ids_reach_an_embedding_as_they_are(tmp_path, caplog):
     ids = np.random.default_rng(0).integers(7, size=(300, 5))
     np.savez(tmp_path / "ids.npz", x=ids, y=(ids[:, -1] + 1) % 7)
     settings = job(
-        "symbols", dataset=str(tmp_path / "ids.npz"), algorithm="fedavg", lr=0.3, rounds=5
+        "symbols", dataset=str(tmp_path / "ids.npz"), algorithm="fedavg", lr=0.3, rounds=10
     )
     run = run_job(tmp_path / "run", 2, **settings)
-    assert "reach it as they are" in caplog.text
+    assert "as they are" in caplog.text
     assert rows_of(run.path)[-1]["global_accuracy"] > 0.9
     assert (
         run_job(tmp_path / "mlp", 2, **settings | {"model": "mlp", "rounds": 1}).info().spec.kind

@@ -41,7 +41,7 @@ def test_it_keeps_the_models_of_the_round_with_the_lowest_validation_loss(stoppe
     best = min(rows, key=lambda row: row["personal_loss"])["round"]
     assert (result["stopped_early"], result["kept"]["round"]) == (True, best)
     assert len(rows) == result["last_round"] == best + 3 + 1  # A score lags by one round.
-    assert [own["test_samples"] for own in rows[-1]["clients"].values()] == [12, 14, 16]
+    assert [rows[-1]["clients"][client]["test_samples"] for client in "abc"] == [12, 14, 16]
     assert [own["test_samples"] for own in result["kept"]["clients"].values()] == [70] * 3
 
     short = run_job(
@@ -83,7 +83,7 @@ def test_start_returns_the_best_model(tmp_path):
         grid, arrays = grid_of(blob_tasks(), tmp_path), as_record(first_weights(mlp))
         return FedAvg(lr=1.5, validation_fraction=0.3, **settings).start(grid, arrays, rounds)
 
-    result = start(60, patience=2)
+    result = start(60, patience=1)
     losses = {n: row["global_loss"] for n, row in result.evaluate_metrics_clientapp.items()}
     best = min(losses, key=losses.get)
     assert best < len(losses) < 60

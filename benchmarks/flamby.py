@@ -1,0 +1,189 @@
+"""FLamby's Heart and TCGA-BRCA benchmarks (Ogier du Terrail et al., NeurIPS 2022), on its splits.
+
+    python -m benchmarks.flamby heart DIR  # DIR has UCI's four processed.*.data files
+    python -m benchmarks.flamby brca DIR   # DIR has FLamby's brca.csv and train_test_split.csv
+
+Each algorithm gets the same grid of settings, scored on validation samples. Its best is then
+trained with five other seeds, and scored on the test rows. The runs take place in this process,
+which gives the bytes of `novalayer run`. It needs the dev extra.
+"""
+
+import csv
+import itertools
+import logging
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean, stdev
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+from lifelines.utils import concordance_index
+from sklearn.model_selection import train_test_split
+from tabulate import tabulate
+
+from novalayer import Run, load_run
+from novalayer.trained.export import open_model
+from novalayer.trained.predict import predict_csv
+from tests.support.jobs import run_job
+
+Settings = dict[str, Any]
+
+TEST_SEEDS, VALIDATION_SEEDS = range(5), range(100, 108)
+HEART_COLUMNS = [
+    "age",
+    "sex",
+    "cp",
+    "trestbps",
+    "chol",
+    "fbs",
+    "restecg",
+    "thalach",
+    "exang",
+    "oldpeak",
+    "label",
+]
+
+
+def write_table(path: Path, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([header, *rows])
+
+
+def split_heart(source: Path, out: Path) -> None:
+    """Drop slope, ca and thal, then the rows with a gap, and hold a third out."""
+    for hospital in ("cleveland", "hungarian", "switzerland", "va"):
+        [path] = source.glob(f"*{hospital}.data")
+        cells = [line.split(",") for line in path.read_text().split()]
+        rows = [[*row[:10], int(row[-1] != "0")] for row in cells if "?" not in row[:10]]
+        labels = [row[-1] for row in rows]
+        strata = labels if min(np.bincount(labels, minlength=2)) > 2 else None
+        parts = train_test_split(
+            rows, train_size=0.66, test_size=1 - 0.66, random_state=43, stratify=strata
+        )
+        for name, part in zip(("train", "test"), parts, strict=True):
+            write_table(out / hospital / f"{name}.csv", HEART_COLUMNS, part)
+
+
+def split_brca(source: Path, out: Path) -> Path:
+    """Write a folder for each region under `out`, and return a table of all the test rows."""
+    with (source / "train_test_split.csv").open() as file:
+        folds = {row["pid"]: row["fold2"].split("_") for row in csv.DictReader(file)}
+    with (source / "brca.csv").open() as file:
+        header, *rows = csv.reader(file)
+    rows = [row for row in rows if row[0] in folds]
+    for part, region in set(map(tuple, folds.values())):
+        own = [row[1:] for row in rows if folds[row[0]] == [part, region]]
+        write_table(out / region / f"{part}.csv", header[1:], own)
+    pooled = out.with_name("test.csv")
+    write_table(pooled, header[1:], [row[1:] for row in rows if folds[row[0]][0] == "test"])
+    return pooled
+
+
+@contextmanager
+def trained(settings: Settings, seed: int) -> Iterator[Run]:
+    clients = len(list(Path(settings["dataset"]).iterdir()))
+    with TemporaryDirectory() as out:
+        yield load_run(run_job(Path(out), clients, seed=seed, eval_every=0, **settings).path)
+
+
+def tuned(
+    fixed: Settings, grid: dict[str, list[Any]], score: Callable[[Run], float]
+) -> tuple[Settings, float]:
+    """Return the grid's best point and its validation score."""
+    results = []
+    for values in itertools.product(*grid.values()):
+        point, scores = dict(zip(grid, values, strict=True)), []
+        for seed in VALIDATION_SEEDS:
+            with trained(fixed | point | {"validation-fraction": 0.25}, seed) as run:
+                scores.append(score(run))
+        results.append((point, fmean(scores)))
+        print(fixed["algorithm"], point, f"{fmean(scores):.4f}", file=sys.stderr, flush=True)
+    return max(results, key=lambda result: result[1])
+
+
+def by_site(run: Run, metric: str) -> dict[str, float | None]:
+    clients = run.metrics[-1]["clients"]
+    return {site: clients[site]["personal_metrics"][metric] for site in sorted(clients)}
+
+
+def over_sites(run: Run, metric: str = "accuracy") -> float:
+    return fmean(value for value in by_site(run, metric).values() if value is not None)
+
+
+def spread(values: list[float]) -> str:
+    return f"{fmean(values):.3f} ± {stdev(values):.3f}"
+
+
+def heart(source: Path, scratch: Path) -> Iterator[dict[str, object]]:
+    split_heart(source, scratch)
+    fixed = {"dataset": str(scratch), "categorical-columns": "cp,restecg", "rounds": 20}
+    grid = {"model": ["linear", "mlp"], "lr": [0.003, 0.01, 0.03], "weight-decay": [0.0, 0.03]}
+    for algorithm in (
+        "local",
+        "pooled",
+        "fedavg",
+        "fednova",
+        "fedavg-ft",
+        "fedper",
+        "ditto",
+        "flayer",
+    ):
+        point, validation = tuned(fixed | {"algorithm": algorithm}, grid, over_sites)
+        runs = []
+        for seed in TEST_SEEDS:
+            with trained(fixed | point | {"algorithm": algorithm}, seed) as run:
+                runs.append(run)
+        sites = [by_site(run, "accuracy") for run in runs]
+        yield {
+            "algorithm": algorithm,
+            **point,
+            "validation": validation,
+            "accuracy": spread([over_sites(run) for run in runs]),
+            "AUC": fmean(over_sites(run, "auc") for run in runs),
+            "pooled AUC": fmean(run.personal_metrics["auc"] for run in runs),
+            **{site: fmean(own[site] for own in sites) for site in sites[0]},
+        }
+
+
+def brca(source: Path, scratch: Path) -> Iterator[dict[str, object]]:
+    pooled = split_brca(source, scratch)
+    with pooled.open() as file:
+        times, events = np.array([[row["T"], row["E"]] for row in csv.DictReader(file)], float).T
+    fixed = {"dataset": str(scratch), "label-column": "E", "time-column": "T", "model": "linear"}
+    fixed |= {"batch-size": 64, "rounds": 20}
+    grid = {"lr": [0.03, 0.1, 0.3, 1.0], "weight-decay": [0.0, 0.03, 0.1, 0.3]}
+    for algorithm in ("pooled", "fedavg", "fednova"):
+        job = fixed | {"algorithm": algorithm}
+        point, validation = tuned(job, grid, lambda run: run.global_metrics["c_index"])
+        overall, within = [], []
+        for seed in TEST_SEEDS:
+            with trained(job | point, seed) as run:
+                model = open_model(run.path)
+                text = predict_csv(
+                    model, pooled, code=None, device="cpu", options=model.card.read_options({})
+                )
+                risks = np.array([row["risk"] for row in csv.DictReader(text.splitlines())], float)
+                overall.append(concordance_index(times, -risks, events))
+                within.append(over_sites(run, "c_index"))
+        scores = {"pooled test rows": spread(overall), "mean over regions": fmean(within)}
+        yield {"algorithm": algorithm, **point, "validation": validation, **scores}
+
+
+def main() -> None:
+    tasks = {"heart": heart, "brca": brca}
+    if len(sys.argv) != 3 or sys.argv[1] not in tasks:
+        sys.exit(__doc__)
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(1)
+    with TemporaryDirectory() as scratch:
+        rows = list(tasks[sys.argv[1]](Path(sys.argv[2]), Path(scratch, "sites")))
+    print(tabulate(rows, headers="keys", tablefmt="github", floatfmt=".3f"))
+
+
+if __name__ == "__main__":
+    main()
