@@ -32,7 +32,7 @@ from tests.support.jobs import run_job
 
 Settings = dict[str, Any]
 
-TEST_SEEDS, VALIDATION_SEEDS = range(5), range(100, 108)
+TEST_SEEDS, VALIDATION_SEEDS = range(5), range(100, 106)
 HEART_COLUMNS = [
     "age",
     "sex",
@@ -156,7 +156,7 @@ def brca(source: Path, scratch: Path) -> Iterator[dict[str, object]]:
         times, events = np.array([[row["T"], row["E"]] for row in csv.DictReader(file)], float).T
     fixed = {"dataset": str(scratch), "label-column": "E", "time-column": "T", "model": "linear"}
     fixed |= {"batch-size": 64, "rounds": 20}
-    grid = {"lr": [0.03, 0.1, 0.3, 1.0], "weight-decay": [0.0, 0.03, 0.1, 0.3]}
+    grid = {"lr": [0.03, 0.1, 0.3], "weight-decay": [0.01, 0.03, 0.1]}
     for algorithm in ("pooled", "fedavg", "fednova"):
         job = fixed | {"algorithm": algorithm}
         point, validation = tuned(job, grid, lambda run: run.global_metrics["c_index"])

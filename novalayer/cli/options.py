@@ -36,6 +36,7 @@ def with_settings(names: Collection[str]) -> type[TyperCommand]:
 
         def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
             known = {option for param in self.get_params(ctx) for option in param.opts}
+            arguments = {param.name for param in self.params if isinstance(param, click.Argument)}
             # A user's own algorithm may declare more. Resolving the settings refuses the rest.
             is_open = any(is_reference(arg) or arg.endswith(".toml") for arg in args)
             words, own = list(args), {}
@@ -45,6 +46,10 @@ def with_settings(names: Collection[str]) -> type[TyperCommand]:
                 if is_value or option in known or not re.fullmatch(r"--\w[\w-]*", option):
                     continue
                 name = option.removeprefix("--")
+                if name in arguments:
+                    raise SettingsError(
+                        f"There is no flag {option}: give its value alone, as an argument."
+                    )
                 if not is_open:
                     hint = suggestion(name, [o.lstrip("-") for o in known if o.startswith("-")])
                     raise SettingsError(f"Unknown setting {name}.{hint}")

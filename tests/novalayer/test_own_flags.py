@@ -58,3 +58,7 @@ def test_a_python_that_has_no_ray_cannot_install_it():
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
     allowed = SpecifierSet(project["requires-python"])
     assert [minor for minor in range(9, 18) if f"3.{minor}" in allowed] == [11, 12, 13, 14]
+
+
+def test_an_argument_is_not_taken_for_an_own_flag(cli):
+    assert "no flag --config" in cli("run", "--config", "job.toml", expect=2)

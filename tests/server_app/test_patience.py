@@ -79,11 +79,17 @@ def test_other_test_samples_change_only_the_last_score(stopped, tmp_path):
 
 
 def test_start_returns_the_best_model(tmp_path):
-    def start(rounds, **settings):
-        grid, arrays = grid_of(blob_tasks(), tmp_path), as_record(first_weights(mlp))
-        return FedAvg(lr=1.5, validation_fraction=0.3, **settings).start(grid, arrays, rounds)
+    tasks = blob_tasks()
+    for task in tasks:
+        task.train[1][::3] = 0  # Wrong labels, to overfit to.
 
-    result = start(60, patience=1)
+    def start(rounds, **settings):
+        grid, arrays = grid_of(tasks, tmp_path), as_record(first_weights(mlp))
+        return FedAvg(lr=0.5, local_epochs=3, validation_fraction=0.3, **settings).start(
+            grid, arrays, rounds
+        )
+
+    result = start(60, patience=2)
     losses = {n: row["global_loss"] for n, row in result.evaluate_metrics_clientapp.items()}
     best = min(losses, key=losses.get)
     assert best < len(losses) < 60
