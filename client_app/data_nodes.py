@@ -19,19 +19,23 @@ from strategies.protocol.messages import DESCRIBE, JOIN, Instruction, TaskConfig
 from strategies.protocol.wire import CONFIG, unpack_header
 from strategies.settings.job import label_options
 from strategies.settings.training import TrainingSettings
-from task.common import RefusalError, Tensor
+from task.common import RefusalError
 from task.common.names import CLIENTS_FOLDER, SAMPLES_FOLDER
 from task.data.agreement import Summary
 from task.data.client_data import MANIFEST, ClientData, Manifest, read_manifest
 from task.data.client_file import StoredClient
-from task.data.samples import Samples
+from task.data.column_map import read_column_map
+from task.data.disclosure import check_withheld_classes, summary_of
+from task.data.holdout import Division, Holdout
+from task.data.samples import ReadOptions, Samples
 from task.data.spec import DataSpec
-from task.data.splits import own_split
 from task.own_task import Client, find_task, read_clients
 from task.task import Task, pooled
 
 if TYPE_CHECKING:
     from task.training.learner import Learner
+
+_SITES_OWN = ("column_map", "allowed_columns", "fewest_rows", "fewest_class_rows")
 
 
 class DataNode(Node):
@@ -150,6 +154,9 @@ class SiteNode(DataNode):
         label = str(self.config.get("label-column", ""))
         agreed = {"objective": self.task.spec.objective} if self.task.spec else {}
         own = label_options(label) if label else {}
+        own |= {name: ReadOptions().model_dump()[name] for name in _SITES_OWN}
+        if "columns-file" in self.config:
+            own["column_map"] = read_column_map(Path(str(self.config["columns-file"])))
         self._options = self.task.reading.model_copy(update=agreed | own)
         self._path = Path(str(self.config["data"])).expanduser()
         # A folder from `novalayer partition` needs no encoding.
@@ -167,9 +174,11 @@ class SiteNode(DataNode):
 
     def summarise(self) -> Summary:
         if self._prepared:
+            if self._options.group_column or self._options.order_column:
+                raise RefusalError("its data is split already, so drop group- and order-column")
             return Summary(kind="prepared", spec=self._prepared.spec)
-        samples, train, _ = self._read()
-        return samples.summarise(train)
+        samples, rows = self._read()
+        return summary_of(samples, rows.train, rows.test, self._options)
 
     @cached_property
     def data(self) -> ClientData:  # type: ignore[override]
@@ -177,10 +186,11 @@ class SiteNode(DataNode):
             return ClientData.load(self._path).for_spec(self.spec)
         if self.message.metadata.message_type != JOIN and (self._encoded / MANIFEST).exists():
             return ClientData.load(self._encoded)
-        samples, train, test = self._read()
+        samples, rows = self._read()
+        check_withheld_classes(samples, self.spec, self._options)
         targets, inputs = samples.targets(self.spec), samples.encode(self.spec)
         manifest = Manifest(client=self.client, spec=self.spec)
-        data = ClientData.of_rows(manifest, inputs, targets, train, test)
+        data = ClientData.of_rows(manifest, inputs, targets, *rows)
         data.save(self._encoded, linked=True)
         return data
 
@@ -194,10 +204,10 @@ class SiteNode(DataNode):
         run = unpack_header(self.message.content, Instruction).stamp.run
         return self.folder(run) / SAMPLES_FOLDER
 
-    def _read(self) -> tuple[Samples, Tensor, Tensor]:
+    def _read(self) -> tuple[Samples, Division]:
         from task.data.readers.own import read_one  # Its libraries are too slow for every message.
 
         samples = read_one(str(self._path), self._options)
         rows = np.arange(len(samples.labels.codes))
-        seed, fraction = self.task.seed, self.task.test_fraction
-        return samples, *own_split(samples.is_test, rows, self.client, seed, fraction)
+        holdout = Holdout(self.task.seed, self.task.test_fraction)
+        return samples, holdout.divide(samples, rows, self.client)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
@@ -22,9 +23,11 @@ from strategies.protocol.uploads import UploadCodec
 from strategies.protocol.wire import Records
 from strategies.provisional import algorithm_of
 from strategies.registry import find_algorithm
-from task.common import derive_rng
+from task.common import Tensor, derive_rng
 from task.common.storage import Tensors, save_tensors
+from task.objectives.baseline import baseline_tally
 from task.objectives.classes import top1_correct
+from task.objectives.tallies import Tally
 from task.task import Task, is_dataset
 from task.training.plan import Score
 
@@ -166,7 +169,22 @@ class Client:
         if learner.objective.name in ("regression", "survival") or _has_own_metrics(learner.task):
             # The score then only steers FLAYER, and is no accuracy.
             shared, own = (score and replace(score, accuracy=None) for score in (shared, own))
-        return Scores(samples=learner.test_samples, of_global=shared, of_personal=own)
+        baseline = self._baseline(own or shared) if self._instruction.final else None
+        return Scores(
+            samples=learner.test_samples, of_global=shared, of_personal=own, of_baseline=baseline
+        )
+
+    def _baseline(self, score: Score | None) -> Tally | None:
+        task, objective = self.rule.learner.task, self.rule.learner.objective
+        if self._pools_data:  # It is the same whatever the algorithm.
+            on_test = self._instruction.on_test
+            task = self._node.task_for(self._settings, pooled=False, on_test=on_test)
+        if not (score and score.tally and task.test) or any(
+            map(is_dataset, (task.train, task.test))
+        ):
+            return None
+        train, test = (_as_array(part[1]) for part in (task.train, task.test))
+        return baseline_tally(objective, train, test, score.tally)
 
     def _reply(
         self, training: TrainingReport | None, scores: Scores | None, records: Records
@@ -175,6 +193,11 @@ class Client:
         stamp, client = self._stamp, self._node.client
         report = Report(stamp=stamp, client=client, device=device, training=training, scores=scores)
         return RecordDict({wire.HEADER: wire.pack_header(report), **records})
+
+
+def _as_array(targets: Any) -> Tensor:
+    """A user's own task may hold tensors, on any device."""
+    return targets if isinstance(targets, np.ndarray) else np.array(targets.tolist())
 
 
 def _has_own_metrics(task: Task) -> bool:

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
+from server_app.run.caveats import has_invented_clients
 from server_app.run.directory import RunDirectory
+from strategies.engine.state import Baseline
 from task.common.errors import DamagedFileError
 
 if TYPE_CHECKING:
@@ -25,6 +27,7 @@ class _Result(BaseModel):
     stopped_early: bool = False
     kept: dict[str, Any] | None = None
     plots: dict[str, dict[str, Any] | None] = {}
+    baseline: Baseline | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +49,9 @@ class Run:
         kept: With `patience`, the best round's scores on the test samples, as a row of `metrics`.
         plots: The numbers of the report's plots for the `global` and the `personal` models, as in
             `result.json`.
+        baseline: The scores of always predicting each client's commonest class or its mean, as
+            `metrics` and for each of the `clients`. `None` until the run finishes, and for a task
+            that loads its own samples.
     """
 
     path: Path
@@ -58,6 +64,12 @@ class Run:
     stopped_early: bool = field(repr=False, default=False)
     kept: dict[str, Any] | None = field(repr=False, default=None)
     plots: dict[str, dict[str, Any]] = field(repr=False, default_factory=dict)
+    baseline: Baseline | None = field(repr=False, default=None)
+
+    @property
+    def invented_clients(self) -> bool:
+        """Whether one data set was dealt out to the clients, who did not bring their own."""
+        return has_invented_clients(self.settings)
 
     @property
     def global_accuracy(self) -> float | None:
@@ -123,6 +135,7 @@ def load_run(path: str | os.PathLike[str]) -> Run:
         stopped_early=result.stopped_early,
         kept=result.kept,
         plots={kind: plots for kind, plots in result.plots.items() if plots},
+        baseline=result.baseline,
     )
 
 

@@ -15,7 +15,13 @@ def settle(
     """Return the encoding that fits every holder's data, and the model."""
     model, reading = settings.job.model if chose_model else None, settings.reading
     positive = reading.positive_class or None
-    spec = agree(summaries, model=model, image_size=reading.image_size, positive_class=positive)
+    spec = agree(
+        summaries,
+        model=model,
+        image_size=reading.image_size,
+        positive_class=positive,
+        may_lack_columns=reading.absent_columns == "missing",
+    )
     wanted = reading.options().objective
     if wanted not in (None, spec.objective):
         raise SettingsError(f"objective is {wanted}, but this data is for {spec.objective}.")

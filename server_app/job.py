@@ -28,6 +28,7 @@ from strategies.settings.job import MachineSettings, SplitSettings
 from strategies.settings.schema import AUTO, Scalar, split_list
 from task.common import SettingsError, log
 from task.common.plugins import as_bundled
+from task.data.checks import check_data
 from task.data.spec import DataSpec
 from task.own_task import find_task
 from task.task import Task
@@ -80,6 +81,9 @@ class Job:
         else:
             summaries = Survey(self._network, self._task_config(), settings.training).summaries()
             spec = settle(summaries, settings, chose_model=is_given(self._values, "model"))
+            checks = check_data(spec, summaries)
+            checks.show()
+            self._directory.write_checks(checks)
         self._directory.update_info(spec=spec)
         return spec
 
@@ -95,7 +99,9 @@ class Job:
                 f"nodes. Add --federation-config num-supernodes={split.clients}."
             )
         self._values |= {"clients": node.federation_size, "device": node.device}
-        data = simulated_data.load(self._values)
+        data = simulated_data.load(self._values, spec=self._spec)
+        if data.checks:
+            data.checks.show()
         self._example = data.example()
         simulated_data.lay_out(self._directory, data)
         self._values = data.settings.flat()

@@ -8,12 +8,15 @@ from server_app.run.directory import RunDirectory
 from server_app.split_data import SplitData
 from server_app.task_data import TaskData
 from task.common import DataError
+from task.data.spec import DataSpec
 
 SimulatedData = SplitData | TaskData
 
 
-def load(given: Mapping[str, object], source: DataSource | None = None) -> SimulatedData:
-    data = TaskData.load(given) if given.get("task") else SplitData.load(given, source)
+def load(
+    given: Mapping[str, object], source: DataSource | None = None, spec: DataSpec | None = None
+) -> SimulatedData:
+    data = TaskData.load(given) if given.get("task") else SplitData.load(given, source, spec)
     data.settings.check_clients(data.ids)
     return data
 
@@ -30,6 +33,8 @@ def lay_out(directory: RunDirectory, data: SimulatedData) -> None:
     check_unchanged(directory, data)
     clear(directory)
     data.write(directory.samples)
+    if data.checks:
+        directory.write_checks(data.checks)
     directory.update_info(
         spec=data.spec, data_checksum=data.checksum, samples_moved=data.moved, names=data.names
     )

@@ -27,6 +27,7 @@ class TaskData:
     _task: FederatedTask
     _clients: list[Client]
     moved = 0
+    checks = None
 
     @classmethod
     def load(cls, given: Mapping[str, object]) -> "TaskData":

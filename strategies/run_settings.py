@@ -19,13 +19,17 @@ from task.data.spec import DataSpec
 
 _GENERAL: tuple[type[Section], ...] = (JobSettings, SplitSettings, ReadingSettings, MachineSettings)
 _TABLE_ONLY = (
-    "decimal",
+    *("decimal", "absent-columns"),
     *(f"{kind}-columns" for kind in ("ignore", "numeric", "categorical", "text")),
 )
-_OWN_FILES_ONLY = ("label-column", "time-column", "label-map", "objective", "column-names", "sheet")
+_OWN_FILES_ONLY = (
+    *("label-column", "time-column", "label-map", "objective", "column-names", "sheet"),
+    *("group-column", "order-column"),
+)
 _NOT_FOR_A_TASK = (
     *("model", "freeze", "lora-rank", "class-weights", "augment", "max-samples", "data-dir"),
     *("alpha", "classes-per-client", "client-column", "test-set", "positive-class", "image-size"),
+    "fold",
     *_TABLE_ONLY,
     *_OWN_FILES_ONLY,
 )
@@ -96,6 +100,7 @@ class RunSettings:
         presets |= {"dataset": "", "partition": "iid"} if chosen.task else {}
         presets["round-timeout"] = SITE_ROUND_TIMEOUT if at_sites else 0.0
         presets |= {"partition": "natural"} if values.get("client-column") else {}
+        presets |= {"test-set": "clients"} if values.get("fold") else {}
 
         def section(kind: type[SectionT]) -> SectionT:
             found, idle = kind.read(_part(kind, values), presets)
@@ -107,6 +112,7 @@ class RunSettings:
         machine = None if at_sites else section(MachineSettings)
         algorithm_of(strategy, training)  # These two refuse what cannot work together.
         reading.options()
+        _check_fold(split, reading)
         idle = _idle(dataset, spec, split)
         if is_pretrained(model):  # A named data set's images are resized for it.
             idle = {n: why for n, why in idle.items() if n != "image-size" or not dataset}
@@ -147,6 +153,13 @@ def _foreign(values: Mapping[str, object], algorithm: str, own: type[Section]) -
     return foreign
 
 
+def _check_fold(split: SplitSettings | None, reading: ReadingSettings) -> None:
+    if split and split.fold and split.test_set == "central":
+        raise SettingsError("Folds divide each client's own samples, so test-set must be clients.")
+    if split and split.fold and reading.order_column:
+        raise SettingsError("Folds would train on later rows than they score: drop order-column.")
+
+
 def _has_momentum(values: Mapping[str, object], own: type[Section]) -> bool:
     with suppress(KeyError, ValueError):  # It has no such setting, or will refuse this value.
         default = own.declarations()["momentum"].default
@@ -179,6 +192,8 @@ def _idle(
         idle["image-size"] = "the data is no images"
     if split and split.test_set == "central" and split.partition != "natural":
         idle["test-fraction"] = "test-set is central"
+    if split and split.fold:
+        idle["test-fraction"] = "a fold is held out"
     return idle
 
 

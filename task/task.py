@@ -11,6 +11,7 @@ import numpy as np
 from task.common import DataError, Tensor
 from task.data import lazy
 from task.data.client_data import ClientData
+from task.data.holdout import hold_out_highest
 from task.data.spec import ObjectiveName
 from task.data.splits import hold_out
 from task.objectives import Measure, Objective
@@ -47,6 +48,8 @@ class Task:
         metrics: Maps a held-out batch's `(outputs, targets)` to named values, each one number
             per sample or the batch's mean. Their means are reported.
         collate: Makes a batch of a list of a `Dataset`'s samples. The default is torch's.
+        ranks: A whole number for each training sample. Validation then takes the samples of the
+            highest ranks, and never parts those of one rank, such as a patient's.
     """
 
     model: Callable[[], torch.nn.Module]
@@ -59,6 +62,7 @@ class Task:
     objective: ObjectiveName | Objective | None = None
     metrics: OwnMetrics | None = None
     collate: Callable[[list[Any]], Any] | None = None
+    ranks: Tensor | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.objective, str) and self.objective not in get_args(ObjectiveName):
@@ -75,13 +79,15 @@ class Task:
             inputs, targets = map(len, samples)
             if inputs != targets:
                 raise DataError(f"Task.{name} has {inputs} inputs but {targets} targets.")
+        if self.ranks is not None and np.shape(self.ranks) != (count_of(self.train),):
+            raise DataError("Task.ranks needs one number for each training sample.")
 
     @classmethod
     def of_data(cls, model: Callable[[], torch.nn.Module], data: ClientData) -> Task:
         """Return the task of a client whose samples novalayer has read."""
         spec = data.manifest.spec
         train, test = ((spec.model_inputs(x), y) for x, y in (data.train, data.test))
-        return cls(model, train, test, objective=objective_for(spec))
+        return cls(model, train, test, objective=objective_for(spec), ranks=data.ranks)
 
     def full_objective(self) -> Objective:
         """Return `objective`, with the loss and the score that replace its own."""
@@ -117,8 +123,13 @@ def subset(samples: Samples, rows: Tensor) -> Samples:
 
 def for_validation(task: Task, fraction: float, rng: np.random.Generator) -> Task:
     """Set a share of the training samples aside, to be scored in place of the test samples."""
-    train, held_out = map(np.sort, hold_out(rng.permutation(count_of(task.train)), fraction))
-    return replace(task, train=subset(task.train, train), test=subset(task.train, held_out))
+    if task.ranks is None:
+        rows = map(np.sort, hold_out(rng.permutation(count_of(task.train)), fraction))
+    else:
+        is_out = hold_out_highest(np.asarray(task.ranks), fraction)
+        rows = map(np.flatnonzero, (~is_out, is_out))
+    train, held_out = (subset(task.train, own) for own in rows)
+    return replace(task, train=train, test=held_out, ranks=None)
 
 
 def pooled(task: Task, everyone: Iterable[Task]) -> Task:
@@ -126,7 +137,7 @@ def pooled(task: Task, everyone: Iterable[Task]) -> Task:
     parts: Sequence[Samples] = [other.train for other in everyone]
     if not is_dataset(task.train):
         inputs, targets = zip(*parts, strict=True)
-        return replace(task, train=(lazy.concatenate(inputs), np.concatenate(targets)))
+        return replace(task, train=(lazy.concatenate(inputs), np.concatenate(targets)), ranks=None)
     from torch.utils.data import ConcatDataset
 
-    return replace(task, train=ConcatDataset(parts))
+    return replace(task, train=ConcatDataset(parts), ranks=None)

@@ -58,6 +58,8 @@ def partition(
     Console().print(table)
     if len(data.ids) > _MOST_ROWS:
         say(f"... and {len(data.ids) - _MOST_ROWS} more clients.")
+    if data.checks:
+        data.checks.show(whole=True)
     if out:
         say(f"Wrote {len(data.ids)} folders to {out.resolve()}. Give each site one as its --data.")
 

@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from novalayer.launch.control import Control, ControlError
 from novalayer.launch.display import Display, say
 from novalayer.report import write_report
+from novalayer.report.baseline import baseline_line, shortfalls
+from novalayer.results import load_run
 from server_app.run.directory import RunDirectory
 from server_app.run.events import Event, EventReader
 from strategies.engine.failures import DivergedError, RunError, UnresumableError
@@ -123,4 +125,9 @@ def show_results(directory: RunDirectory) -> None:
             say(f"{ending} after round {row.round}, and {kept}.")
             row, opening = outcome.kept, "On the test samples"
     say(f"{opening}: {', '.join(row.headlines()) or 'no samples were scored'}.")
+    run, spec = load_run(directory.path), directory.info().spec
+    if run.baseline:
+        say(baseline_line(run, spec))
+    for shortfall in shortfalls(run, spec):
+        say(shortfall, warning=True)
     say(f"Report: {directory.report}")

@@ -45,7 +45,7 @@ def resume_simulation(
         values, checkpoint = reopen(directory, changes)
         if not show_if_finished(directory, values, checkpoint):
             model = checkpoint.state.model if checkpoint else None
-            simulation = simulator.check(values, model)
+            simulation = simulator.check(values, model, directory.info().spec)
             check_unchanged(directory, simulation.data)
             directory.write_config(simulation.data.settings.flat())
             simulator.run(simulation, directory)

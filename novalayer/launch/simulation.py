@@ -24,6 +24,7 @@ from server_app.simulated_data import SimulatedData
 from strategies.engine.failures import RunError
 from strategies.run_settings import RunSettings
 from task.common import SettingsError, Tensors
+from task.data.spec import DataSpec
 
 RESTARTS = 2
 
@@ -49,6 +50,7 @@ class Simulator:
         self._source, self._machine = DataSource(), Machine()
         self._host: Host | None = None
         self._clusters: dict[tuple[str, int], Resources] = {}
+        self._checked: set[object] = set()
         self._chores: list[Callable[[], object]] = [partial(import_module, "novalayer.report.page")]
 
     def __enter__(self) -> Self:
@@ -59,7 +61,12 @@ class Simulator:
         if error_type is None and self._many:
             self._do_chores()
 
-    def check(self, given: Mapping[str, object], model: Tensors | None = None) -> Simulation:
+    def check(
+        self,
+        given: Mapping[str, object],
+        model: Tensors | None = None,
+        spec: DataSpec | None = None,
+    ) -> Simulation:
         provisional = RunSettings.resolve(given)
         if provisional.machine is None:
             raise SettingsError(
@@ -70,7 +77,10 @@ class Simulator:
             check_reachable(self.ray_address)
         elif self._host is None:
             self._host = Host(self._machine.guess(provisional))
-        data = simulated_data.load(given, self._source if self._many else None)
+        data = simulated_data.load(given, self._source if self._many else None, spec)
+        if data.checks and given.get("dataset") not in self._checked:
+            self._checked.add(given.get("dataset"))
+            data.checks.show()
         model = model or initial_model(data.settings, data.spec, data.example())
         local = None if self.ray_address else self._machine.resources(data.settings, model)
         return Simulation(data, model, local)

@@ -8,6 +8,7 @@ from functools import partial
 from operator import itemgetter
 
 from novalayer.report import wording
+from novalayer.report.baseline import baseline_of, baseline_rule, shortfalls
 from novalayer.report.clients import label_distribution, participation, scores_by_client
 from novalayer.report.curves import Series, by_cost, curves, file_stem
 from novalayer.report.internals import algorithm_panels
@@ -16,14 +17,17 @@ from novalayer.report.panels import MODEL_NAMES, Panel, save
 from novalayer.report.predictions import prediction_panels
 from novalayer.report.template import write_page
 from novalayer.results import Run, final_held_out_name, final_row, held_out_name, load_run
+from server_app.run.caveats import INVENTED, invented_clients_note
 from server_app.run.directory import RunDirectory, RunInfo
 from strategies.engine.state import id_order
+from task.data.checks.findings import percent
 
 
 def write_report(directory: RunDirectory, figure_format: str = "svg") -> None:
     run = load_run(directory.path)
     info = directory.info()
     metrics, scored = metrics_of(run), final_row(run)
+    checks = directory.checks()
     write_page(
         directory.report,
         "run",
@@ -45,6 +49,13 @@ def write_report(directory: RunDirectory, figure_format: str = "svg") -> None:
         meaning=partial(wording.meaning, metrics=metrics, spec=info.spec),
         notes=[wording.pooling_note(metric, metrics, info.spec) for metric in metrics],
         client_mean=partial(_client_mean, run),
+        baseline=partial(baseline_of, run),
+        baseline_rule=baseline_rule(info.spec),
+        shortfalls=list(shortfalls(run, info.spec)),
+        invented=invented_clients_note(run.settings),
+        findings=[finding for finding in checks.findings if finding.topic != INVENTED],
+        columns=checks.columns,
+        percent=percent,
         named=partial(_named, run),
         skipped=sum(bool(row["skipped"]) for row in run.metrics),
         dropped=_drops(run),

@@ -18,17 +18,27 @@ were kept, and scored once on the test samples.{% endif %}
 sharing the data would give.{% endif %}
 {% if "local-seconds" in settings %}It trains by the clock, so it is not repeatable.{% endif %}</p>
 <p class="goal">{{ goal }}</p>
+{% if invented %}<p>{{ invented }}</p>{% endif %}
 
 <div class="tiles">
 {% for metric in leading %}{% for kind in kinds | reverse if metric.at(scored, kind) is not none %}
 <div><b>{{ metric.text(metric.at(scored, kind)) }}</b>
-{{ kind }} {{ "validation" if held_out == "validation" }} {{ metric.label }}</div>
+{{ kind }} {{ "validation" if held_out == "validation" }} {{ metric.label }}
+{% if baseline(metric) is not none %}<small>baseline {{ metric.text(baseline(metric)) }}</small>
+{% endif %}</div>
 {% endfor %}{% endfor %}
 {% if not is_pooled %}
 <div><b>{{ rows | sum(attribute="bytes_up") | filesizeformat }}</b>sent by clients</div>
 <div><b>{{ rows | sum(attribute="bytes_down") | filesizeformat }}</b>sent to clients</div>
 {% endif %}<div><b>{{ duration }}</b>for all rounds</div>
 </div>
+
+{% set warnings = findings | selectattr("level", "eq", "warning") | list %}
+{% if shortfalls or warnings %}<div class="notice">
+{% for shortfall in shortfalls %}<p>{{ shortfall }}</p>{% endfor %}
+{% if warnings %}<p>Read the <a href="#checks">{{ warnings | length }}
+warning{{ "s" if warnings | length > 1 }} about the data</a> before you trust these scores.</p>
+{% endif %}</div>{% endif %}
 
 {% if not run.finished or skipped or dropped or (scored and scored.not_evaluated) %}
 <div class="notice">
@@ -45,13 +55,16 @@ sharing the data would give.{% endif %}
 which were held out of training.
 {% if "global" in kinds %}The global model is the one that all clients share.{% endif %}
 {% if "personal" in kinds %}A personal model is one client's own, and is scored on that client's
-samples.{% endif %}</p>
+samples.{% endif %}
+{% if run.baseline %}The baseline ignores the inputs: it is the score of {{ baseline_rule }}.
+{% endif %}</p>
 <table class="meanings"><tr><th>Metric</th>
 {% for kind in kinds %}<th class="number">{{ model_names[kind] }}</th>{% endfor %}
-<th>What it means</th></tr>
+{% if run.baseline %}<th class="number">Baseline</th>{% endif %}<th>What it means</th></tr>
 {% for metric in metrics %}<tr><td>{{ metric.title }}</td>
 {% for kind in kinds %}
 <td class="number">{{ metric.text(metric.at(scored, kind)) }}</td>{% endfor %}
+{% if run.baseline %}<td class="number">{{ metric.text(baseline(metric)) }}</td>{% endif %}
 <td>{{ meaning(metric) }}</td></tr>
 {% endfor %}</table>
 {% for note in notes if note %}<p>{{ note }}</p>{% endfor %}
@@ -61,19 +74,38 @@ samples.{% endif %}</p>
 because they lack a class or an event, is not defined, and is left out of the mean.</p>
 <div class="scroll"><table class="figures clients"><thead>
 <tr><th rowspan="2">Client</th><th colspan="2" class="pair">Samples</th>
+{% if run.baseline %}<th>Baseline</th>{% endif %}
 {% for metric in metrics %}<th colspan="{{ kinds | length }}"
 {{- ' class="pair"' | safe if kinds | length > 1 }}>{{ metric.title }}</th>{% endfor %}</tr>
 <tr><th style="text-align: right"><small>training</small></th><th><small>held out</small></th>
+{% if run.baseline %}<th><small>{{ metrics[0].label }}</small></th>{% endif %}
 {% for metric in metrics %}{% for kind in kinds %}<th><small>{{ kind }}</small></th>{% endfor %}
 {% endfor %}</tr></thead>
 {% for client in scored.evaluated %}{% set own = scored.clients[client] %}
 <tr><td>{{ run.names[client] }}</td><td>{{ run.clients[client].samples }}</td>
 <td>{{ own.test_samples }}</td>
+{%- if run.baseline %}{{ cell(metrics[0], baseline(metrics[0], client)) }}{% endif %}
 {%- for metric in metrics %}{% for kind in kinds %}{{ cell(metric, metric.at(own, kind)) }}
 {%- endfor %}{% endfor %}</tr>{% endfor %}
-<tfoot><tr><td colspan="3">Mean over clients</td>
+<tfoot><tr><td colspan="{{ 4 if run.baseline else 3 }}">Mean over clients</td>
 {%- for metric in metrics %}{% for kind in kinds %}{{ cell(metric, client_mean(metric, kind)) }}
 {%- endfor %}{% endfor %}</tr></tfoot></table></div></details>{% endif %}
+
+{% if findings or columns %}<h2 id="checks">Data checks</h2>
+<p>Made before training, from each site's summary of its rows.
+{{- " They found nothing to warn of." if not warnings }}</p>
+<ul class="findings">{% for finding in findings %}
+<li class="{{ finding.level }}">{{ finding.text }}</li>{% endfor %}</ul>
+{% if columns %}<details><summary>Each column at each site</summary>
+<p>The training rows' mean ± standard deviation or their categories, and the share that is missing.
+</p><div class="scroll"><table class="clients"><tr><th>Column</th>
+{% for site in columns.values() | first %}
+<th>{{ run.names.get(site, site.rpartition("/")[2]) }}</th>{% endfor %}</tr>
+{% for column, cells in columns.items() %}<tr><td>{{ column }}</td>
+{% for own in cells.values() %}<td>{{ own.content }}
+{%- if own.missing is none %}<b>absent</b>{% elif own.missing %}
+<small>{{ percent(own.missing) }} missing</small>{% endif %}</td>{% endfor %}</tr>
+{% endfor %}</table></div></details>{% endif %}{% endif %}
 {% endblock %}
 
 {% block bottom %}

@@ -29,6 +29,9 @@ summary { cursor: pointer; font-weight: 600; font-size: 1.05rem; margin: 1.2rem 
 .notice { background: #fff6e5; border-left: 4px solid #E69F00; padding: .4rem .9rem;
           margin-top: 1rem; overflow-wrap: anywhere; max-height: 14rem; overflow-y: auto; }
 .notice p { color: inherit; margin: .2rem 0; }
+.tiles small, td small { display: block; color: #555; }
+.findings { overflow-wrap: anywhere; } .findings .warning::marker { color: #E69F00; }
+.findings :not(.warning) { color: #555; }
 .panels { display: grid; grid-template-columns: 1fr 1fr; gap: 0 2rem;
           grid-auto-flow: dense; }
 .panels section { break-inside: avoid; min-width: 0; } .wide { grid-column: 1 / -1; }

@@ -21,6 +21,7 @@ from task.common.errors import DamagedFileError, NovalayerError, SettingsError
 from task.common.names import CLIENTS_FOLDER, SAMPLES_FOLDER
 from task.common.plugins import file_of, with_place
 from task.common.storage import write_atomically, write_json, writing
+from task.data.checks import Checks
 from task.data.spec import DataSpec
 
 FORMAT = 1
@@ -129,6 +130,19 @@ class RunDirectory:
         info = self.info().model_copy(update=changes)
         write_json(self.path / "run.json", info.model_dump(mode="json"))
         return info
+
+    def checks(self) -> Checks:
+        path = self.path / "checks.json"
+        try:
+            return Checks.model_validate_json(path.read_bytes())
+        except FileNotFoundError:
+            return Checks()
+        except (OSError, ValueError) as error:
+            raise DamagedFileError(f"{path} is damaged: it cannot be parsed.") from error
+
+    def write_checks(self, checks: Checks) -> None:
+        if checks.findings or checks.columns:
+            write_json(self.path / "checks.json", checks.model_dump(exclude_defaults=True))
 
     def rows(self) -> list[dict[str, Any]]:
         """Return the finished rows. A line that is still being written is left out."""

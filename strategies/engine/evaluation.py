@@ -75,8 +75,12 @@ class Evaluation:
 
     def _outcome(self) -> Outcome:
         progress = self._federation.state.progress
-        stopped, plots = progress.stopped_early, self._scoring.plots()
-        return Outcome(last_round=progress.round, stopped_early=stopped, plots=plots)
+        return Outcome(
+            last_round=progress.round,
+            stopped_early=progress.stopped_early,
+            plots=self._scoring.plots(),
+            baseline=self._scoring.baseline(),
+        )
 
 
 class KeptRound(Evaluation):

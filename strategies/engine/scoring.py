@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from strategies.engine.state import SCORES, ClientRecord, Metrics, RoundMetrics, id_order
+from strategies.engine.state import SCORES, Baseline, ClientRecord, Metrics, RoundMetrics, id_order
 from strategies.protocol.messages import Report
 from strategies.protocol.reasons import Cause, Reason
 from strategies.protocol.wire import Reply
@@ -75,6 +75,15 @@ class Scoring:
     def plots(self) -> dict[str, dict[str, Any] | None]:
         tallies = {k: [s.tally for s in self._scores(k) if s and s.tally] for k in _KINDS}
         return {kind: plots(found) if found else None for kind, found in tallies.items()}
+
+    def baseline(self) -> Baseline | None:
+        found = {c: r.scores.of_baseline for c, r in self._reports.items() if r.scores}
+        ordered = sorted(found.items(), key=lambda item: id_order(item[0]))
+        tallies = {client: tally for client, tally in ordered if tally}
+        if not tallies or len(tallies) < len(found):
+            return None
+        clients = {client: site_metrics(tally) for client, tally in tallies.items()}
+        return Baseline(metrics=pooled_metrics(list(tallies.values())), clients=clients)
 
     def _scores(self, kind: str) -> list[Score | None]:
         return [_score_in(self._reports[c], kind) for c in sorted(self._reports, key=id_order)]

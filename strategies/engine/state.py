@@ -103,6 +103,13 @@ class BestRound(BaseModel):
     """Each client's validation loss."""
 
 
+class Baseline(BaseModel):
+    """The scores of always predicting each client's commonest class, or its mean."""
+
+    metrics: Metrics
+    clients: dict[str, Metrics]
+
+
 class Outcome(BaseModel):
     """The content of `result.json`."""
 
@@ -111,6 +118,7 @@ class Outcome(BaseModel):
     kept: RoundMetrics | None = None
     """With patience, the best round, scored on the test samples."""
     plots: dict[str, dict[str, Any] | None] = {}
+    baseline: Baseline | None = None
 
 
 class Progress(BaseModel):

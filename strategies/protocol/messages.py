@@ -14,6 +14,7 @@ from task.data.client_data import Name
 from task.data.samples import ReadOptions
 from task.data.spec import DataSpec
 from task.data.tuning import Tuning
+from task.objectives.tallies import Tally
 from task.training.plan import Plan, Score
 
 PROTOCOL = 2
@@ -186,10 +187,13 @@ class Scores(Header):
     of_global: Score | None
     of_personal: Score | None
     """`None` where the client uses the global model."""
+    of_baseline: Tally | None = None
+    """Of a constant prediction, in the last exchange."""
 
     def is_consistent(self) -> bool:
         scores = list(filter(None, (self.of_global, self.of_personal)))
-        tallies = (tally for score in scores for tally in (score.tally, score.means) if tally)
+        tallies = [tally for score in scores for tally in (score.tally, score.means) if tally]
+        tallies += [self.of_baseline] if self.of_baseline else []
         return bool(scores and self.samples) and all(t.samples == self.samples for t in tallies)
 
 

@@ -8,6 +8,7 @@ from pydantic import AfterValidator
 from strategies.settings.schema import Section, setting, split_list, split_pairs
 from task.common import SettingsError, column_key
 from task.common.plugins import is_reference
+from task.data.holdout import Fold
 from task.data.named.catalog import DATASETS
 from task.data.samples import ReadOptions
 from task.data.spec import ObjectiveName
@@ -27,6 +28,10 @@ def _weights(text: str) -> str:
     if weights != "balanced" and not all(0 < weight < math.inf for weight in weights.values()):
         raise ValueError("a weight must be positive")
     return text
+
+
+def _fold(text: str) -> str:
+    return str(Fold.parse(text)) if text else text
 
 
 def _code(text: str) -> str:
@@ -122,6 +127,15 @@ class ReadingSettings(Section):
     sheet: str = setting(
         "", "Which sheet of an .xlsx or .ods file to read.", form="a sheet's name or number"
     )
+    group_column: str = setting(
+        "", "Rows that share its value, such as a patient's, are held out together.", form=_COLUMN
+    )
+    order_column: str = setting(
+        "", "A date or a number. The latest rows by it are held out.", form=_COLUMN
+    )
+    absent_columns: Literal["refuse", "missing"] = setting(
+        "refuse", "Whether a table that lacks a column is refused, or has it missing in every row."
+    )
     ignore_columns: str = setting("", "Columns to leave out.", form=_COLUMNS)
     numeric_columns: str = setting(
         "", "Columns to read as numbers, whatever they look like.", form=_COLUMNS
@@ -159,6 +173,9 @@ class ReadingSettings(Section):
             column_names=tuple(split_list(self.column_names)),
             sheet=self.sheet or None,
             client_column=column_key(client_column) or None,
+            group_column=column_key(self.group_column) or None,
+            order_column=column_key(self.order_column) or None,
+            absent_columns=self.absent_columns,
             ignore_columns=tuple(map(column_key, split_list(self.ignore_columns))),
             kinds=kinds,
             decimal=None if self.decimal == "detect" else self.decimal,
@@ -201,6 +218,11 @@ class SplitSettings(Section):
         "clients",
         "Score on what each client holds out of the pooled data, or on the data's own test set.",
         auto="central for your own data with a test part and for vgg11 on cifar10.",
+    )
+    fold: Annotated[str, AfterValidator(_fold)] = setting(
+        "",
+        "Each client holds out this one of its folds. `compare --folds` runs them all.",
+        form="a fold and their count, such as 2/5, with up to 100 folds",
     )
 
     def unused(self) -> dict[str, str]:

@@ -10,10 +10,20 @@ from task.common import DataError, SettingsError, log, suggestion
 from task.common.names import list_few, value_key, value_order
 from task.common.plugins import is_pretrained
 from task.data.image_form import agree_on_images
-from task.data.spec import MAX_CLASSES, Column, DataSpec
+from task.data.spec import MAX_CLASSES, MOST_LISTED, Column, DataSpec
 from task.data.summary import FEWEST_ROWS, ColumnSummary
 from task.data.summary import Summary as Summary
 from task.data.tokens import MAX_TOKENS, WORD_FEATURES
+
+_WORDS_AND_NUMBERS = (
+    " If they are codes for the same thing, such as M and F for 1 and 0, translate them at the "
+    "site, with `values` under [columns.NAME] in its site.toml, or in TABLE.columns.toml beside "
+    "its table. If the words are limits such as <0.1, list the column in numeric-columns."
+)
+_OTHER_COLUMNS = (
+    " (a site's [columns] can rename a column, ignore-columns leaves one out, and "
+    "absent-columns = missing lets a site do without one)"
+)
 
 
 def agree(
@@ -22,6 +32,7 @@ def agree(
     model: str | None,
     image_size: int | None,
     positive_class: str | None = None,
+    may_lack_columns: bool = False,
 ) -> DataSpec:
     """Return what fits every summary, or name those that differ from the majority.
 
@@ -33,8 +44,21 @@ def agree(
         _refuse({site: usual.difference(spec) for site, spec in specs.items()})
         return usual
     _require_same({site: f"is of the kind {s.kind}" for site, s in summaries.items()})
+    if may_lack_columns:
+        summaries = _with_every_column(summaries)
     spec = DataSpec(**_goal(summaries), **_inputs(summaries, model, image_size))
     return _with_positive(spec, positive_class)
+
+
+def _with_every_column(summaries: Mapping[str, Summary]) -> dict[str, Summary]:
+    names = {column.name for summary in summaries.values() for column in summary.columns}
+    filled = {}
+    for site, summary in summaries.items():
+        lacking = names - {column.name for column in summary.columns}
+        # An absent column must not keep a row counter from being seen as one.
+        empty = (ColumnSummary(name=name, kind="empty", counts_rows=True) for name in lacking)
+        filled[site] = summary.model_copy(update={"columns": (*summary.columns, *empty)})
+    return filled
 
 
 def _inputs(
@@ -125,7 +149,7 @@ def _columns(summaries: Mapping[str, Summary]) -> tuple[Column, ...]:
         (empty, "Left out, because they are empty or their values do not recur: %s."),
     ):
         if left_out:
-            log.warning(message, list_few(left_out))
+            log.warning(message, list_few(left_out, MOST_LISTED))
     return tuple(column for column in merged.values() if column)
 
 
@@ -160,7 +184,7 @@ def _merge(name: str, by_site: Mapping[str, ColumnSummary]) -> Column | None:
     content = {"numeric": "numbers", "categorical": "words", "text": "words"}
     held = {site: content[part.kind] for site, part in by_site.items() if part.kind != "empty"}
     facts = {site: f"has {held[site]} in the column {name}" for site in held}
-    _require_same(facts, advice=" If it holds categories, list it in categorical-columns.")
+    _require_same(facts, advice=_WORDS_AND_NUMBERS)
     count = max(sum(part.count for part in parts), 1)
     mean = math.fsum(part.count * part.mean for part in parts) / count
     squares = math.fsum(part.count * (part.variance + (part.mean - mean) ** 2) for part in parts)
@@ -177,7 +201,7 @@ def _column_difference(own: frozenset[str], usual: frozenset[str]) -> str | None
         problems.append(f"it lacks the columns {list_few(sorted(usual - own))}")
     if own - usual:
         problems.append(f"it alone has the columns {list_few(sorted(own - usual))}")
-    return ", and ".join(problems) + " (ignore-columns leaves a column out)" if problems else None
+    return ", and ".join(problems) + _OTHER_COLUMNS if problems else None
 
 
 def _require_same(facts: Mapping[str, str], advice: str = "") -> None:

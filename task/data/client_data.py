@@ -22,6 +22,7 @@ Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
 
 MANIFEST = "client.json"
 SAMPLES = "samples.safetensors"
+_RANKS = "ranks"
 
 
 class Manifest(FrozenModel):
@@ -38,12 +39,20 @@ class ClientData:
     manifest: Manifest
     train: tuple[Inputs, Tensor]
     test: tuple[Inputs, Tensor]
+    ranks: Tensor | None = None
+    """Of the training samples, where validation must keep groups whole or take the latest."""
 
     @classmethod
     def of_rows(
-        cls, manifest: Manifest, inputs: Inputs, labels: Tensor, train: Tensor, test: Tensor
+        cls,
+        manifest: Manifest,
+        inputs: Inputs,
+        labels: Tensor,
+        train: Tensor,
+        test: Tensor,
+        ranks: Tensor | None = None,
     ) -> Self:
-        return cls(manifest, (inputs[train], labels[train]), (inputs[test], labels[test]))
+        return cls(manifest, (inputs[train], labels[train]), (inputs[test], labels[test]), ranks)
 
     def for_spec(self, spec: DataSpec) -> Self:
         """Return the samples as a run with `spec` needs them, or raise `RefusalError`."""
@@ -51,12 +60,16 @@ class ClientData:
         if spec == own:
             return self
         train, test = ((refit(x, own, spec), y) for x, y in (self.train, self.test))
-        return type(self)(self.manifest.model_copy(update={"spec": spec}), train, test)
+        return type(self)(self.manifest.model_copy(update={"spec": spec}), train, test, self.ranks)
 
     def as_samples(self) -> Prepared:
         inputs = concatenate([self.train[0], self.test[0]])
         targets = np.concatenate([self.train[1], self.test[1]])
-        return Prepared(self.manifest.spec, inputs, targets, len(self.train[1]))
+        samples = Prepared(self.manifest.spec, inputs, targets, len(self.train[1]))
+        if self.ranks is not None:
+            latest = np.full(len(self.test[1]), self.ranks.max(initial=0) + 1)
+            samples.times = np.concatenate([self.ranks, latest])
+        return samples
 
     def label_counts(self) -> list[int]:
         """Count the training samples of each class or label. Other objectives have neither."""
@@ -98,14 +111,18 @@ class ClientData:
     @classmethod
     def of_tensors(cls, manifest: Manifest, tensors: Tensors, path: Path) -> Self:
         train, test = (_checked_part(tensors, p, manifest.spec, path) for p in ("train", "test"))
-        return cls(manifest, train, test)
+        ranks = tensors.get(_RANKS)
+        if ranks is not None and (ranks.shape != (len(train[1]),) or ranks.dtype.kind != "i"):
+            raise DataError(f"{_RANKS} in {path} needs one whole number for each training sample.")
+        return cls(manifest, train, test, ranks)
 
     def tensors(self) -> Tensors:
         """Of images that are read as needed, these hold only what they are read from."""
         return self._tensors(lazy_images.stored)
 
     def _tensors(self, describe: Callable[[Inputs], Tensors]) -> Tensors:
-        return {
+        ranks = {} if self.ranks is None else {_RANKS: self.ranks}
+        return ranks | {
             f"{part}_{name}": np.ascontiguousarray(tensor)
             for part, (inputs, targets) in (("train", self.train), ("test", self.test))
             for name, tensor in (describe(inputs) | {"labels": targets}).items()

@@ -9,7 +9,7 @@ from task.common import RefusalError, Tensor
 from task.data.agreement import Summary
 from task.data.lazy import Inputs, LazyArray, read
 from task.data.lazy_images import Loader, convert_pixels
-from task.data.samples import Labels, Samples
+from task.data.samples import NO_ROWS, Labels, Samples
 from task.data.spec import DataSpec
 
 _STORED_FORM = ("input_shape", "resize", "pixel_max")
@@ -31,7 +31,7 @@ class Prepared(Samples):
         self.labels = _strata(self._targets, spec)
         self.is_test = None if train_count is None else np.arange(len(targets)) >= train_count
 
-    def summarise(self, train_rows: Tensor) -> Summary:
+    def summarise(self, train_rows: Tensor, test_rows: Tensor = NO_ROWS) -> Summary:
         return Summary(kind="prepared", spec=self.spec)
 
     def encode(self, spec: DataSpec) -> Inputs:

@@ -12,13 +12,15 @@ from pydantic import Field
 
 from task.common import DataError, RefusalError, Tensor, log
 from task.common.names import list_few, tidy, value_key, value_order
+from task.data.column_map import ColumnRule
 from task.data.label_map import rename
 from task.data.lazy import Inputs
 from task.data.spec import DataSpec, FrozenModel, ObjectiveName
-from task.data.summary import Summary
+from task.data.summary import FEWEST_ROWS, ColumnSummary, Summary
 
 LONG_READ = 100_000_000
 """Reading more bytes than this is announced."""
+NO_ROWS = np.zeros(0, np.int64)
 
 
 class ReadOptions(FrozenModel):
@@ -39,6 +41,9 @@ class ReadOptions(FrozenModel):
     """The header of a table that has none, as the user typed it."""
     sheet: str | None = None
     client_column: str | None = None
+    group_column: str | None = None
+    order_column: str | None = None
+    absent_columns: Literal["refuse", "missing"] = "refuse"
     ignore_columns: tuple[str, ...] = ()
     kinds: dict[str, Literal["numeric", "categorical", "text"]] = Field(default_factory=dict)
     decimal: Literal["point", "comma"] | None = None
@@ -46,6 +51,25 @@ class ReadOptions(FrozenModel):
     """Whether a folder's subfolders are clients. `None` goes by their look."""
     unlabelled: bool = False
     """For prediction, where the header is known by the columns in `kinds`."""
+    column_map: dict[str, ColumnRule] = Field(default_factory=dict)
+    """A site decides this and the next three for itself, whatever the server sends."""
+    allowed_columns: tuple[str, ...] | None = None
+    """If given, a table's other columns are dropped as it is read."""
+    fewest_rows: int = FEWEST_ROWS
+    """Behind any figure or category in the summary."""
+    fewest_class_rows: int = 1
+    """Behind a class's name in the summary."""
+
+    def in_own_names(self) -> "ReadOptions":
+        """Name the columns that tell a header from other rows as the holder's file does."""
+        own = {name: rule.source for name, rule in self.column_map.items() if rule.source}
+        changes = {
+            "label_column": own.get(self.label_column or "", self.label_column),
+            "time_column": own.get(self.time_column or "", self.time_column),
+            "label_columns": tuple(own.get(name, name) for name in self.label_columns),
+            "kinds": {own.get(name, name): kind for name, kind in self.kinds.items()},
+        }
+        return self.model_copy(update=changes)
 
     def refuse_idle(self, origin: object, *fields: str) -> None:
         """Raise if one of `fields` is given, for which the file at `origin` has no use."""
@@ -104,6 +128,10 @@ class Labels:
         places = np.array([index[value_key(text)] for text in texts], np.int64)
         return cls(tuple(names[key] for key in index), places[codes])
 
+    def counts(self, rows: Tensor) -> dict[str, int]:
+        found = np.bincount(self.codes[rows], minlength=len(self.names))
+        return dict(zip(self.names, found.tolist(), strict=True))
+
     def among(self, classes: Sequence[str]) -> Tensor:
         """Return each sample's index in `classes`."""
         if tuple(classes) == self.names:
@@ -126,9 +154,25 @@ class Samples(ABC):
     """Given where the data comes divided into training and test samples."""
     owners: Labels | None = None
     """Given where a column names each sample's client."""
+    groups: Tensor | None = None
+    """A number that the samples of one group, such as a patient, share."""
+    times: Tensor | None = None
+    """Given where the latest samples are to be held out."""
 
     @abstractmethod
-    def summarise(self, train_rows: Tensor) -> Summary: ...
+    def summarise(self, train_rows: Tensor, test_rows: Tensor = NO_ROWS) -> Summary: ...
+
+    def columns_of(self, parts: Sequence[Tensor]) -> list[tuple[ColumnSummary, ...]]:
+        """Summarise a table's columns for each of several sets of rows."""
+        return [() for _ in parts]
+
+    def target_of(self, rows: Tensor) -> ColumnSummary | None:
+        """Summarise a regression's target for these rows."""
+        return None
+
+    def class_counts(self, rows: Tensor) -> dict[str, int]:
+        """Count the samples of each class or label, or the events."""
+        return self.labels.counts(rows)
 
     @abstractmethod
     def encode(self, spec: DataSpec) -> Inputs:

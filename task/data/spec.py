@@ -9,6 +9,8 @@ from task.common import Tensor, list_few
 from task.data.lazy import Inputs, LazyArray
 
 MAX_CLASSES = 10_000
+MOST_LISTED = 40
+"""How many columns a message names. A wrong guess is seen only where its column is."""
 
 ObjectiveName = Literal["classes", "regression", "multi-label", "survival"]
 
@@ -133,7 +135,7 @@ class DataSpec(FrozenModel):
         parts = []
         for kind in dict.fromkeys(column.kind for column in self.columns):
             names = [column.name for column in self.columns if column.kind == kind]
-            parts.append(f"{kind.capitalize()} columns: {list_few(names)}.")
+            parts.append(f"{kind.capitalize()} columns: {list_few(names, MOST_LISTED)}.")
         inputs = " ".join(parts) or f"{self.kind.capitalize()} of the shape {self.input_shape}."
         if self.pixel_range:
             inputs += " {:g} is black, and {:g} is white.".format(*self.pixel_range)

@@ -106,7 +106,7 @@ def test_data_files_beside_their_description_are_clients(tmp_path, caplog):
         "processed.north": 8,
         "processed.south": 8,
     }
-    assert "1 files are not used: study.names" in caplog.text
+    assert "files that are not used: study.names" in caplog.text
 
 
 def test_partition_natural_makes_every_table_a_client(tmp_path):

@@ -50,7 +50,7 @@ def test_images_of_every_sort_become_the_same_shape(tmp_path, caplog):
     assert (pixels[:3] == PIXELS).all()
     assert (pixels[3:5] == grey[..., np.newaxis]).all()
     assert (pixels[5].min(), pixels[6].max()) == (255, 0)
-    assert "1 files are not used: b/notes.txt" in caplog.text
+    assert "files that are not used: b/notes.txt" in caplog.text
     assert "1 of 7 images are resized to 12 by 8" in caplog.text
 
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from server_app import split_data
+from server_app.shares import split_samples as deal
 from strategies.settings.job import SplitSettings
 from task.common.errors import SettingsError
 from task.data.splits import deal_test_set
@@ -13,7 +13,7 @@ from task.data.splits import deal_test_set
 
 def split_samples(labels, clients, seed, test_fraction=0.25, **scheme):
     settings = SplitSettings.model_validate({"clients": clients, **scheme}, by_name=True)
-    parts, moved = split_data.split_samples(labels, settings, seed, test_fraction)
+    parts, moved = deal(labels, settings, seed, test_fraction)
     train, test = zip(*parts, strict=True)
     return SimpleNamespace(train=train, test=test, moved=moved)
 

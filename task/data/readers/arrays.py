@@ -13,12 +13,21 @@ from task.data.readers.cells import MAX_COLUMNS
 from task.data.readers.images import convert_pixels
 from task.data.readers.npz_file import load_npz
 from task.data.readers.npz_targets import Split, fractions, is_one_hot, npz_targets
+from task.data.readers.rows import Rows
 from task.data.readers.table import Table
 from task.data.readers.table_file import TableFile
+from task.data.readers.ties import read_ties
 from task.data.readers.with_targets import WithTargets
-from task.data.samples import Labels, ReadOptions, Samples, check_fits_in_memory, expect_kind
+from task.data.samples import (
+    NO_ROWS,
+    Labels,
+    ReadOptions,
+    Samples,
+    check_fits_in_memory,
+    expect_kind,
+)
 from task.data.spec import DataSpec
-from task.data.summary import Summary
+from task.data.summary import ColumnSummary, Summary
 
 _INPUTS = ("x", "inputs", "images", "features", "data", "arr_0")
 _LABELS = ("y", "labels", "label", "targets", "target", "arr_1")
@@ -44,12 +53,16 @@ class Arrays(Samples):
     def describe_rows(self) -> list[str]:
         return self._table.describe_rows() if self._table else super().describe_rows()
 
-    def summarise(self, train_rows: Tensor) -> Summary:
+    def summarise(self, train_rows: Tensor, test_rows: Tensor = NO_ROWS) -> Summary:
         id_shape = self._stored.shape[1:] if not self._are_images and self._are_ids() else ()
         if self._table:
-            return self._table.summarise(train_rows).model_copy(update={"id_shape": id_shape})
+            summary = self._table.summarise(train_rows, test_rows)
+            return summary.model_copy(update={"id_shape": id_shape})
         kind: Literal["images", "arrays"] = "images" if self._are_images else "arrays"
         return Summary(kind=kind, shape=self._inputs.shape[1:], id_shape=id_shape)
+
+    def columns_of(self, parts: Sequence[Tensor]) -> list[tuple[ColumnSummary, ...]]:
+        return self._table.columns_of(parts) if self._table else super().columns_of(parts)
 
     def encode(self, spec: DataSpec) -> Inputs:
         if spec.kind == "ids":
@@ -107,9 +120,15 @@ def read_npz(path: Path, options: ReadOptions) -> Samples:
     is_test = np.arange(len(inputs)) >= ends[0] if tests else None
     samples: Samples = Arrays(path, inputs, table)
     if not options.unlabelled:
-        samples = WithTargets(samples, npz_targets(path, splits, options), is_test)
+        samples = WithTargets(
+            samples, npz_targets(path, splits, options), is_test, options.fewest_rows
+        )
     if options.client_column:
         samples.owners = Labels.of([client for split in splits for client in split.clients])
+    if splits[0].ties:
+        tables = [pa.table(split.ties) for split in splits]
+        rows = Rows([TableFile.of_arrow(str(path), table, ReadOptions()) for table in tables])
+        samples.groups, samples.times = read_ties(rows, options)
     return samples
 
 
@@ -156,7 +175,8 @@ def _take_split(path: Path, arrays: Tensors, split: str, options: ReadOptions) -
         if not is_one_hot(owners) and (owners.ndim > 1 or fractions(owners).any()):
             raise DataError(f"{path}: {key} must hold a name or a whole number for each sample.")
         clients = (owners.argmax(axis=1) if owners.ndim > 1 else owners).astype(str).tolist()
-    return Split(inputs, labels, times, clients)
+    tied = filter(None, dict.fromkeys((options.group_column, options.order_column)))
+    return Split(inputs, labels, times, clients, {n: take([n])[1].astype(str) for n in tied})
 
 
 def _find(arrays: Tensors, names: Sequence[str], split: str) -> str:
@@ -178,5 +198,6 @@ def _as_table(path: Path, parts: Sequence[Tensor], options: ReadOptions) -> Tabl
         named = {f"x{i:04d}": column.astype(np.float64) for i, column in enumerate(columns)}
         files.append(TableFile.of_arrow(str(path), pa.table(named), ReadOptions()))
     kinds = dict.fromkeys(files[0].columns, "numeric") | options.kinds
-    changes = {"unlabelled": True, "client_column": None, "kinds": kinds}
+    changes: dict[str, object] = {"unlabelled": True, "kinds": kinds}
+    changes |= dict.fromkeys(("client_column", "group_column", "order_column"))
     return Table(files, options.model_copy(update=changes), positional=True)

@@ -55,7 +55,7 @@ def read_hub(location: str, options: ReadOptions) -> Samples:
         for row, cell in enumerate(file.columns[column_key(pictured[0])].to_pylist())
     ]
     images = WithTargets(Images(pictures, [""] * len(pictures)), rows.goal, rows.is_test)
-    images.owners = rows.owners
+    images.owners, images.groups, images.times = rows.owners, rows.groups, rows.times
     return images
 
 

@@ -16,7 +16,14 @@ from task.data.image_form import PixelSummary
 from task.data.lazy import Inputs, LazyArray
 from task.data.lazy_images import convert_pixels as convert_pixels
 from task.data.pixels import Picture, blank_pixels, deep_values, is_deep, opened, to_pixels
-from task.data.samples import Labels, ReadOptions, Samples, check_fits_in_memory, expect_kind
+from task.data.samples import (
+    NO_ROWS,
+    Labels,
+    ReadOptions,
+    Samples,
+    check_fits_in_memory,
+    expect_kind,
+)
 from task.data.spec import DataSpec
 
 _JPEG = (".jpg", ".jpeg", ".jfif")
@@ -62,7 +69,7 @@ class Images(Samples):
     def describe_rows(self) -> list[str]:
         return [name for name, _ in self._pictures]
 
-    def summarise(self, train_rows: Tensor) -> Summary:
+    def summarise(self, train_rows: Tensor, test_rows: Tensor = NO_ROWS) -> Summary:
         sizes: Counter[tuple[int, int]] = Counter()
         channels, low, high, has_bytes = 1, math.inf, -math.inf, False
         for row in train_rows:

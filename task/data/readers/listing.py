@@ -53,7 +53,7 @@ def note_skipped(folder: Path, files: Sequence[Path | str]) -> None:
     """Each of `files` is a whole `Path`, or the text of one within `folder`."""
     if files:
         names = [file.relative_to(folder) if isinstance(file, Path) else file for file in files]
-        log.warning("%s: %d files are not used: %s.", folder, len(files), list_few(names, 4))
+        log.warning("%s: files that are not used: %s.", folder, list_few(names, 4))
 
 
 def _fail(error: OSError) -> None:

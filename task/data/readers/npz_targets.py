@@ -21,6 +21,8 @@ class Split(NamedTuple):
     """By their keys in the file."""
     times: Tensor | None
     clients: list[str]
+    ties: Tensors
+    """The arrays that group-column and order-column name."""
 
 
 def npz_targets(path: Path, splits: Sequence[Split], options: ReadOptions) -> Targets:

@@ -14,6 +14,7 @@ from task.common import Tensor
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\u2013", "\u2014", ".", "\\n")
 
 _UNITS = r"^[$€£¥]\s*|\s*[%$€£¥]$"
+_LIMIT = "^([<>]=?|[≤≥]) *"
 _GAPS = "[ '\u00a0\u202f\u2019]"
 _MARKS = {"point": (".", ","), "comma": (",", ".")}
 _PLAIN = r"^-?\d+(\.\d+)?$"
@@ -52,6 +53,8 @@ class Readings:
     def __init__(self, cells: pa.Array) -> None:
         self._typed = None if pa.types.is_string(cells.type) else _floats(cells)
         self.has_comma = False
+        self.is_limit = np.zeros(len(cells), bool)
+        """Whether a cell is a laboratory's "below" or "above", such as <0.1."""
         if self._typed is not None:
             self.is_missing: Tensor = np.isnan(self._typed)
             return
@@ -70,7 +73,8 @@ class Readings:
             text = pa.array([cell.translate(_to_ascii()) for cell in text.to_pylist()])
         text = pc.utf8_trim_whitespace(text)
         self.is_missing[self._is_other] = _mask(pc.is_in(pc.utf8_lower(text), pa.array(MISSING)))
-        text = pc.replace_substring(text, "\u2212", "-")
+        self.is_limit[self._is_other] = _mask(pc.match_substring_regex(text, _LIMIT))
+        text = pc.replace_substring(pc.replace_substring_regex(text, _LIMIT, ""), "\u2212", "-")
         text = pc.replace_substring_regex(text, r"^([+-])[$€£¥]", r"\1")
         self._others = pc.replace_substring_regex(text, _UNITS, "")
 
@@ -102,6 +106,8 @@ class NumberFacts:
     def __init__(self, chunks: Iterable[pa.Array]) -> None:
         self.present = 0
         """How many cells are not missing."""
+        self.limits = 0
+        """How many cells are a number after < or >."""
         self.has_comma = self.has_fractions = False
         self.first_fault: dict[str, int] = {}
         self.first_ambiguity: int | None = None
@@ -116,7 +122,10 @@ class NumberFacts:
         point, comma = readings = [cells.under(convention) for convention in _MARKS]
         self.present += int((~cells.is_missing).sum())
         self.has_comma |= cells.has_comma
-        self._readable += int((~np.isnan(point) | ~np.isnan(comma)).sum())
+        is_readable = ~np.isnan(point) | ~np.isnan(comma)
+        # Limits do not make a column numeric, because bands such as <40 are categories.
+        self._readable += int((is_readable & ~cells.is_limit).sum())
+        self.limits += int((is_readable & cells.is_limit).sum())
         for convention, numbers in zip(_MARKS, readings, strict=True):
             self.has_fractions |= bool((np.floor(numbers) < numbers).any())
             faults = np.flatnonzero(~np.isfinite(numbers) & ~cells.is_missing)
@@ -131,6 +140,10 @@ class NumberFacts:
     def looks_numeric(self) -> bool:
         """Whether most cells are numbers. The rest are then mistakes, and not categories."""
         return self._readable > 0.5 * self.present
+
+    @property
+    def is_all_numbers(self) -> bool:
+        return self._readable + self.limits == self.present
 
     def evidence(self) -> str | None:
         """Return the convention that reads more of the cells, if one does."""

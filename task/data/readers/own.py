@@ -5,11 +5,14 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePath
+from typing import NoReturn
 
 from task.common import DataError, log
 from task.common.names import client_id, list_few, value_key
 from task.data.client_data import MANIFEST, ClientData
+from task.data.column_map import MAP_FILE
 from task.data.named.catalog import HUB_PREFIX
+from task.data.prepared import Prepared
 from task.data.readers import sheets
 from task.data.readers.arrays import read_npz
 from task.data.readers.hub import read_hub
@@ -29,13 +32,29 @@ _DATA_SUFFIXES = tuple(suffix for suffix in (*SUFFIXES, ".npz") if suffix != ".t
 
 def read_own(location: str, options: ReadOptions) -> Samples | dict[str, Samples]:
     """Return one holder's samples, or each client's where there is a folder or file per client."""
+    found = _read(location, options)
+    for samples in found.values() if isinstance(found, dict) else [found]:
+        if options.group_column and samples.groups is None:
+            refuse_ties("group-column", location)
+        if options.order_column and (samples.times is None or isinstance(samples, Prepared)):
+            refuse_ties("order-column", location)
+    return found
+
+
+def refuse_ties(setting: str, location: object) -> NoReturn:
+    problem = f"{setting} would be ignored"
+    reason = "is neither a table nor an .npz file"
+    raise DataError(f"{problem}: {location} {reason}.", public=f"{problem}: its data {reason}")
+
+
+def _read(location: str, options: ReadOptions) -> Samples | dict[str, Samples]:
     if location.startswith(HUB_PREFIX):
         return read_hub(location, options)
     path = Path(location).expanduser()
     try:
         if not path.is_dir():
             return _read_file(path, options)
-        files = names_under(path, stop_at=MANIFEST)
+        files = [f for f in names_under(path, stop_at=MANIFEST) if not f.endswith(MAP_FILE)]
         # Archives often wrap everything in one folder.
         while _is_wrapper(files):
             path /= _top(files[0])

@@ -10,13 +10,15 @@ from task.common import DataError, Tensor, log
 from task.common.names import list_few, tidy, value_key
 from task.data.agreement import feature_count
 from task.data.readers.cells import plain_allocator
-from task.data.readers.column_summary import summarise_column
+from task.data.readers.column_summary import ReadColumn, read_column
 from task.data.readers.label_columns import names_in, read_targets
+from task.data.readers.leaks import LeakFinder
 from task.data.readers.rows import Rows
 from task.data.readers.table_file import TableFile
-from task.data.samples import ReadOptions, Samples, check_fits_in_memory, expect_kind
+from task.data.readers.ties import read_ties
+from task.data.samples import NO_ROWS, ReadOptions, Samples, check_fits_in_memory, expect_kind
 from task.data.spec import Column, DataSpec
-from task.data.summary import Summary
+from task.data.summary import ColumnSummary, Summary
 from task.data.tokens import WORD_FEATURES, token_ids, words
 
 # For a row's target, its place in the split, and the one column that is being worked on.
@@ -36,12 +38,14 @@ class Table(Samples):
         self._train = files[0]
         self._options = options
         self._positional = positional
+        self._blank: set[str] = set()
         self.is_test = self._rows.is_test()
         self.goal = read_targets(self._rows, options)
         self.labels = self.goal.strata
         if options.client_column:
             self._rows.require(options.client_column, "client-column")
             self.owners = names_in(self._rows, options.client_column)
+        self.groups, self.times = read_ties(self._rows, options)
 
     def describe_rows(self) -> list[str]:
         return [str(line) for file in self._files for line in file.lines]
@@ -49,36 +53,54 @@ class Table(Samples):
     def targets(self, spec: DataSpec) -> Tensor:
         return self.goal.encode(spec)
 
+    def target_of(self, rows: Tensor) -> ColumnSummary | None:
+        return self.goal.facts(rows, self._options.fewest_rows).get("target")
+
+    def class_counts(self, rows: Tensor) -> dict[str, int]:
+        return self.goal.counts(rows)
+
     @plain_allocator()
-    def summarise(self, train_rows: Tensor) -> Summary:
-        train = self._train
-        for name, kind in self._options.kinds.items():
-            train.require(name, f"{kind}-columns")
-        absent = [name for name in self._options.ignore_columns if name not in train.columns]
+    def summarise(self, train_rows: Tensor, test_rows: Tensor = NO_ROWS) -> Summary:
+        train, options = self._train, self._options
+        for name, kind in options.kinds.items():
+            if options.absent_columns == "refuse":
+                train.require(name, f"{kind}-columns")
+        absent = [name for name in options.ignore_columns if name not in train.columns]
         if absent:
             message = "%s has no column %s, which ignore-columns names."
             log.warning(message, train.origin, list_few(absent))
-        taken = {*self.goal.columns, self._options.client_column, *self._options.ignore_columns}
-        columns = [
-            summarise_column(self._rows, name, train_rows, self._options.kinds.get(name))
-            for name in train.columns
-            if name not in taken
-        ]
-        gaps = [column.name for column in columns if column.has_missing]
-        if gaps:
-            message = "%s: missing numbers count as the mean, and are flagged, in %s."
-            log.info(message, train.origin, list_few(gaps))
-        return Summary(kind="table", columns=tuple(columns), **self.goal.facts(train_rows))
+        leaks = LeakFinder(self.goal, self.groups, train_rows, test_rows, options.fewest_rows)
+        columns = tuple(leaks.take(own, own.summarise(train_rows)) for own in self._inputs())
+        facts = self.goal.facts(train_rows, options.fewest_rows)
+        return Summary(kind="table", columns=columns, duplicates=leaks.duplicates(), **facts)
+
+    @plain_allocator()
+    def columns_of(self, parts: Sequence[Tensor]) -> list[tuple[ColumnSummary, ...]]:
+        found = [list(map(column.summarise, parts)) for column in self._inputs(quiet=True)]
+        return [tuple(column[part] for column in found) for part in range(len(parts))]
+
+    def _inputs(self, *, quiet: bool = False) -> Iterator[ReadColumn]:
+        options = self._options
+        taken = {*self.goal.columns, options.client_column, *options.ignore_columns}
+        taken |= {options.group_column, options.order_column} - options.kinds.keys()
+        for name in self._train.columns:
+            if name not in taken and name not in self._blank:
+                kind = options.kinds.get(name)
+                yield read_column(self._rows, name, kind, options.fewest_rows, quiet=quiet)
 
     @plain_allocator()
     def encode(self, spec: DataSpec) -> Tensor:
         expect_kind(spec, "a table", "features", "tokens")
         for file in self._files:
             lacking = [column.name for column in spec.columns if column.name not in file.columns]
-            if lacking:
+            may_lack = self._options.absent_columns == "missing"
+            if lacking and (not may_lack or len(lacking) == len(spec.columns)):
                 reason = f"lacks the columns {list_few(lacking)}"
                 message = f"{file.origin} {reason}.{file.header_advice}"
                 raise DataError(message, public=f"its table {reason}")
+            for name in lacking:
+                file.add_blank(name)
+                self._blank.add(name)
         origin = self._train.origin
         given = len(self._train.columns)
         if self._positional and f"x{given - 1:04d}" > spec.columns[-1].name:
@@ -133,7 +155,7 @@ class Table(Samples):
             ).to_numpy()
             is_known = hot >= 0
             out[is_known, hot[is_known]] = 1
-            if not is_known.all():
+            if not is_known.all() and column.name not in self._blank:
                 message = "%d rows have a rare or unknown value in %s, and share one code."
                 log.warning(message, (~is_known).sum(), column.name)
         else:

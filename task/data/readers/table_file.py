@@ -1,7 +1,7 @@
 """One table, with named columns whose cells can be read as numbers or as text."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
@@ -13,6 +13,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from task.common import DataError, Tensor, column_key, list_few, log, suggestion
+from task.common.names import value_key
+from task.data.column_map import ColumnRule, column_map_beside
 from task.data.readers import sheets
 from task.data.readers.cells import Cells, check_width, plain_allocator
 from task.data.readers.delimited import read_delimited
@@ -60,6 +62,34 @@ class TableFile:
                     problem = f"column {i + 1} has values, but no name"
                     raise DataError(f"{origin}: {problem}.{self.header_advice}")
                 self.columns[UNNAMED] = column
+        self.rules: dict[str, ColumnRule] = {}
+        self._adopt(options)
+        if options.allowed_columns is not None:
+            self.columns = {n: c for n, c in self.columns.items() if n in options.allowed_columns}
+
+    def _adopt(self, options: ReadOptions) -> None:
+        """Give the holder's columns their common names."""
+        sources = {}
+        for name, rule in options.column_map.items():
+            source = rule.source or name
+            if source in self.columns:
+                sources[name], self.rules[name] = source, rule
+            elif not options.unlabelled:
+                raise DataError(
+                    f"{self.origin} has no column {source!r}, which [columns] names for {name}."
+                    f"{suggestion(source, self.columns)}",
+                    public="its table lacks a column that its own mapping names",
+                )
+        kept = {n: column for n, column in self.columns.items() if n not in sources.values()}
+        self.columns = kept | {name: self.columns[source] for name, source in sources.items()}
+        typed = {name for name, source in sources.items() if source in self._typed}
+        # Numbers that are looked up in `values` become text with a decimal point.
+        typed |= {name for name in sources if self.columns[name].type != pa.string()}
+        self._typed = (self._typed - sources.keys()) | typed
+        self.spellings |= {name: name for name, source in sources.items() if source != name}
+
+    def add_blank(self, name: str) -> None:
+        self.columns[name] = pa.chunked_array([pa.nulls(len(self.lines), pa.string())])
 
     @classmethod
     @plain_allocator()
@@ -68,13 +98,16 @@ class TableFile:
         check_fits_in_memory(f"Reading {path}", size * _WORKING_COPIES, "Use a part of it.")
         if size > LONG_READ:
             log.info("Reading %s, %d MB.", path, size / 1e6)
+        options = options.model_copy(
+            update={"column_map": options.column_map or column_map_beside(path)}
+        )
         if suffix in sheets.SUFFIXES:
-            return cls(*sheets.read_sheet(path, options), options)
+            return cls(*sheets.read_sheet(path, options.in_own_names()), options)
         # These are no errors, because another client's file may need the setting.
         if options.sheet and not options.unlabelled:
             log.warning("sheet is ignored for %s, which is no spreadsheet.", path)
         if suffix not in _PARQUET:
-            return cls(str(path), read_delimited(path, options), options)
+            return cls(str(path), read_delimited(path, options.in_own_names()), options)
         if options.column_names and not options.unlabelled:
             log.warning("column-names is ignored for %s, which names its own columns.", path)
         return cls.of_arrow(str(path), _read_parquet(path), options)
@@ -137,7 +170,11 @@ class TableFile:
         fault = facts.first_fault.get(convention or "point")
         if fault is not None:
             raise DataError(f"{self._quote(name, fault)} is not a finite number. {advice}")
-        return self._read_numbers(name, convention)
+        numbers = self._read_numbers(name, convention)
+        if name in self.rules:
+            numbers *= self.rules[name].multiply
+            numbers += self.rules[name].add
+        return numbers
 
     def count_numbers(self, name: str) -> int:
         """Count the different numbers, and pass over the cells that hold none."""
@@ -176,9 +213,11 @@ class TableFile:
 
     def _chunks(self, name: str) -> Iterator[pa.Array]:
         """Yield a column in small pieces, so that what is made of each is small too."""
+        values = self.rules[name].values if name in self.rules else None
         for chunk in self.columns[name].iterchunks():
             for start in range(0, len(chunk), _CHUNK_ROWS):
-                yield self._scalars(name, chunk.slice(start, _CHUNK_ROWS))
+                cells = self._scalars(name, chunk.slice(start, _CHUNK_ROWS))
+                yield _respelled(cells, values) if values else cells
 
     def _scalars(self, name: str, cells: pa.Array) -> pa.Array:
         if pa.types.is_dictionary(cells.type):
@@ -193,6 +232,12 @@ class TableFile:
         except pa.ArrowException:
             problem = f"the column {name} holds {cells.type}, which is neither numbers nor text"
             raise DataError(f"{self.origin}: {problem}. List it in ignore-columns.") from None
+
+
+def _respelled(cells: pa.Array, values: Mapping[str, str]) -> pa.Array:
+    coded = cells.cast(pa.string()).fill_null("").dictionary_encode()
+    texts = [values.get(value_key(text), text) for text in coded.dictionary.to_pylist()]
+    return pa.array(texts, pa.string()).take(coded.indices)
 
 
 def _read_parquet(path: Path) -> pa.Table:

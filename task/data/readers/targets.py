@@ -11,9 +11,10 @@ from task.common import DataError, RefusalError, Tensor
 from task.common.names import list_few, value_key
 from task.data.samples import Labels
 from task.data.spec import DataSpec, ObjectiveName
-from task.data.summary import ColumnSummary
+from task.data.summary import EVENT, FEWEST_ROWS, ColumnSummary
 
 _QUANTILES = 10
+_MOST_LABELS_CHECKED = 50
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,9 +28,16 @@ class Targets(ABC):
     def strata(self) -> Labels:
         """Groups of similar targets, for a split to deal out."""
 
-    def facts(self, train_rows: Tensor) -> dict[str, Any]:
-        """Return their part of a `Summary`."""
-        return {"objective": self.objective, **self._facts(train_rows)}
+    def facts(self, train_rows: Tensor, fewest: int = FEWEST_ROWS) -> dict[str, Any]:
+        """Return their part of a `Summary`, with `fewest` rows at least behind a figure."""
+        return {"objective": self.objective, **self._facts(train_rows, fewest)}
+
+    def counts(self, rows: Tensor) -> dict[str, int]:
+        return {}
+
+    @abstractmethod
+    def answers(self, rows: Tensor) -> list[Tensor]:
+        """Return what no input should give away: whole numbers for classes, and else amounts."""
 
     def encode(self, spec: DataSpec) -> Tensor:
         if spec.objective != self.objective:
@@ -39,7 +47,7 @@ class Targets(ABC):
         return self._encode(spec)
 
     @abstractmethod
-    def _facts(self, train_rows: Tensor) -> dict[str, Any]: ...
+    def _facts(self, train_rows: Tensor, fewest: int) -> dict[str, Any]: ...
 
     @abstractmethod
     def _encode(self, spec: DataSpec) -> Tensor: ...
@@ -54,7 +62,13 @@ class Classes(Targets):
     def strata(self) -> Labels:
         return self.labels
 
-    def _facts(self, train_rows: Tensor) -> dict[str, Any]:
+    def counts(self, rows: Tensor) -> dict[str, int]:
+        return self.labels.counts(rows)
+
+    def answers(self, rows: Tensor) -> list[Tensor]:
+        return [self.labels.codes[rows]]
+
+    def _facts(self, train_rows: Tensor, fewest: int) -> dict[str, Any]:
         return {"classes": self.labels.names}
 
     def _encode(self, spec: DataSpec) -> Tensor:
@@ -71,8 +85,12 @@ class Numbers(Targets):
         edges = np.quantile(self.values, np.arange(1, _QUANTILES) / _QUANTILES)
         return _groups(np.searchsorted(edges, self.values))
 
-    def _facts(self, train_rows: Tensor) -> dict[str, Any]:
-        return {"target": ColumnSummary.of_numbers(self.columns[0], self.values[train_rows])}
+    def answers(self, rows: Tensor) -> list[Tensor]:
+        return [self.values[rows]]
+
+    def _facts(self, train_rows: Tensor, fewest: int) -> dict[str, Any]:
+        values = self.values[train_rows]
+        return {"target": ColumnSummary.of_numbers(self.columns[0], values, fewest)}
 
     def _encode(self, spec: DataSpec) -> Tensor:
         assert spec.target is not None  # A regression has one.
@@ -100,7 +118,13 @@ class LabelSets(Targets):
             rarest[self.marks[:, label]] = label
         return _groups(rarest)
 
-    def _facts(self, train_rows: Tensor) -> dict[str, Any]:
+    def counts(self, rows: Tensor) -> dict[str, int]:
+        return dict(zip(self.names, self.marks[rows].sum(axis=0).tolist(), strict=True))
+
+    def answers(self, rows: Tensor) -> list[Tensor]:
+        return list(self.marks[rows, :_MOST_LABELS_CHECKED].T)
+
+    def _facts(self, train_rows: Tensor, fewest: int) -> dict[str, Any]:
         return {"classes": self.names}
 
     def _encode(self, spec: DataSpec) -> Tensor:
@@ -124,7 +148,13 @@ class Survival(Targets):
     def strata(self) -> Labels:
         return Labels(("censored", "event"), self.events.astype(np.int64))
 
-    def _facts(self, train_rows: Tensor) -> dict[str, Any]:
+    def counts(self, rows: Tensor) -> dict[str, int]:
+        return {EVENT: int(self.events[rows].sum())}
+
+    def answers(self, rows: Tensor) -> list[Tensor]:
+        return [self.events[rows], self.times[rows]]
+
+    def _facts(self, train_rows: Tensor, fewest: int) -> dict[str, Any]:
         return {"has_events": bool(self.events[train_rows].any())}
 
     def _encode(self, spec: DataSpec) -> Tensor:

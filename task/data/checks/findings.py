@@ -1,0 +1,59 @@
+"""What the checks found, as `checks.json` holds it."""
+
+from collections.abc import Collection
+from typing import Literal
+
+from pydantic import BaseModel
+
+from task.common import list_few, log
+
+_MOST_PRINTED = 10
+
+
+class Finding(BaseModel):
+    topic: str
+    text: str
+    column: str | None = None
+    brief: str | None = None
+    """Printed in place of a `text` that can be long."""
+    level: Literal["warning", "note", "detail"] = "warning"
+    """A detail is only in the report."""
+
+
+class Cell(BaseModel):
+    """One column at one site."""
+
+    missing: float | None
+    """`None` if the site lacks the column."""
+    content: str = ""
+
+
+class Checks(BaseModel):
+    findings: list[Finding] = []
+    columns: dict[str, dict[str, Cell]] = {}
+    """By column, and then by site."""
+
+    def show(self, *, whole: bool = False) -> None:
+        """Log the findings, with the warnings last, where they are seen."""
+        for finding in self.findings:
+            if finding.level == "note" or (whole and finding.level == "detail"):
+                log.info("%s", finding.text if whole else finding.brief or finding.text)
+        warnings = [finding for finding in self.findings if finding.level == "warning"]
+        for finding in warnings if whole else warnings[:_MOST_PRINTED]:
+            log.warning("%s", finding.text if whole else finding.brief or finding.text)
+        if not whole and len(warnings) > _MOST_PRINTED:
+            log.warning("The report has %d more such warnings.", len(warnings) - _MOST_PRINTED)
+
+
+def at_sites(some: Collection[str], everyone: Collection[str], most: int = 8) -> str:
+    """Say where, unless there is only one place."""
+    if len(everyone) == 1:
+        return ""
+    return " at every site" if len(some) == len(everyone) else f" at {list_few(some, most)}"
+
+
+def percent(share: float) -> str:
+    """A summary rounds a share of very few rows to 0 or 1, and any other to 1% at least."""
+    if share == 1:
+        return "all or nearly all"
+    return "≤1%" if share <= 0.01 else f"{share:.0%}"

@@ -1,0 +1,57 @@
+"""Puts together what a holder says of its data, within its limits on the rows behind each item."""
+
+import numpy as np
+
+from task.common import DataError, Tensor, list_few
+from task.common.names import value_key
+from task.data.samples import ReadOptions, Samples
+from task.data.spec import DataSpec
+from task.data.summary import FEWEST_TO_SCORE, Summary
+
+
+def summary_of(samples: Samples, train: Tensor, test: Tensor, options: ReadOptions) -> Summary:
+    summary = samples.summarise(train, test)
+    if summary.kind == "prepared":
+        return summary
+    withheld = _withheld(samples, options)
+    changes = {
+        "classes": tuple(name for name in summary.classes if name not in withheld),
+        **held_out_facts(samples, summary, train, test, options),
+    }
+    return summary.model_copy(update=changes)
+
+
+def held_out_facts(
+    samples: Samples, summary: Summary, train: Tensor, test: Tensor, options: ReadOptions
+) -> dict[str, object]:
+    """Return the `rows` and the `scorable` of a `Summary`."""
+    held_out, trained = samples.class_counts(test), samples.class_counts(train)
+    fewest = max(FEWEST_TO_SCORE, options.fewest_rows, options.fewest_class_rows)
+    # A class with a quarter of an even share is not rare, however small the site.
+    classes = len(trained) if summary.objective == "classes" else 2
+    usual = max(len(train) / (4 * max(classes, 2)), fewest)
+    scorable = tuple(n for n, count in held_out.items() if count >= fewest or trained[n] >= usual)
+    return {
+        "rows": len(train) if len(train) >= options.fewest_rows else 0,
+        "scorable": scorable if held_out and len(test) else None,
+    }
+
+
+def check_withheld_classes(samples: Samples, spec: DataSpec, options: ReadOptions) -> None:
+    """Refuse a class that the model lacks because it was too rare to name, without naming it."""
+    known = set(map(value_key, spec.classes))
+    lacking = [name for name in _withheld(samples, options) if value_key(name) not in known]
+    if lacking and known:
+        rule = f"fewer than {options.fewest_class_rows} rows, which its policy does not let it name"
+        raise DataError(
+            f"No other site has the classes {list_few(lacking)}, and this one has {rule}. "
+            "Delete those rows, or merge the classes with label-map.",
+            public=f"it has a class of {rule}",
+        )
+
+
+def _withheld(samples: Samples, options: ReadOptions) -> set[str]:
+    if options.fewest_class_rows == 1:
+        return set()
+    counts = samples.class_counts(np.arange(len(samples.labels.codes)))
+    return {name for name, count in counts.items() if count < options.fewest_class_rows}

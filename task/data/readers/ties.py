@@ -1,0 +1,89 @@
+"""Reads group-column and order-column, which say what is held out together, and what last."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+
+import numpy as np
+from dateutil import parser
+
+from task.common import DataError, Tensor
+from task.common.names import value_key
+from task.data.readers.numbers import MISSING
+from task.data.readers.rows import Rows
+from task.data.samples import ReadOptions, distinct
+
+_TWO_WAYS = re.compile(r"\s*(\d\d?)([-/.])(\d\d?)\2\d")
+_TWO_YEARS = datetime(2000, 1, 1), datetime(2004, 1, 1)
+
+
+def read_ties(rows: Rows, options: ReadOptions) -> tuple[Tensor | None, Tensor | None]:
+    """Return the `groups` and the `times` of `Samples`."""
+    groups = _groups(rows, options.group_column) if options.group_column else None
+    return groups, _times(rows, options.order_column) if options.order_column else None
+
+
+def _groups(rows: Rows, name: str) -> Tensor:
+    rows.require(name, "group-column")
+    texts, codes = distinct(rows.texts(name))
+    keys = [group_key(text) for text in texts]
+    _refuse_missing(rows, name, np.array([key in MISSING for key in keys])[codes])
+    return distinct(keys)[1][codes]
+
+
+def group_key(text: str) -> str:
+    """A spreadsheet drops the zeros before a record number, in some rows or in all."""
+    key = value_key(text)
+    return key.lstrip("0") or "0" if key.isdecimal() else key
+
+
+def _times(rows: Rows, name: str) -> Tensor:
+    rows.require(name, "order-column")
+    if rows.train.facts(name).looks_numeric:
+        numbers = rows.numbers(name, "Correct it, or delete the row.")
+        _refuse_missing(rows, name, np.isnan(numbers))
+        return numbers
+    texts, codes = distinct(rows.texts(name))
+    _refuse_missing(rows, name, np.array([value_key(text) in MISSING for text in texts])[codes])
+    readings = [np.array([_seconds(text, way) for text in texts]) for way in _ways(texts)]
+    if readings and np.isnan(readings[0]).any():
+        row = int(np.isnan(readings[0])[codes].argmax())
+        problem = f"{texts[codes[row]]!r} in the column {name} is no date and no number"
+        raise DataError(f"{rows.place(row)}: {problem}. Write it as 2024-01-31.")
+    if not readings or (readings[0].argsort() != readings[-1].argsort()).any():
+        problem = f"the dates in {name} do not show whether the day or the month comes first"
+        raise DataError(f"{rows.origin}: {problem}. Write them as 2024-01-31.", public=problem)
+    times: Tensor = readings[0][codes]
+    return times
+
+
+def _ways(texts: Sequence[str]) -> list[bool]:
+    """Return whether the day comes first, for each way in which all the dates can be read."""
+    found = list(filter(None, map(_TWO_WAYS.match, texts)))
+    may_be_day = all(int(date[3]) <= 12 for date in found)
+    may_be_month = all(int(date[1]) <= 12 for date in found)
+    if may_be_day and all(date[2] == "." for date in found):  # Nobody writes month.day.year.
+        return [True]
+    return [way for way, fits in ((True, may_be_day), (False, may_be_month)) if fits]
+
+
+def _seconds(text: str, day_first: bool) -> float:
+    with suppress(ValueError):
+        return _timestamp(datetime.fromisoformat(text.strip()))
+    day_first = day_first and bool(_TWO_WAYS.match(text))
+    with suppress(ValueError, OverflowError):
+        one, other = (parser.parse(text, default=year, dayfirst=day_first) for year in _TWO_YEARS)
+        if one == other:  # Otherwise the text has no year.
+            return _timestamp(one)
+    return np.nan
+
+
+def _timestamp(time: datetime) -> float:
+    return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
+
+
+def _refuse_missing(rows: Rows, name: str, is_missing: Tensor) -> None:
+    if is_missing.any():
+        place = rows.place(int(is_missing.argmax()))
+        raise DataError(f"{place}: {name} is missing. Fill it in, or delete the row.")

@@ -1,0 +1,180 @@
+"""The checks before training: each fault is named, and sound data raises no alarm."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from sklearn import datasets
+
+from server_app.split_data import SplitData
+from task.common import DataError
+from task.data.disclosure import summary_of
+from task.data.readers.own import read_one
+from task.data.samples import ReadOptions
+from tests.support.hospitals import run_at_sites
+from tests.support.patients import load, patients, visits, warnings_of, write, write_sites
+
+EVENLY = {"partition": "iid", "clients": 3}
+FAULTS = {
+    "mmol/L": (lambda c: {"chol": (c["chol"] / 38.67).round(2)}, "chol is 6.", "multiply"),
+    "cents": (lambda c: {"charges": (c["charges"] * 100).round()}, "charges is ", "multiply"),
+    "codes": (lambda c: {"smoker": c["smoker"] + 1}, "smoker is 1.", "coding"),
+    "zeros": (lambda c: {"chol": c["chol"] * 0}, "chol is 0 in every row at c", "not measured"),
+    "spelling": (
+        lambda c: {"sex": np.where(c["sex"] == "M", "male", "female")},
+        "“male” or “female” at c|“female” or “male” at c",
+        "values",
+    ),
+    "one sex": (lambda c: {"sex": ["M"] * 200}, "sex is “m” at c", "varies"),
+    "gaps": (
+        lambda c: {"chol": [*c["chol"][:20], *"?" * 180]},
+        r"chol is missing in \d\d% of the rows at c",
+        "ignore-columns",
+    ),
+    "rare": (lambda c: {"label": ["yes"] * 6 + ["no"] * 194}, "“yes” at c", "Too rare"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_at_one_site_gives_one_warning_with_its_name(fault, tmp_path):
+    change, pattern, remedy = FAULTS[fault]
+    [warning] = warnings_of(load(write_sites(tmp_path, change)))
+    assert re.search(pattern, warning)
+    assert remedy in warning
+
+
+def test_sites_and_clients_in_one_table_are_checked_as_their_files_are(tmp_path):
+    folder = write_sites(tmp_path / "sites", FAULTS["mmol/L"][0])
+    simulated = load(folder).checks
+    run = run_at_sites(tmp_path / "run", folder, algorithm="fedavg", rounds=1)
+    assert run.checks() == simulated
+    assert simulated.columns["chol"]["c"].content.startswith("6.")
+
+    rows = [
+        f"{site},{row}\n"
+        for site in "abc"
+        for row in (folder / f"{site}.csv").read_text().splitlines()[1:]
+    ]
+    (tmp_path / "all.csv").write_text("".join([f"site,{','.join(patients())}\n", *rows]))
+    assert load(tmp_path / "all.csv", client_column="site").checks == simulated
+
+
+@pytest.mark.parametrize("name", ["wine", "breast_cancer", "digits"])
+def test_scikit_learns_tables_raise_no_alarm(name, tmp_path):
+    x, y = getattr(datasets, f"load_{name}")(return_X_y=True)
+    columns = {f"x{i}": values for i, values in enumerate(x.T)} | {"label": y}
+    assert warnings_of(load(write(tmp_path / "all.csv", columns), **EVENLY)) == []
+    for site, rows in enumerate(np.array_split(np.random.default_rng(0).permutation(len(y)), 4)):
+        write(tmp_path / "sites" / f"{site}.csv", {n: c[rows] for n, c in columns.items()})
+    assert warnings_of(load(tmp_path / "sites")) == []
+
+
+def test_the_default_run_has_no_findings():
+    assert SplitData.load({}).checks.findings == []
+
+
+def test_small_sites_with_skewed_amounts_and_rare_flags_raise_no_alarm(tmp_path):
+    rng = np.random.default_rng(0)
+    for site in range(8):
+        columns = {f"amount{i}": rng.lognormal(0, 1.5, 40).round(3) for i in range(10)}
+        columns |= {f"flag{i}": (rng.random(40) < 0.05) * 1 for i in range(10)}
+        columns |= {"ward": rng.choice(list("abcdefgh"), 40), "label": np.arange(40) % 2}
+        write(tmp_path / f"{site}.csv", columns)
+    assert warnings_of(load(tmp_path)) == []
+
+
+def test_the_emptiest_column_is_named_first_and_one_with_few_gaps_is_no_warning(tmp_path):
+    columns = patients(303) | {"ca": [1, 2, 3, 0, 1, 2, 1, 1] + ["?"] * 295}
+    columns["age"] = ["?"] * 8 + list(columns["age"][8:])
+    data = load(write(tmp_path / "t.csv", columns), clients=1)
+    [warning] = warnings_of(data)
+    assert re.match(r"ca is missing in 9\d% of the rows\.", warning)
+    assert re.fullmatch(r"Partly missing: age \(\d%\)\.", data.checks.findings[-1].text)
+
+
+def test_only_ten_warnings_are_printed_but_partition_prints_all(tmp_path, caplog):
+    columns = patients() | {f"gap{i}": [*range(0, 80, 2), *"?" * 160] for i in range(13)}
+    checks = load(write(tmp_path / "t.csv", columns), clients=1).checks
+    checks.show()
+    assert caplog.text.count("is missing in") == 10
+    assert "3 more such warnings" in caplog.text
+    caplog.clear()
+    checks.show(whole=True)
+    assert caplog.text.count("is missing in") == 13
+
+
+def test_a_recurring_identifier_is_warned_of_until_it_is_the_group(tmp_path):
+    table = write(tmp_path / "visits.csv", visits())
+    [warning] = warnings_of(load(table, **EVENLY))
+    assert "Set group-column to patient_id" in warning
+    assert warnings_of(load(table, group_column="patient_id", **EVENLY)) == []
+
+
+def test_duplicate_rows_are_warned_of_but_not_rows_that_agree_by_chance(tmp_path):
+    doubled = {name: np.tile(values, 2) for name, values in patients().items()}
+    [warning] = warnings_of(load(write(tmp_path / "t.csv", doubled), clients=1))
+    assert re.match(r"[678]\d% of the held-out rows are duplicates", warning)
+    few_values = {name: doubled[name] for name in ("smoker", "sex", "label")}
+    assert warnings_of(load(write(tmp_path / "t.csv", few_values), clients=1)) == []
+
+
+@pytest.mark.parametrize(
+    ("leak", "settings"),
+    [
+        (lambda c: np.where(c["label"] == "yes", "oncology", "none"), {}),
+        (lambda c: (c["label"] == "yes") * c["charges"], {}),
+        (lambda c: np.where(c["label"] == "yes", c["charges"].astype(str), ""), {}),
+        (lambda c: np.log(c["chol"]), {"label_column": "chol", "objective": "regression"}),
+    ],
+)
+def test_a_column_that_gives_the_label_away_is_named(leak, settings, tmp_path):
+    columns = patients()
+    table = write(tmp_path / "t.csv", columns | {"later": leak(columns)})
+    found = warnings_of(load(table, clients=1, **settings))
+    [warning] = [text for text in found if "gives the label away" in text]
+    assert warning.startswith("later alone")
+
+
+def test_a_skewed_split_of_one_file_is_said_to_be_invented(tmp_path):
+    note, count = warnings_of(load(write(tmp_path / "bank.csv", patients(2000))))
+    assert "invented: bank.csv" in note
+    assert "personal score" in note
+    assert re.fullmatch(r"\d of 10 clients train on only one class\.", count)
+
+
+def test_record_numbers_are_left_out_by_name_and_measures_are_kept(tmp_path, caplog):
+    rng = np.random.default_rng(0)
+    names = ["MRN", "patientid", "PatientNumber", "SUBJID"]
+    columns = patients() | {name: rng.permutation(200) * 7 + 10_000 for name in names}
+    columns |= {"lipid": rng.permutation(200), "PID": rng.integers(2, size=200)}
+    spec = load(write(tmp_path / "t.csv", columns), clients=1).spec
+    assert {column.name for column in spec.columns} == {*patients(), "lipid", "pid"} - {"label"}
+    assert "identifiers: mrn, patientid, patientnumber, subjid." in caplog.text
+
+
+def test_words_against_numbers_are_refused_with_a_remedy_that_keeps_two_categories(tmp_path):
+    folder = write_sites(tmp_path, lambda c: {"sex": (c["sex"] == "M") * 1})
+    with pytest.raises(DataError, match=r"c does not fit.*sex.*`values`") as error:
+        load(folder)
+    assert "categorical-columns" not in str(error.value)
+    [warning] = warnings_of(load(folder, categorical_columns="sex"))
+    assert "“0”" in warning
+
+
+def test_nothing_that_the_checks_add_to_a_summary_tells_of_one_or_two_rows(tmp_path):
+    def summary(odd_rows):
+        columns = patients()
+        for name, odd in (("chol", "?"), ("sex", "?"), ("label", "odd")):
+            columns[name] = [odd] * odd_rows + list(columns[name][odd_rows:])
+        columns["ward"] = ["lone"] * odd_rows + ["main"] * (200 - odd_rows)
+        columns["visit_id"] = [199] * odd_rows + list(range(odd_rows, 200))
+        rows = [0, *range(200)][1 - bool(odd_rows) :]  # The first row may be there twice.
+        table = write(tmp_path / "t.csv", {n: np.array(c)[rows] for n, c in columns.items()})
+        samples, every = read_one(str(table), ReadOptions()), np.arange(len(rows))
+        train, test = every[-200:-50], np.r_[every[:-200], every[-50:]]
+        found = summary_of(samples, train, test, ReadOptions())
+        added = [(c.missing, c.common, c.recurs, c.gives_label) for c in found.columns]
+        return json.dumps([added, found.rows, found.scorable, found.duplicates], sort_keys=True)
+
+    assert summary(0) == summary(1) == summary(2) != summary(12)
