@@ -16,7 +16,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
     __name__,
     submod_attrs={
         "client": ["build_client_app"],
-        "notebook": ["Run", "load_run", "run"],
+        "notebook": ["Run", "evaluate", "load_run", "run"],
         "algorithms": [
             *("FLAYER", "Ditto", "FedAvg", "FedAvgFT", "FedNova", "FedPer", "FedProx", "Local"),
             *("Candidate", "NovalayerError", "SettingsError", "Task", "FederatedTask", "Client"),

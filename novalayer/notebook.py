@@ -2,15 +2,24 @@
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from novalayer.installation import check_installation
 
 check_installation()
 
 from novalayer.results import Run, load_run
-from task.common import SettingsError
+from task.common import SettingsError, suggestion
 
-__all__ = ["Run", "load_run", "run"]
+if TYPE_CHECKING:
+    from novalayer.trained.evaluate import Evaluation
+
+__all__ = ["Run", "evaluate", "load_run", "run"]
+
+_READING = (
+    *("label-column", "time-column", "label-map", "group-column"),
+    *("absent-columns", "column-names", "decimal", "sheet"),
+)
 
 
 def run(
@@ -48,3 +57,55 @@ def run(
         given = with_file(None if config is None else Path(config), chosen)
         folder = take_out(given, None if out is None else Path(out))
         return load_run(start_simulation(given, folder, simulator).path)
+
+
+def evaluate(
+    model: str | os.PathLike[str],
+    data: str | os.PathLike[str],
+    *,
+    client: str | int | None = None,
+    code: str | None = None,
+    device: str = "auto",
+    resamples: int | None = None,
+    seed: int = 0,
+    **reading: object,
+) -> "Evaluation":
+    """Score a model on a labelled outside cohort, with 95% bootstrap intervals.
+
+    Args:
+        model: An exported file, a run directory, or a site's folder.
+        data: A labelled table, an `.npz`, or a folder of images by class.
+        client: Whose personal model to score. The default is the global one.
+        code: Your own model's or task's `file.py:name`.
+        device: `auto`, `cpu` or `cuda`.
+        resamples: The default is 1,000, and fewer for a large cohort.
+        seed: The source of the resamples.
+        **reading: `group_column`, `label_column`, `time_column`, `label_map`, `absent_columns`,
+            `column_names`, `decimal` and `sheet`, where they differ from the run's.
+
+    Raises:
+        NovalayerError: If the model cannot be opened, or the data does not fit it.
+    """
+    from novalayer.launch.display import showing_log  # `load_run` needs none of these.
+    from novalayer.settings_file import hyphenated
+    from novalayer.trained.cohort import read_options
+    from novalayer.trained.evaluate import evaluate_model
+    from novalayer.trained.export import open_model
+
+    given = hyphenated(reading)
+    for name in sorted(given.keys() - _READING):
+        raise SettingsError(f"evaluate takes no {name}.{suggestion(name, _READING)}")
+    source, location = Path(model).expanduser(), os.fspath(data)
+    with showing_log():
+        trained = open_model(source, None if client is None else str(client))
+        trained.announce()
+        options = read_options(source, trained.card, Path(location).expanduser(), given)
+        return evaluate_model(
+            trained,
+            location,
+            code=code,
+            device=device,
+            options=options,
+            resamples=resamples,
+            seed=seed,
+        )

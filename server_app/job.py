@@ -210,6 +210,10 @@ def export_facts(config: Mapping[str, Scalar]) -> dict[str, Scalar]:
     for name in ("lr", "freeze", "lora-rank", "optimizer", "class-weights"):
         facts |= {name.replace("-", "_"): config[name]} if name in config else {}
     reading = {name: config[name] for name in _READ_AGAIN if config.get(name)}
+    if config.get("group-column"):
+        reading["group-column"] = config["group-column"]
+    if config.get("absent-columns") == "missing":
+        reading["absent-columns"] = "missing"
     if len(split_list(str(config.get("label-column", "")))) > 1:
         reading["label-column"] = config["label-column"]
     return facts | ({"reading": json.dumps(reading)} if reading else {})

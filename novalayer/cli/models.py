@@ -6,12 +6,14 @@ from typing import Annotated, Literal
 from typer import Argument, Option, echo
 
 from novalayer.launch.display import say, showing_log
+from novalayer.trained.cohort import read_options
 from novalayer.trained.export import find_weights, open_model
 from novalayer.trained.model_file import refuse_to_overwrite
-from task.common import SettingsError, write_atomically
+from strategies.settings.schema import split_list
+from task.common import SettingsError, log, write_atomically
 
 ModelArgument = Annotated[
-    Path, Argument(metavar="MODEL", help="An exported file, or a run directory.")
+    Path, Argument(metavar="MODEL", help="An exported file, a run directory, or a site's folder.")
 ]
 ClientOption = Annotated[
     str | None, Option(metavar="ID", help="This client's personal model, not the global one.")
@@ -31,6 +33,14 @@ DecimalOption = Annotated[Literal["point", "comma"] | None, Option(help="A table
 SheetOption = Annotated[str | None, Option(metavar="NAME", help="A spreadsheet's sheet.")]
 NamesOption = Annotated[
     str | None, Option(metavar="A,B,C", help="A table's header, if not the run's. '' for its own.")
+]
+LabelOption = Annotated[str | None, Option(metavar="NAME", help="If not the run's.")]
+AbsentOption = Annotated[
+    Literal["refuse", "missing"] | None,
+    Option(help="What to do if the table lacks a column. The default is the run's."),
+]
+GroupOption = Annotated[
+    str | None, Option(metavar="NAME", help="The column that names patients, if not the run's.")
 ]
 Format = Literal["safetensors", "pretrained", "peft", "onnx"]
 
@@ -75,33 +85,101 @@ def predict(
         Path | None, Option(metavar="FILE", help="Write the CSV here, or an own task's .npz.")
     ] = None,
     client: ClientOption = None,
+    id_columns: Annotated[
+        str, Option(metavar="A,B", help="Copy these columns of a table to the output.")
+    ] = "",
+    probabilities: Annotated[
+        bool, Option("--probabilities", help="Add every class's probability.")
+    ] = False,
+    flags: Annotated[
+        bool, Option("--flags", help="Add a column that marks blank and far-out rows.")
+    ] = False,
     code: CodeOption = None,
     decimal: DecimalOption = None,
     sheet: SheetOption = None,
     column_names: NamesOption = None,
+    absent_columns: AbsentOption = None,
     device: DeviceOption = "auto",
 ) -> None:
     """Predict for new images, rows or texts, and print that as CSV."""
-    from novalayer.trained.predict import predict_csv  # Their libraries are slow to import.
+    from novalayer.trained.predict import Extras, predict_csv  # These are slow to import.
     from novalayer.trained.task_outputs import outputs_csv, write_outputs
 
     if out:
         refuse_to_overwrite(out)
     with showing_log(on_stderr=True):
         trained = open_model(model, client)
+        extras = Extras(tuple(split_list(id_columns)), probabilities, flags)
+        extras.check(trained.card.spec)
+        trained.announce()
         if trained.card.spec.kind != "task":
-            flags = {"decimal": decimal, "sheet": sheet, "column-names": column_names}
-            options = trained.card.read_options(flags)
-            text = predict_csv(trained, source, code=code, device=device, options=options)
+            given = {"decimal": decimal, "sheet": sheet, "column-names": column_names}
+            given |= {"absent-columns": absent_columns}
+            options = read_options(model, trained.card, source, given)
+            text = predict_csv(
+                trained, source, code=code, device=device, options=options, extras=extras
+            )
         elif out and out.suffix.lower() == ".npz":
+            if probabilities:
+                raise SettingsError("--probabilities is for a CSV. An .npz holds the raw outputs.")
             write_outputs(trained, source, code, device, out)
             return
         else:
-            text = outputs_csv(trained, source, code, device)
+            text = outputs_csv(trained, source, code, device, probabilities)
     if out:
         write_atomically(out, text.encode())
     else:
         echo(text, nl=False)
+
+
+def evaluate(
+    model: ModelArgument,
+    data: Annotated[
+        str, Argument(metavar="DATA", help="A labelled table, .npz, or folder of images by class.")
+    ],
+    out: Annotated[Path | None, Option(metavar="FILE", help="Also write JSON here.")] = None,
+    json: Annotated[bool, Option("--json", help="Print JSON in place of the table.")] = False,
+    client: ClientOption = None,
+    group_column: GroupOption = None,
+    resamples: Annotated[
+        int | None, Option(metavar="N", help="Default: 1,000, and fewer for a large cohort.")
+    ] = None,
+    seed: Annotated[int, Option(min=0, help="The source of the resamples.")] = 0,
+    label_column: LabelOption = None,
+    time_column: LabelOption = None,
+    label_map: Annotated[
+        str | None, Option(metavar="OLD=NEW,...", help="New names for labels, if not the run's.")
+    ] = None,
+    code: CodeOption = None,
+    decimal: DecimalOption = None,
+    sheet: SheetOption = None,
+    column_names: NamesOption = None,
+    absent_columns: AbsentOption = None,
+    device: DeviceOption = "auto",
+) -> None:
+    """Score a model on a labelled outside cohort, with bootstrap intervals."""
+    from novalayer.trained.evaluate import evaluate_model  # These are slow to import.
+    from novalayer.trained.evaluation_text import as_json, as_table
+
+    if out:
+        refuse_to_overwrite(out)
+    with showing_log(on_stderr=True):
+        trained = open_model(model, client)
+        trained.announce()
+        given = {"label-column": label_column, "time-column": time_column, "label-map": label_map}
+        given |= {"decimal": decimal, "sheet": sheet, "column-names": column_names}
+        given |= {"absent-columns": absent_columns, "group-column": group_column}
+        options = read_options(model, trained.card, Path(data), given)
+        evaluation = evaluate_model(
+            trained, data, code=code, device=device, options=options, resamples=resamples, seed=seed
+        )
+    text = as_json(evaluation, trained.card, data)
+    if json:
+        echo(text, nl=False)
+    else:
+        say(as_table(evaluation, trained.card.spec))
+    if out:
+        write_atomically(out, text.encode())
 
 
 def adapt(
@@ -112,11 +190,13 @@ def adapt(
     lr: Annotated[float | None, Option(help="The learning rate. The default is the run's.")] = None,
     test_fraction: Annotated[float, Option(min=0, max=0.9, help="The share to hold out.")] = 0.25,
     seed: Annotated[int, Option(min=0, help="The source of all randomness.")] = 0,
-    label_column: Annotated[str | None, Option(metavar="NAME", help="If not the run's.")] = None,
+    label_column: LabelOption = None,
+    group_column: GroupOption = None,
     code: CodeOption = None,
     decimal: DecimalOption = None,
     sheet: SheetOption = None,
     column_names: NamesOption = None,
+    absent_columns: AbsentOption = None,
     device: DeviceOption = "auto",
 ) -> None:
     """Make a model for a client that never took part, by a few epochs on its own data."""
@@ -127,8 +207,10 @@ def adapt(
         raise SettingsError(f"lr must be a number, above 0; got {lr}.")
     refuse_to_overwrite(out)
     trained = find_weights(model)
+    log.info("Starting from %s.", trained.description)
     flags = {"label-column": label_column, "decimal": decimal, "column-names": column_names}
-    options = trained.card.read_options(flags | {"sheet": sheet})
+    flags |= {"sheet": sheet, "group-column": group_column, "absent-columns": absent_columns}
+    options = read_options(model, trained.card, Path(data), flags)
     task = newcomers_task(trained, code, data, options, seed, test_fraction)
     plan = Plan(lr=lr or trained.card.lr, batch_size=trained.card.batch_size, epochs=epochs)
     adapt_model(trained, trained.learner(code, device, task), plan, seed).write(out)

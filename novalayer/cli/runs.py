@@ -50,6 +50,10 @@ def compare(
     seeds: Annotated[
         str | None, Option(metavar="N", help="How many seeds, or a list. Default: 3.")
     ] = None,
+    folds: Annotated[
+        str | None,
+        Option(metavar="K", help="Cross-validate within each client: K runs for each seed."),
+    ] = None,
     sweep: Annotated[
         list[str] | None,
         Option(metavar="SETTING=A,B", help="Try each of these values. It may be repeated."),
@@ -84,6 +88,7 @@ def compare(
     own = {
         "algorithms": algorithms,
         "seeds": seeds,
+        "folds": folds,
         "sweep": _sweep(sweep) if sweep else None,
         "baseline": baseline,
         "metric": metric,

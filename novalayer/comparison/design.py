@@ -3,10 +3,10 @@
 import itertools
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -20,9 +20,11 @@ from task.common.errors import IgnoredSettingError, SettingsError, suggestion
 from task.data.spec import optional
 
 _MOST_RUNS = 10_000
+_MOST_FOLDS = 100
 _FORMS = {
     "algorithms": "names such as flayer,fedavg",
     "seeds": f"a count from 1 to {_MOST_RUNS:,}, or a list such as 0,4,7",
+    "folds": f"a count from 2 to {_MOST_FOLDS}",
     "sweep": "a list of values for each setting, such as lr = [0.01, 0.1]",
     "variants": "a table of settings for each name, such as [variants.slow]",
     "baseline": "the name of an algorithm or a variant",
@@ -39,6 +41,18 @@ def _count_or_list(value: object) -> object:
     return _listed(value) if "," in str(value) else value
 
 
+class Split(NamedTuple):
+    """What the paired runs of all the cells have in common."""
+
+    seed: int
+    fold: str | None = None
+    """As the setting `fold`, such as 2/5."""
+
+    @property
+    def label(self) -> str:
+        return f"seed {self.seed}" + (f", fold {self.fold}" if self.fold else "")
+
+
 @dataclass(frozen=True)
 class Cell:
     """One line of the table: an algorithm or a variant, at one point of the sweep."""
@@ -53,13 +67,25 @@ class Cell:
         return " ".join([self.contestant, *(f"{n}={value}" for n, value in self.swept.items())])
 
     @property
+    def algorithm(self) -> str:
+        return str(self.settings.get("algorithm", "flayer"))
+
+    @property
     def rounds(self) -> int | None:
         """`None` leaves them to the data's default."""
         given = self.settings.get("rounds", AUTO)
         return None if given == AUTO else int(float(given))
 
+    def in_fold(self, fold: str | None) -> "Cell":
+        return replace(self, settings=self.settings | {"fold": fold}) if fold else self
+
     def run_name(self, seed: int) -> str:
-        return re.sub(r"[^\w.=-]+", "_", self.label).lstrip(".") + f"-seed{seed}"
+        fold = str(self.settings.get("fold", "")).replace("/", "of")
+        name = f"{self.label}-seed{seed}" + (f"-fold{fold}" if fold else "")
+        return re.sub(r"[^\w.=-]+", "_", name).lstrip(".")
+
+    def name_in(self, split: Split) -> str:
+        return self.in_fold(split.fold).run_name(split.seed)
 
 
 @dataclass(frozen=True)
@@ -69,11 +95,18 @@ class Schedule:
     cells: list[Cell]
     seeds: list[int]
     baseline: str
+    folds: int | None = None
+
+    @property
+    def splits(self) -> list[Split]:
+        count = self.folds or 0
+        folds: list[str | None] = [f"{number}/{count}" for number in range(1, count + 1)]
+        return [Split(seed, fold) for seed in self.seeds for fold in folds or [None]]
 
     @property
     def jobs(self) -> list[tuple[Cell, int]]:
-        """Seed by seed, so that an interrupted comparison has whole pairs."""
-        return [(cell, seed) for seed in self.seeds for cell in self.cells]
+        """Split by split, so that an interrupted comparison has whole pairs."""
+        return [(cell.in_fold(fold), seed) for seed, fold in self.splits for cell in self.cells]
 
     @property
     def has_one_contestant(self) -> bool:
@@ -99,6 +132,7 @@ class Design(BaseModel):
         Annotated[int, Field(ge=1, le=_MOST_RUNS)] | Annotated[list[int], Field(min_length=1)],
         BeforeValidator(_count_or_list),
     ] = 3
+    folds: Annotated[int, Field(ge=2, le=_MOST_FOLDS)] | None = optional(None)
     baseline: str | None = None
     metric: Annotated[str, Field(min_length=1)] | None = optional(None)
     target_accuracy: float | None = Field(None, gt=0, le=1)
@@ -141,7 +175,8 @@ class Design(BaseModel):
         """Check every setting, and give each to the cells that have a use for it."""
         self._check_own_keys()
         points = list(itertools.islice(itertools.product(*self.sweep.values()), _MOST_RUNS + 1))
-        if len(points) * len(self._contestants) * len(self.seed_list) > _MOST_RUNS:
+        splits = len(self.seed_list) * (self.folds or 1)
+        if len(points) * len(self._contestants) * splits > _MOST_RUNS:
             raise SettingsError(f"This comparison has more than {_MOST_RUNS:,} runs.")
         cells: dict[str, Cell] = {}
         ignored: dict[str, str] = {}
@@ -160,7 +195,7 @@ class Design(BaseModel):
 
     @property
     def schedule(self) -> Schedule:
-        return Schedule(self.cells, self.seed_list, self._baseline)
+        return Schedule(self.cells, self.seed_list, self._baseline, self.folds)
 
     @property
     def _baseline(self) -> str:
@@ -195,9 +230,10 @@ class Design(BaseModel):
                 raise SettingsError(f"{name} cannot be swept. Use --{instead}.")
         if any("seed" in own for own in self.variants.values()):
             raise SettingsError("A variant cannot have its own seed: the runs are paired by seed.")
-        has_task = any(
-            own.get("task") for own in (self.settings, self.sweep, *self.variants.values())
-        )
+        given = (self.settings, self.sweep, *self.variants.values())
+        if self.folds and any(own.get("fold") for own in given):
+            raise SettingsError("fold would be ignored: folds runs every one of them.")
+        has_task = any(own.get("task") for own in given)
         if self.metric not in (None, *BUILT_IN) and not has_task:
             raise SettingsError(
                 f"metric must be one of {', '.join(BUILT_IN)}, or one of a task's own; got "
@@ -217,10 +253,10 @@ class Design(BaseModel):
             raise SettingsError(f"Unknown setting {name}.{hint}")
         foreign = known - _declared(settings) - all_declarations().keys() - own.keys()
         settings = {name: value for name, value in settings.items() if name not in foreign}
-        resolved = RunSettings.read(settings)
+        resolved = RunSettings.read(settings | ({"fold": f"1/{self.folds}"} if self.folds else {}))
         if resolved.machine is None:
             raise SettingsError("expected-sites is for sites; a comparison is a simulation.")
-        for name in sorted(resolved.ignored.keys() & own.keys()):
+        for name in sorted(resolved.ignored.keys() & {*own, "fold"}):
             raise IgnoredSettingError(name, resolved.ignored[name])
         ignored |= resolved.ignored
         return {name: value for name, value in settings.items() if name not in resolved.ignored}

@@ -90,7 +90,8 @@ class ComparisonDirectory:
 
     def _check_unchanged(self) -> None:
         schedule = self.manifest.schedule
-        for cell in schedule.cells:
+        folds = dict.fromkeys(split.fold for split in schedule.splits)
+        for cell in (whole.in_fold(fold) for whole in schedule.cells for fold in folds):
             begun = [cell.run_name(s) for s in schedule.seeds if self.has_begun(cell, s)]
             now = _fingerprint(cell) if begun else {}
             for run_name in begun:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from novalayer.comparison.choice import check_scored
-from novalayer.comparison.design import Cell, Design
+from novalayer.comparison.design import Cell, Design, Split
 from novalayer.comparison.directory import ComparisonDirectory
 from novalayer.launch.display import say
 from novalayer.launch.runs import resume_simulation, start_simulation
@@ -32,7 +32,8 @@ def run_comparison(design: Design, out: Path, ray_address: str | None = None) ->
         try:
             with Simulator(ray_address, many=True) as simulator:
                 for number, (cell, seed) in enumerate(jobs, start=1):
-                    title = f"Run {number} of {len(jobs)}: {cell.label}, seed {seed}"
+                    split = Split(seed, cell.settings.get("fold"))
+                    title = f"Run {number} of {len(jobs)}: {cell.label}, {split.label}"
                     _attempt(directory, cell, seed, title, simulator)
                     if number == 1 and cell.run_name(seed) not in directory.manifest.failures:
                         check_scored(design, load_run(directory.run_path(cell, seed)))
@@ -56,15 +57,15 @@ def resume_comparison(out: Path, changes: Mapping[str, object], ray_address: str
 
 
 def sum_up(directory: ComparisonDirectory, figure_format: str = "svg") -> None:
-    """Print the table, and write it and the report from the runs as they are now."""
-    from novalayer.comparison import tables  # SciPy and matplotlib are slow to import.
+    """Print the findings, and write them and the report from the runs as they are now."""
+    from novalayer.comparison.findings import Findings  # SciPy and matplotlib are slow to import.
     from novalayer.comparison.summary import summarise
     from novalayer.report.comparison_page import write_comparison_report
 
-    summary = summarise(directory)
-    tables.write_all(summary, directory.path)
-    report = write_comparison_report(summary, directory.path, figure_format)
-    tables.show(summary)
+    findings = Findings.of(summarise(directory))
+    findings.write(directory.path)
+    report = write_comparison_report(findings, directory.path, figure_format)
+    findings.show()
     say(f"Report: {report}")
 
 

@@ -5,10 +5,14 @@ import io
 import itertools
 from pathlib import Path
 
-from novalayer.comparison.summary import Estimate, Figures, Line, Summary
+from novalayer.comparison.design import Split
+from novalayer.comparison.intervals import Estimate
+from novalayer.comparison.sites import SiteScore, site_scores
+from novalayer.comparison.summary import Figures, Line, Summary
+from novalayer.comparison.verdict import Contest, Verdict
 from novalayer.launch.display import printable
 from novalayer.report.metric import ACCURACY, Metric
-from novalayer.trained.predict import as_text
+from novalayer.trained.spreadsheet import as_text
 from task.common import write_atomically
 
 _MEASURES = (
@@ -18,15 +22,18 @@ _MEASURES = (
 _LATER_MEASURES = ("client_mean", "validation", "kept_round")
 _OTHER_COLUMNS = (
     *("name", "algorithm", "seed", "seeds", "run", "problem"),
-    *("metric", "target", "target_accuracy", "seeds_at_target"),
+    *("metric", "target", "target_accuracy", "seeds_at_target", "fold", "runs", "trivial"),
 )
 
 
-def write_sheets(summary: Summary, folder: Path) -> None:
+def write_sheets(summary: Summary, verdict: Verdict, folder: Path) -> None:
     sheets = _Sheets(summary)
     _write_csv(folder / "summary.csv", [sheets.of_line(line) for line in summary.lines])
-    jobs = itertools.product(summary.lines, summary.schedule.seeds)
-    _write_csv(folder / "runs.csv", [sheets.of_run(line, seed) for line, seed in jobs])
+    jobs = itertools.product(summary.lines, summary.schedule.splits)
+    _write_csv(folder / "runs.csv", [sheets.of_run(line, split) for line, split in jobs])
+    sites = ((own.line, site) for own in site_scores(summary) for site in own.clients.values())
+    _write_csv(folder / "sites.csv", [sheets.of_site(line, site) for line, site in sites])
+    _write_csv(folder / "gains.csv", [sheets.of_contest(own) for own in verdict.contests])
 
 
 class _Sheets:
@@ -43,9 +50,10 @@ class _Sheets:
                 self._scores[own] = (metric, "personal")
                 self._scores[f"global_{metric.name}"] = (metric, "global")
         self._has_more = bool(self._scores) or any(run.kept for run in summary.counted)
+        self._has_trivial = any(run.baseline for run in summary.counted)
 
     def of_line(self, line: Line) -> dict[str, object]:
-        record = self._identity(line) | {"seeds": len(line.figures)}
+        record = self._identity(line) | {"seeds": line.seeds}
         record |= _with_intervals({name: line.estimate(name) for name in _MEASURES})
         reached = line.estimate("rounds_to_target")
         record["target_accuracy"] = line.target if self._summary.target_metric == ACCURACY else None
@@ -54,24 +62,47 @@ class _Sheets:
             record |= {"metric": self._summary.metric.name, "target": line.target}
             record |= _with_intervals({name: line.score(*of) for name, of in self._scores.items()})
             record |= _with_intervals({name: line.estimate(name) for name in _LATER_MEASURES})
+        if self._has_trivial:
+            record |= _with_intervals({"trivial": line.estimate("trivial")})
+        if self._summary.schedule.folds:
+            record["runs"] = len(line.figures)
         return record
 
-    def of_run(self, line: Line, seed: int) -> dict[str, object]:
-        name = line.cell.run_name(seed)
-        figures: Figures = line.figures.get(seed, {})
-        record = self._identity(line) | {"seed": seed, "run": name}
+    def of_run(self, line: Line, split: Split) -> dict[str, object]:
+        name = line.cell.name_in(split)
+        figures: Figures = line.figures.get(split, {})
+        record = self._identity(line) | {"seed": split.seed, "run": name}
         record |= {measure: figures.get(measure) for measure in _MEASURES}
         record["problem"] = self._summary.problems.get(name, "")
         if self._has_more:
             record["metric"] = self._summary.metric.name
             for column, (metric, kind) in self._scores.items():
-                record[column] = metric.of(line.runs[seed], kind) if figures else None
+                record[column] = metric.of(line.runs[split], kind) if figures else None
             record |= {measure: figures.get(measure) for measure in _LATER_MEASURES}
+        if self._has_trivial:
+            record["trivial"] = figures.get("trivial")
+        if split.fold:
+            record["fold"] = int(
+                split.fold.partition("/")[0]
+            )  # A spreadsheet takes 2/5 for a date.
         return record
+
+    def of_site(self, line: Line, site: SiteScore) -> dict[str, object]:
+        low, high = site.interval or (None, None)
+        record = self._identity(line) | {"client": site.name, "test_samples": site.samples}
+        record |= {"metric": self._summary.metric.name, "score": site.score}
+        return record | {"low": low, "high": high, "trivial": site.trivial}
+
+    def of_contest(self, contest: Contest) -> dict[str, object]:
+        metric, gain = self._summary.metric, contest.gain
+        record = self._identity(contest.line) | {"against": contest.alone.cell.label}
+        record |= {"metric": metric.name, "runs": gain.runs}
+        record |= {"difference": gain.mean, "difference_ci95": gain.margin}
+        return record | {"shown": gain.least(metric.sign) > 0}
 
     def _identity(self, line: Line) -> dict[str, object]:
         cell = line.cell
-        algorithm = str(cell.settings.get("algorithm", "flayer")).rpartition(":")[2]
+        algorithm = cell.algorithm.rpartition(":")[2]
         swept = {name: cell.swept.get(name) for name in self._swept}
         return {"name": cell.contestant, "algorithm": algorithm, **swept}
 
@@ -84,6 +115,9 @@ def _with_intervals(estimates: dict[str, Estimate | None]) -> dict[str, object]:
 
 
 def _write_csv(path: Path, records: list[dict[str, object]]) -> None:
+    if not records:
+        path.unlink(missing_ok=True)
+        return
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     for row in [list(records[0]), *(record.values() for record in records)]:

@@ -1,15 +1,15 @@
-"""The figures of a comparison: for each run, and over the seeds."""
+"""The figures of a comparison: for each run, and over the seeds and folds."""
 
 import math
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from scipy import stats
-
+from novalayer.comparison import held_out
 from novalayer.comparison.choice import choose_metric
-from novalayer.comparison.design import Cell, Schedule
+from novalayer.comparison.design import Cell, Schedule, Split
 from novalayer.comparison.directory import ComparisonDirectory
+from novalayer.comparison.intervals import Estimate
 from novalayer.report.metric import ACCURACY, Metric, is_pooled, metrics_of
 from novalayer.results import Run, final_held_out_name, final_row, load_run
 from server_app.run.directory import RunDirectory
@@ -18,41 +18,30 @@ from task.data.spec import DataSpec
 
 Figures = dict[str, float | None]
 
-_CONFIDENCE = 0.95
 _DEFAULT_TARGET = 0.95
-
-
-@dataclass(frozen=True)
-class Estimate:
-    mean: float
-    margin: float | None
-    """Half the width of Student's 95% confidence interval. One seed gives none."""
-    count: int
-
-    @classmethod
-    def of(cls, values: Iterable[float | None]) -> "Estimate | None":
-        known = [value for value in values if value is not None]
-        if len(known) < 2:
-            return cls(known[0], None, 1) if known else None
-        quantile = float(stats.t.ppf((1 + _CONFIDENCE) / 2, len(known) - 1))
-        margin = quantile * statistics.stdev(known) / math.sqrt(len(known))
-        return cls(statistics.fmean(known), margin, len(known))
 
 
 @dataclass(frozen=True)
 class Line:
     cell: Cell
-    runs: dict[int, Run]
-    """Those that have begun, by seed."""
-    figures: dict[int, Figures]
-    """For those that have finished, by seed."""
+    runs: dict[Split, Run]
+    """Those that have begun."""
+    figures: dict[Split, Figures]
+    """For those that have finished."""
     target: float | None
+    overlap: float = 0
+    """With folds, Nadeau and Bengio's correction of the intervals."""
+
+    @property
+    def seeds(self) -> int:
+        return len({split.seed for split in self.figures})
 
     def estimate(self, measure: str) -> Estimate | None:
-        return Estimate.of(figures[measure] for figures in self.figures.values())
+        return Estimate.of((figures[measure] for figures in self.figures.values()), self.overlap)
 
     def score(self, metric: Metric, kind: str = "personal") -> Estimate | None:
-        return Estimate.of(metric.of(self.runs[seed], kind) for seed in self.figures)
+        values = (metric.of(self.runs[split], kind) for split in self.figures)
+        return Estimate.of(values, self.overlap)
 
 
 @dataclass(frozen=True)
@@ -68,7 +57,7 @@ class Summary:
 
     @property
     def counted(self) -> list[Run]:
-        return [line.runs[seed] for line in self.lines for seed in line.figures]
+        return [line.runs[split] for line in self.lines for split in line.figures]
 
     @property
     def metrics(self) -> list[Metric]:
@@ -95,21 +84,22 @@ def summarise(directory: ComparisonDirectory) -> Summary:
     metric = choose_metric(design, every)
     target_metric = ACCURACY if design.target_accuracy else metric
 
-    def finished(cell: Cell | None) -> dict[int, Run]:
+    def finished(cell: Cell | None) -> dict[Split, Run]:
         runs = begun[cell.label] if cell else {}
-        return {seed: run for seed, run in runs.items() if run.path.name not in problems}
+        return {split: run for split, run in runs.items() if run.path.name not in problems}
 
+    overlap = 1 / (schedule.folds - 1) if schedule.folds else 0
     lines = []
     for cell in schedule.cells:
         baseline = finished(schedule.counterpart(cell, schedule.baseline))
         alone = finished(schedule.counterpart(cell, "local"))
         target = design.target_accuracy or _default_target(metric, baseline.values())
         figures = {
-            seed: _figures(run, baseline.get(seed), alone.get(seed), metric)
+            split: _figures(run, baseline.get(split), alone.get(split), metric)
             | {"rounds_to_target": _first_round_at(run, target_metric, target)}
-            for seed, run in finished(cell).items()
+            for split, run in finished(cell).items()
         }
-        lines.append(Line(cell, begun[cell.label], figures, target))
+        lines.append(Line(cell, begun[cell.label], figures, target, overlap))
     spec = next(filter(None, (RunDirectory(run.path).info().spec for run in every)), None)
     return Summary(schedule, lines, problems, metric, target_metric, spec)
 
@@ -143,6 +133,7 @@ def _figures(run: Run, baseline: Run | None, alone: Run | None, metric: Metric) 
         "client_mean": statistics.fmean(by_client) if by_client else None,
         "validation": _on_validation(run, metric),
         "kept_round": run.kept_round,
+        "trivial": run.baseline.metrics.get(metric.name) if run.baseline else None,
     }
 
 
@@ -161,31 +152,32 @@ def _first_round_at(run: Run, metric: Metric, target: float | None) -> int | Non
 
 def _share_better(run: Run, alone: Run, metric: Metric) -> float | None:
     """A tie is not better. Runs that hold out different samples cannot be compared."""
-    checksums = {RunDirectory(each.path).info().data_checksum for each in (run, alone)}
-    fractions = {0 if r.kept else r.settings.get("validation-fraction", 0) for r in (run, alone)}
+    if held_out.identity(run) != held_out.identity(alone):
+        return None
     ours, theirs = metric.by_client(run), metric.by_client(alone)
     better = [metric.sign * (ours[c] - theirs[c]) > 0 for c in ours.keys() & theirs.keys()]
-    return statistics.fmean(better) if better and len(checksums) == len(fractions) == 1 else None
+    return statistics.fmean(better) if better else None
 
 
-def _load(directory: ComparisonDirectory, cell: Cell, problems: dict[str, str]) -> dict[int, Run]:
+def _load(directory: ComparisonDirectory, cell: Cell, problems: dict[str, str]) -> dict[Split, Run]:
     """Return the runs that have begun, and add those that do not count to `problems`."""
     runs = {}
     reasons = {}
-    for seed in directory.manifest.schedule.seeds:
-        if not directory.has_begun(cell, seed):
-            reasons[seed] = "It has not begun."
+    for split in directory.manifest.schedule.splits:
+        job = cell.in_fold(split.fold), split.seed
+        if not directory.has_begun(*job):
+            reasons[split] = "It has not begun."
             continue
         try:
-            runs[seed] = load_run(directory.run_path(cell, seed))
+            runs[split] = load_run(directory.run_path(*job))
         except NovalayerError as error:
-            reasons[seed] = str(error)
+            reasons[split] = str(error)
     lengths = [len(run.metrics) for run in runs.values() if run.finished and not run.stopped_early]
     rounds = cell.rounds or min(lengths, default=0)
-    for seed, run in runs.items():
+    for split, run in runs.items():
         if not run.finished or (len(run.metrics) != rounds and not run.stopped_early):
-            reasons[seed] = f"It has done {len(run.metrics)} of {rounds or 'its'} rounds."
-    for seed, problem in sorted(reasons.items()):
-        name = cell.run_name(seed)
+            reasons[split] = f"It has done {len(run.metrics)} of {rounds or 'its'} rounds."
+    for split, problem in sorted(reasons.items()):
+        name = cell.name_in(split)
         problems[name] = directory.manifest.failures.get(name, problem)
     return runs

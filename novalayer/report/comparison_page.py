@@ -5,8 +5,9 @@ from functools import partial
 from operator import itemgetter
 from pathlib import Path
 
+from novalayer.comparison.findings import Findings
+from novalayer.comparison.site_tables import site_tables
 from novalayer.comparison.summary import Summary
-from novalayer.comparison.tables import table_of
 from novalayer.report import wording
 from novalayer.report.clients import label_distribution, score_spread
 from novalayer.report.curves import Reader, Series, by_cost, curves, file_stem
@@ -15,8 +16,11 @@ from novalayer.report.panels import Panel, save
 from novalayer.report.template import write_page
 from novalayer.results import held_out_name
 
+_MOST_CLIENTS = 1000
 
-def write_comparison_report(summary: Summary, folder: Path, figure_format: str) -> Path:
+
+def write_comparison_report(findings: Findings, folder: Path, figure_format: str) -> Path:
+    summary = findings.summary
     settings = [run.settings for line in summary.lines for run in line.runs.values()]
     first = settings[0] if settings else summary.lines[0].cell.settings
     shared = {n: value for n, value in first.items() if all(s.get(n) == value for s in settings)}
@@ -26,7 +30,8 @@ def write_comparison_report(summary: Summary, folder: Path, figure_format: str) 
         report,
         "comparison",
         summary=summary,
-        table=table_of(summary),
+        findings=findings,
+        sites=site_tables(summary, _MOST_CLIENTS),
         panels=save(_panels(summary), folder, figure_format),
         settings=shared,
         goal=wording.goal(summary.spec),
@@ -40,7 +45,7 @@ def write_comparison_report(summary: Summary, folder: Path, figure_format: str) 
 def _panels(summary: Summary) -> Iterator[Panel]:
     # The runs that the table counts. Until a line has one, those under way are drawn.
     runs = {
-        line.cell.label: [line.runs[seed] for seed in line.figures or line.runs]
+        line.cell.label: [line.runs[split] for split in line.figures or line.runs]
         for line in summary.lines
     }
     every = [run for own in runs.values() for run in own]
@@ -54,8 +59,8 @@ def _panels(summary: Summary) -> Iterator[Panel]:
 
     samples = f"{' or '.join(sorted(set(map(held_out_name, every))))} samples"
     caption = f"Each client's own model, on its {samples}."
-    if len(summary.schedule.seeds) > 1:
-        caption += " Bands span the seeds."
+    if len(summary.schedule.splits) > 1:
+        caption += f" Bands span the {'runs' if summary.schedule.folds else 'seeds'}."
         if any(run.stopped_early for run in every):
             caption += " A curve ends where its first seed stopped."
     yield Panel(stem, metric.title, caption, curves(series(metric.at), metric))

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from novalayer.trained.model_file import TrainedModel
+from novalayer.trained.cohort import encode, read_labelled
+from novalayer.trained.flags import flag_rows
+from novalayer.trained.model_file import ADAPTED, TrainedModel
 from strategies.protocol.uploads import is_finite_where
 from task.common import DataError, NovalayerError, RefusalError, derive_rng, log
-from task.data.readers.own import read_one
+from task.data.holdout import Holdout
 from task.data.samples import ReadOptions
-from task.data.splits import own_split
 from task.objectives.headline import label, shown
 from task.objectives.tallies import site_metrics
 from task.own_task import Client
@@ -34,12 +35,13 @@ def newcomers_task(
         return trained.own_task(code).for_client(
             Client(id="new", data=Path(data), seed=seed), fraction
         )
-    samples = read_one(data, options)
+    samples = read_labelled(data, options, trained.card)
     try:
-        inputs, targets = samples.encode(spec), samples.targets(spec)
+        inputs, targets = encode(samples, spec), samples.targets(spec)
     except RefusalError as error:
         raise DataError(f"Cannot adapt the model to {data}: {error}.") from None
-    parts = own_split(samples.is_test, np.arange(len(targets)), "", seed, fraction)
+    flag_rows(samples, spec)
+    parts = Holdout(seed, fraction).divide(samples, np.arange(len(targets)), "")[:2]
     return trained.task(code, *((spec.model_inputs(inputs[rows]), targets[rows]) for rows in parts))
 
 
@@ -57,7 +59,7 @@ def adapt_model(trained: TrainedModel, learner: Learner, plan: Plan, seed: int) 
     for name, after in _scores(learner, seed).items():
         change = f"{before.get(name, 'not defined')} before, {after} after"
         log.info("%s on %d held-out samples: %s.", name, learner.test_samples, change)
-    card = trained.card.model_copy(update={"client": "(adapted)"})
+    card = trained.card.model_copy(update={"client": ADAPTED})
     return replace(trained, weights=weights, card=card)
 
 

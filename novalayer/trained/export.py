@@ -1,6 +1,9 @@
 """Finds the global model, or a client's personal one, in a run directory or at a site."""
 
+from dataclasses import replace
 from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
 
 from client_app.store import GLOBAL, PERSONAL
 from novalayer.deploy.kit import SiteKit
@@ -47,6 +50,8 @@ def _from_run(directory: RunDirectory, client: str | None) -> TrainedModel:
     if client is None:
         if progress.pending:
             log.warning("The run is not finished. This is its model after round %d.", card.round)
+        elif any(map(_is_personal, directory.clients.glob(f"*/{PERSONAL}"))):
+            return replace(shared, alternative="--client ID uses a client's personal model.")
         return shared
     if settings.get("expected-sites"):
         raise NovalayerError(
@@ -86,7 +91,21 @@ def _from_site(source: Path, client: str | None) -> TrainedModel:
     weights, facts = load_tensors(newest)
     card = ModelCard.model_validate(facts)
     shared = TrainedModel(weights, card, facts.get("has_global_model", True))
-    return shared if client is None else _personal(shared, newest.parent)
+    if client is not None:
+        return _personal(shared, newest.parent)
+    if _is_personal(newest.with_name(PERSONAL)):
+        advice = f"For this site's personal model, add --client {name or newest.parent.name}."
+        return replace(shared, alternative=advice)
+    return shared
+
+
+def _is_personal(path: Path) -> bool:
+    """Whether a client's model differs from the global one, which a FedAvg client's does not."""
+    try:
+        with safe_open(path, "numpy") as file:
+            return bool(file.keys())
+    except (OSError, SafetensorError):  # The global model must open without it.
+        return False
 
 
 def _personal(shared: TrainedModel, folder: Path) -> TrainedModel:
@@ -98,4 +117,5 @@ def _personal(shared: TrainedModel, folder: Path) -> TrainedModel:
             "`novalayer resume` repeats that exchange."
         )
     card = shared.card.model_copy(update={"client": folder.name})
-    return TrainedModel(shared.weights | own, card)
+    advice = "Without --client, the global model is used." if shared.is_whole and own else ""
+    return TrainedModel(shared.weights | own, card, alternative=advice)

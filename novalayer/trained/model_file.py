@@ -13,7 +13,7 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt
 from strategies.protocol.wire import signature
 from strategies.settings.job import ReadingSettings, parse_class_weights
 from strategies.settings.schema import split_list
-from task.common import Tensor, Tensors, derive_rng, write_atomically
+from task.common import Tensor, Tensors, column_key, derive_rng, log, write_atomically
 from task.common.errors import NovalayerError, RefusalError, SettingsError
 from task.common.plugins import is_pretrained, is_reference
 from task.common.storage import read_safetensors, to_safetensors
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from task.training.learner import Learner
 
 FORMAT = 1
+ADAPTED = "(adapted)"
 
 Rows = tuple[Inputs, Tensor]
 
@@ -55,10 +56,15 @@ class ModelCard(BaseModel):
     def tuning(self) -> Tuning:
         return Tuning(freeze=tuple(split_list(self.freeze)), lora_rank=self.lora_rank)
 
-    def read_options(self, flags: Mapping[str, str | None]) -> ReadOptions:
+    @property
+    def group_column(self) -> str:
+        return column_key(json.loads(self.reading or "{}").get("group-column", ""))
+
+    def read_options(self, flags: Mapping[str, object]) -> ReadOptions:
         """Return how the run read its files, but for the settings in `flags`."""
         given = {name: value for name, value in flags.items() if value is not None}
-        settings = json.loads(self.reading or "{}") | given
+        # New rows need not have the run's group-column.
+        settings = json.loads(self.reading or "{}") | {"group-column": ""} | given
         options = ReadingSettings.parse(settings).options()
         options = options.model_copy(update={"objective": self.spec.objective})
         if "label-column" in given or not self.label_column:
@@ -72,6 +78,20 @@ class TrainedModel:
     card: ModelCard
     is_whole: bool = True
     """False for the server's side of a run whose clients kept part of the model to themselves."""
+    alternative: str = ""
+    """A sentence on how to get another model from the same folder, if it has one."""
+
+    @property
+    def description(self) -> str:
+        whose = f"the personal model of client {self.card.client}"
+        if self.card.client is None:
+            whose = "the global model" if self.is_whole else "the shared part of the model"
+        elif self.card.client == ADAPTED:
+            whose = "a model that was adapted from the one"
+        return f"{whose} after round {self.card.round}"
+
+    def announce(self) -> None:
+        log.info("%s", f"Using {self.description}. {self.alternative}".strip())
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -1,15 +1,17 @@
 """Predicts for new images, rows or texts."""
 
-import csv
-import io
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from scipy.special import softmax
 
+from novalayer.trained.cohort import column_cells, encode, model_outputs
+from novalayer.trained.flags import flag_rows
 from novalayer.trained.model_file import TrainedModel
-from task.common import DataError, RefusalError, Tensor
+from novalayer.trained.spreadsheet import columns_csv
+from task.common import DataError, RefusalError, SettingsError, Tensor, log
 from task.data.readers.images import ImageFiles, Images, is_image
 from task.data.readers.listing import names_under, note_skipped
 from task.data.readers.own import read_one
@@ -17,40 +19,72 @@ from task.data.readers.table import Table
 from task.data.readers.table_file import TableFile
 from task.data.samples import ReadOptions, Samples
 from task.data.spec import DataSpec
+from task.objectives.classes import class_logits
 from task.objectives.predictions import predictions
 
-_CHUNK_ROWS = 4096
+
+@dataclass(frozen=True)
+class Extras:
+    """The columns that are written only if asked for, so that programs can rely on the others."""
+
+    id_columns: tuple[str, ...] = ()
+    probabilities: bool = False
+    flags: bool = False
+
+    def check(self, spec: DataSpec) -> None:
+        if self.probabilities and not spec.classes:
+            raise SettingsError("--probabilities needs named classes, and this model has none.")
+        if not spec.columns and (self.id_columns or self.flags):
+            flag = "--id-columns" if self.id_columns else "--flags"
+            raise SettingsError(f"{flag} needs a model that was trained on a table.")
 
 
 def predict_csv(
-    trained: TrainedModel, source: Path, *, code: str | None, device: str, options: ReadOptions
+    trained: TrainedModel,
+    source: Path,
+    *,
+    code: str | None,
+    device: str,
+    options: ReadOptions,
+    extras: Extras | None = None,
 ) -> str:
     """Return one line per input: its file or line number, and the objective's prediction."""
-    spec, learner = trained.spec(code), trained.learner(code, device)
+    spec, learner, extras = trained.spec(code), trained.learner(code, device), extras or Extras()
     samples = _read(source, spec, options)
+    ids = {name: column_cells(samples, name, "id-columns") for name in extras.id_columns}
     try:
-        stored = samples.encode(spec)
+        stored = encode(samples, spec)
     except RefusalError as error:
         raise DataError(f"Cannot label {source}: {error}.") from None
-    chunks = (stored[start : start + _CHUNK_ROWS] for start in range(0, len(stored), _CHUNK_ROWS))
-    outputs = np.concatenate([learner.outputs(spec.model_inputs(chunk)) for chunk in chunks])
-    return as_csv(spec, samples.describe_rows(), outputs)
+    flags = flag_rows(samples, spec)
+    columns = _predicted(spec, model_outputs(learner, spec, stored), extras.probabilities)
+    if extras.flags:
+        columns["flags"] = flags.cells()
+    elif flags.flagged:
+        log.info("--flags marks each such row in the output.")
+
+    first: dict[str, Iterable[str]] = {"input": samples.describe_rows()}
+    for name, cells in ids.items():
+        title = name
+        while title in first or title in columns:  # The table may have a label of its own.
+            title = f"input_{title}"
+        first[title] = cells
+    return columns_csv(first | columns)
 
 
-def as_csv(spec: DataSpec, names: Sequence[str], outputs: Tensor) -> str:
-    columns, text = predictions(spec, outputs), io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(as_text, ["input", *columns]))
-    writer.writerows(map(as_text, row) for row in zip(names, *columns.values(), strict=True))
-    return text.getvalue()
+def as_csv(
+    spec: DataSpec, names: Sequence[str], outputs: Tensor, *, probabilities: bool = False
+) -> str:
+    return columns_csv({"input": names} | _predicted(spec, outputs, probabilities))
 
 
-def as_text(cell: str) -> str:
-    """Keep a spreadsheet from running a cell as a formula."""
-    is_formula = re.match(r"\s*[=+\-@]|[\t\r]", cell) and not re.fullmatch(
-        r"[+-]?[\d.]*(e[+-]\d+)?", cell
-    )
-    return f"'{cell}" if is_formula else cell
+def _predicted(spec: DataSpec, outputs: Tensor, probabilities: bool) -> dict[str, list[str]]:
+    columns = predictions(spec, outputs)
+    if probabilities and spec.objective == "classes":
+        shares = softmax(class_logits(outputs).astype(np.float64), axis=1)
+        for name, column in zip(spec.classes, shares.T, strict=True):
+            columns.setdefault(f"probability_{name}", [f"{share:.4f}" for share in column])
+    return columns
 
 
 def _read(source: Path, spec: DataSpec, options: ReadOptions) -> Samples:

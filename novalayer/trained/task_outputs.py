@@ -1,9 +1,10 @@
 """Runs the model of a user's own task over new data."""
 
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,12 +14,18 @@ from novalayer.trained.predict import as_csv
 from task.common import DataError, NovalayerError, SettingsError, Tensor, derive_rng
 from task.common.plugins import describe_error
 from task.common.storage import PARTIAL_SUFFIX, writing
+from task.objectives import Objective
 from task.own_task import Client
+from task.task import Task
 from task.training.device_model import seeded_torch
 from task.training.streams import DatasetStream
 
+T = TypeVar("T")
 
-def outputs_csv(trained: TrainedModel, source: Path, code: str | None, device: str) -> str:
+
+def outputs_csv(
+    trained: TrainedModel, source: Path, code: str | None, device: str, probabilities: bool = False
+) -> str:
     """Return the objective's prediction for each sample, by its number."""
     spec, rows = trained.card.spec, []
     for arrays in _outputs(trained, source, code, device):
@@ -29,7 +36,8 @@ def outputs_csv(trained: TrainedModel, source: Path, code: str | None, device: s
                 "objective. Keep the outputs as arrays instead: --out FILE.npz."
             )
         rows.append(arrays[""])
-    return as_csv(spec, [str(number) for number in range(len(rows))], np.stack(rows))
+    numbers = [str(number) for number in range(len(rows))]
+    return as_csv(spec, numbers, np.stack(rows), probabilities=probabilities)
 
 
 def write_outputs(
@@ -50,13 +58,63 @@ def write_outputs(
             partial.unlink(missing_ok=True)
 
 
+def scored_samples(
+    trained: TrainedModel, source: Path, code: str | None, device: str
+) -> tuple[int, Objective, tuple[Tensor, Tensor] | None, dict[str, Tensor]]:
+    """Return the count, the objective, any outputs and targets for it, and each sample's values."""
+    task = _task(trained, source, code)
+    objective = task.full_objective()
+
+    def measure(outputs: Any, targets: Any) -> tuple[list[Tensor] | None, dict[str, float]]:
+        values = dict(task.metrics(outputs, targets)) if task.metrics else {}
+        both, pair = (outputs, targets), None
+        if objective.tally and all(isinstance(t, torch.Tensor) and t.dim() <= 2 for t in both):
+            pair = [tensor.cpu().numpy() for tensor in both]
+        else:
+            if objective.score:
+                values.setdefault("accuracy", objective.score(outputs, targets))
+            values.setdefault("loss", objective.loss(outputs, targets))
+        return pair, {n: float(torch.as_tensor(v).double().mean()) for n, v in values.items()}
+
+    found = list(_each_sample(trained, task, source, code, device, measure))
+    values: dict[str, Tensor] = defaultdict(lambda: np.full(len(found), np.nan))
+    for row, (_, own) in enumerate(found):
+        for name, value in own.items():
+            values[name][row] = value
+    pairs = [pair for pair, _ in found if pair]
+    if len(pairs) < len(found):
+        return len(found), objective, None, dict(values)
+    if len({(outputs.shape, targets.shape) for outputs, targets in pairs}) > 1:
+        raise DataError(
+            f"The task's outputs differ in length between the samples of {source}, so the "
+            f"metrics of {objective.name} do not apply. Give it a loss and metrics of its own."
+        )
+    outputs, targets = map(np.concatenate, zip(*pairs, strict=True))
+    return len(found), objective, (outputs, targets), dict(values)
+
+
+def _task(trained: TrainedModel, source: Path, code: str | None) -> Task:
+    if not source.exists():
+        raise DataError(f"There is no {source}.")
+    return trained.own_task(code).for_client(Client(id="new", data=source), test_fraction=None)
+
+
 def _outputs(
     trained: TrainedModel, source: Path, code: str | None, device: str
 ) -> Iterator[dict[str, Tensor]]:
-    """Yield each sample's outputs: first those of the training `Dataset`, then the test one's."""
-    if not source.exists():
-        raise DataError(f"There is no {source}.")
-    task = trained.own_task(code).for_client(Client(id="new", data=source), test_fraction=None)
+    task = _task(trained, source, code)
+    return _each_sample(trained, task, source, code, device, lambda out, _: dict(_leaves("", out)))
+
+
+def _each_sample(
+    trained: TrainedModel,
+    task: Task,
+    source: Path,
+    code: str | None,
+    device: str,
+    use: Callable[[Any, Any], T],
+) -> Iterator[T]:
+    """Yield `use(outputs, targets)` for the training `Dataset`'s samples, then the test one's."""
     learner = trained.learner(code, device, task)
     if not learner.samples + learner.test_samples:
         raise DataError(f"The task finds no samples in {source}.")
@@ -64,8 +122,8 @@ def _outputs(
     try:
         for dataset in filter(None, (task.train, task.test)):
             with seeded_torch(derive_rng(0, "predict"), learner.device), torch.no_grad():
-                for _, (_, *inputs) in DatasetStream(learner, dataset, task).in_order(1):
-                    yield dict(_leaves("", learner.model(*inputs)))
+                for _, (targets, *inputs) in DatasetStream(learner, dataset, task).in_order(1):
+                    yield use(learner.model(*inputs), targets)
     except NovalayerError:
         raise
     except Exception as error:  # The user's own code may fail in any way.

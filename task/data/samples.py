@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import psutil
@@ -17,6 +17,9 @@ from task.data.label_map import rename
 from task.data.lazy import Inputs
 from task.data.spec import DataSpec, FrozenModel, ObjectiveName
 from task.data.summary import FEWEST_ROWS, ColumnSummary, Summary
+
+if TYPE_CHECKING:
+    from task.data.readers.rows import Rows
 
 LONG_READ = 100_000_000
 """Reading more bytes than this is announced."""
@@ -154,6 +157,8 @@ class Samples(ABC):
     """Given where the data comes divided into training and test samples."""
     owners: Labels | None = None
     """Given where a column names each sample's client."""
+    rows: "Rows | None" = None
+    """A table's cells."""
     groups: Tensor | None = None
     """A number that the samples of one group, such as a patient, share."""
     times: Tensor | None = None

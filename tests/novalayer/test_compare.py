@@ -12,7 +12,7 @@ import pytest
 from novalayer import SettingsError, load_run
 from novalayer.comparison.design import Design
 from novalayer.comparison.directory import ComparisonDirectory
-from novalayer.comparison.summary import Estimate
+from novalayer.comparison.intervals import Estimate
 from tests.support.jobs import run_job
 from tests.support.processes import REPOSITORY
 

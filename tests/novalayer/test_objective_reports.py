@@ -12,6 +12,7 @@ from novalayer import SettingsError, load_run
 from novalayer.comparison import runner, tables
 from novalayer.comparison.design import Design
 from novalayer.comparison.directory import ComparisonDirectory
+from novalayer.comparison.findings import Findings
 from novalayer.comparison.summary import summarise
 from novalayer.report import page, write_report
 from novalayer.report.predictions import prediction_panels
@@ -162,7 +163,7 @@ def compared(folder, nodes, **given):
 def summed_up(directory, **changes):
     design = directory.manifest.design.overridden(changes)
     summary = summarise(ComparisonDirectory.for_design(directory.path, design))
-    tables.write_all(summary, directory.path)
+    Findings.of(summary).write(directory.path)
     sheet = (directory.path / "summary.csv").read_text(encoding="utf-8")
     return tables.table_of(summary), list(csv.DictReader(sheet.splitlines()))
 

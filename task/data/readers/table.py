@@ -33,7 +33,7 @@ class Table(Samples):
         self, files: Sequence[TableFile], options: ReadOptions, *, positional: bool = False
     ) -> None:
         """`positional` columns are known only by their order, so extra ones are warned of."""
-        self._rows = Rows(files)
+        self.rows = self._rows = Rows(files)
         self._files = files
         self._train = files[0]
         self._options = options

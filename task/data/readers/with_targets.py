@@ -19,6 +19,7 @@ class WithTargets(Samples):
         self._fewest = fewest
         self.labels = targets.strata
         self.is_test = is_test
+        self.rows = inputs.rows
 
     def summarise(self, train_rows: Tensor, test_rows: Tensor = NO_ROWS) -> Summary:
         facts = {"classes": (), **self._targets.facts(train_rows, self._fewest)}

@@ -1,0 +1,73 @@
+"""An evaluation as a table to read, and as JSON."""
+
+import json
+
+from tabulate import tabulate
+
+from novalayer.launch.display import one_line
+from novalayer.report.metric import Metric
+from novalayer.trained.evaluate import Evaluation
+from novalayer.trained.model_file import ModelCard
+from task.data.spec import DataSpec
+from task.objectives.headline import headline
+
+FORMAT = 1
+
+_CONSTANTS = {
+    "classes": "always gives this cohort's commonest class",
+    "regression": "always gives this cohort's mean",
+    "multi-label": "always gives the labels that most of this cohort has",
+    "survival": "gives everyone the same risk",
+}
+
+
+def as_json(evaluation: Evaluation, card: ModelCard, data: str) -> str:
+    spec, metrics = card.spec, {}
+    for name, value in evaluation.metrics.items():
+        low, high = evaluation.intervals[name] or (None, None)
+        trivial = evaluation.trivial.get(name)
+        metrics[name] = {"value": value, "low": low, "high": high, "trivial": trivial}
+    content = {
+        "format": FORMAT,
+        "model": {"name": card.model, "client": card.client, "round": card.round},
+        "data": data,
+        "objective": spec.objective,
+        "positive_class": None if spec.positive is None else spec.classes[spec.positive],
+        "samples": evaluation.samples,
+        "groups": evaluation.groups,
+        "flagged": evaluation.flagged,
+        "seed": evaluation.seed,
+        "resamples": evaluation.resamples,
+        "metrics": metrics,
+    }
+    return json.dumps(content, indent=2) + "\n"
+
+
+def as_table(evaluation: Evaluation, spec: DataSpec) -> str:
+    header = ["", "Model", "95% interval", "Trivial"][: 4 if evaluation.trivial else 3]
+    rows = []
+    for name, value in evaluation.metrics.items():
+        metric, interval = Metric(name), evaluation.intervals[name]
+        ends = " to ".join(map(metric.text, interval)) if interval else "-"
+        trivial = metric.text(evaluation.trivial[name]) if name in evaluation.trivial else "-"
+        rows.append([one_line(metric.title), metric.text(value), ends, trivial][: len(header)])
+    table = tabulate(rows, header, disable_numparse=True, stralign="right", colalign=["left"])
+    return "\n".join([table, "", *map(one_line, _notes(evaluation, spec))])
+
+
+def _notes(evaluation: Evaluation, spec: DataSpec) -> list[str]:
+    who, what = f"{evaluation.samples:,} samples", "resamples"
+    if evaluation.groups:
+        who, what = f"{who} in {evaluation.groups:,} groups", "resamples of whole groups"
+    notes = [f"{who}. The intervals are from {evaluation.resamples:,} bootstrap {what}."]
+    if spec.positive is not None:
+        notes.append(f"The positive class is {spec.classes[spec.positive]}.")
+    if evaluation.flagged:
+        notes.append(f"The rows that were warned of, {evaluation.flagged:,} in all, are included.")
+    if evaluation.trivial:
+        notes.append(f"Trivial {_CONSTANTS[spec.objective]}.")
+    metric = Metric(headline(evaluation.metrics) or "")
+    interval, trivial = evaluation.intervals.get(metric.name), evaluation.trivial.get(metric.name)
+    if interval and trivial is not None and min(metric.sign * (e - trivial) for e in interval) <= 0:
+        notes.append(f"The model's {metric.label} is not clearly better than that.")
+    return notes
