@@ -13,6 +13,7 @@ from client_app import frozen
 from client_app.guard import IsSimulated, answer, time_limit
 from client_app.joining import client_info
 from client_app.node import Node
+from client_app.own_scores import log_scores
 from client_app.process import PROCESS
 from client_app.store import GLOBAL, ClientStore
 from strategies.aggregator import in_dtypes_of
@@ -170,9 +171,12 @@ class Client:
             # The score then only steers FLAYER, and is no accuracy.
             shared, own = (score and replace(score, accuracy=None) for score in (shared, own))
         baseline = self._baseline(own or shared) if self._instruction.final else None
-        return Scores(
+        scores = Scores(
             samples=learner.test_samples, of_global=shared, of_personal=own, of_baseline=baseline
         )
+        if not self._node.simulated:
+            log_scores(scores, self._instruction)
+        return scores
 
     def _baseline(self, score: Score | None) -> Tally | None:
         task, objective = self.rule.learner.task, self.rule.learner.objective

@@ -11,6 +11,7 @@ from novalayer.deploy import server as servers
 from novalayer.deploy.kit import CONTROL_PORT, ServerKit, SiteKit, create_federation
 from novalayer.deploy.site import run_site
 from novalayer.deploy.submit import submit as submit_run
+from novalayer.deploy.wording import typed
 from novalayer.launch.display import say
 from novalayer.settings_file import take_out, with_file
 from strategies.run_settings import SIMULATION_ONLY, all_declarations
@@ -39,10 +40,12 @@ def init(
     """Write one folder for the server and one per site, each with only its own secrets."""
     names = split_list(sites)
     kit = create_federation(folder, server, names, control_port=control_port, insecure=insecure)
-    say(f"1. On {kit.config.host}, start the server: {folder / 'server' / 'start.sh'}")
+    home = folder / "server"
+    say(f"1. On {kit.config.host}, start the server: {typed('sh', home / 'start.sh')}")
     say(f"2. Send each site its own folder from {folder / 'sites'}, and delete your copy.")
-    say("3. At each site, in that folder: ./start.sh --data PATH")
-    say(f"4. On the server: novalayer deploy submit {folder / 'server'}")
+    say("3. At each site, in that folder: sh start.sh --data PATH")
+    say(f"4. On the server: {typed('novalayer', 'deploy', 'submit', home)} --label-column COLUMN")
+    say("COLUMN is the column to predict. Leave that flag out if the data is not a table.")
 
 
 @app.command()

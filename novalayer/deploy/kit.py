@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -16,6 +16,7 @@ from strategies.settings.schema import flat_name
 from task.common import NovalayerError, SettingsError, write_atomically
 from task.common.names import NAME_PATTERN
 from task.data.client_data import Name
+from task.data.spec import optional
 
 FLEET_PORT = 9092
 CONTROL_PORT = 8000
@@ -73,6 +74,8 @@ class SiteConfig(_Config):
     device: str = "auto"
     share_label_counts: bool = False
     label_column: str = ""
+    columns: dict[str, Any] = optional({})
+    """Its own names, spellings and units. `read_column_map` checks them."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,10 @@ class SiteKit:
     @classmethod
     def open(cls, folder: Path) -> Self:
         return cls(folder.resolve(), SiteConfig.read(folder / "site.toml", "a site's"))
+
+    @property
+    def file(self) -> Path:
+        return self.folder / "site.toml"
 
     @property
     def state_dir(self) -> Path:

@@ -15,6 +15,7 @@ from novalayer.launch.guardian import guarded, log_lines
 from novalayer.launch.resources import usable_device
 from task.common import NovalayerError, column_key, write_atomically
 from task.data.client_data import MANIFEST, ClientData
+from task.data.column_map import read_column_map
 from task.data.samples import ReadOptions
 
 _NODE_CONFIG = "flwr/node-config.toml"
@@ -70,7 +71,9 @@ def _prepare(kit: SiteKit) -> None:
     """Find faults in the data and the device now, while the operator is watching."""
     config = kit.config
     data_path = kit.folder / Path(config.data).expanduser()
-    description = _describe_data(data_path, config.name, config.label_column)
+    label = column_key(config.label_column) or None
+    options = ReadOptions(label_column=label, column_map=read_column_map(kit.file))
+    description = _describe_data(data_path, config.name, options)
     if config.device not in ("auto", "cpu"):
         usable_device(config.device)
     for name in (CA_CERTIFICATE, SITE_KEY):
@@ -78,11 +81,12 @@ def _prepare(kit: SiteKit) -> None:
             raise NovalayerError(f"{kit.folder / name} is missing.")
     node_config = config.model_dump(by_alias=True, include=_NODE_SETTINGS)
     node_config |= {"data": str(data_path), "state-dir": str(kit.state_dir)}
+    node_config["columns-file"] = str(kit.file)
     write_atomically(kit.state_dir / _NODE_CONFIG, tomli_w.dumps(node_config).encode())
     say(f"Site {config.name} {description}. It keeps its state in {kit.state_dir}.")
 
 
-def _describe_data(path: Path, name: str, label_column: str) -> str:
+def _describe_data(path: Path, name: str, options: ReadOptions) -> str:
     from task.data.readers.own import read_one
 
     if (path / MANIFEST).exists():
@@ -91,9 +95,9 @@ def _describe_data(path: Path, name: str, label_column: str) -> str:
         return f"is client {data.manifest.client or name}, with {sizes}"
     if not path.exists():
         raise NovalayerError(f"There is no {path}. Give this site's data with --data PATH.")
-    if not (label_column or (path.is_dir() and not any(path.glob("*.*")))):
+    if not (options.label_column or (path.is_dir() and not any(path.glob("*.*")))):
         return f"reads {path} when a run starts"  # Only the run knows the label's column.
-    samples = read_one(str(path), ReadOptions(label_column=column_key(label_column) or None))
+    samples = read_one(str(path), options)
     return f"has {len(samples.labels.codes)} samples of {len(samples.labels.names)} classes"
 
 

@@ -1,7 +1,19 @@
+import re
+import shlex
+import tomllib
+from pathlib import Path
+
 import pytest
 from flwr.supercore.error.base import ApiErrorCode
 
-from novalayer.deploy.site import _KEY_REFUSED
+from client_app.app import app
+from novalayer.deploy.kit import SiteKit
+from novalayer.deploy.site import _KEY_REFUSED, _prepare
+from server_app.app import serve
+from strategies.engine.network import Network
+from tests.support.grid import LocalGrid
+from tests.support.hospitals import settings_for, write_table
+from tests.support.jobs import flower_config
 
 
 def files(folder):
@@ -54,3 +66,43 @@ def test_running_without_tls_takes_a_flag(cli):
 def test_a_refused_key_is_known_by_flowers_code():
     output = f"Exit Code: 305\n[code: {ApiErrorCode.FLEET_NODE_ACTIVATION_FAILED}] Any words."
     assert _KEY_REFUSED in output
+
+
+def test_the_printed_steps_name_the_label_and_bear_an_odd_folder(cli):
+    steps = cli("deploy", "init", "my fed", "--server", "localhost", "--sites", "a")
+    [start, submit] = (re.search(f"{n}\\. .*?: (.*)", steps)[1] for n in (1, 4))
+    assert Path(shlex.split(start)[1]).is_file()
+    words = shlex.split(submit.replace("COLUMN", "ill"))
+    assert words[-2:] == ["--label-column", "ill"]
+    assert "The server is not running" in cli(*words[1:], expect=1)
+
+
+def test_a_site_maps_its_columns_and_logs_its_own_scores(cli, tmp_path, caplog):
+    cli("deploy", "init", "fed", "--server", "localhost", "--sites", "a,b")
+    nodes = []
+    for seed, name in enumerate("ab"):
+        folder = tmp_path / "fed/sites" / name
+        table = write_table(folder / "table.csv", 80, seed)
+        config = (folder / "site.toml").read_text().replace('"data"', '"table.csv"')
+        if name == "b":
+            table.write_text(table.read_text().replace("age,", "Alter,", 1))
+            config += '[columns.age]\nfrom = "Alter"\n'
+        (folder / "site.toml").write_text(config)
+        _prepare(SiteKit.open(folder))
+        nodes.append(tomllib.loads((folder / "state/flwr/node-config.toml").read_text()))
+    settings = {"out": "run", "expected_sites": "a,b", "rounds": 2, **settings_for("classes")}
+    run = serve(Network(LocalGrid(app, nodes)), flower_config(settings), lambda directory: None)
+
+    assert "age" in [column.name for column in run.info().spec.columns]
+    last = [line for line in caplog.messages if line.startswith("After round 2, on this site's")]
+    assert len(last) == 2
+    for own in run.rows()[-1]["clients"].values():
+        assert f"personal model: accuracy {own['personal_accuracy']:.4f}, AUC" in "".join(last)
+    assert all("a constant prediction: accuracy" in line for line in last)
+
+
+def test_a_wrong_mapping_is_refused_when_the_site_starts(cli, tmp_path):
+    cli("deploy", "init", "fed", "--server", "localhost", "--sites", "a")
+    with (tmp_path / "fed/sites/a/site.toml").open("a") as file:
+        file.write("[columns.age]\ntimes = 2\n")
+    assert "columns.age.times" in cli("deploy", "site", "fed/sites/a", expect=1)
