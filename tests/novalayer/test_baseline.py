@@ -55,7 +55,7 @@ def test_a_high_accuracy_on_a_rare_event_is_shown_for_what_it_is(tmp_path, capsy
 
 def test_a_site_where_always_saying_yes_does_as_well_is_named(tmp_path, capsys):
     folder = write_sites(tmp_path / "sites", lambda c: {"label": ["yes"] * 197 + ["no"] * 3})
-    show_results(run_job(tmp_path / "run", 3, dataset=str(folder), **JOB))
+    show_results(run_job(tmp_path / "run", 3, dataset=str(folder), **JOB | {"algorithm": "local"}))
     assert "At c, no model beats the baseline's accuracy." in capsys.readouterr().err
 
 

@@ -9,7 +9,7 @@ from novalayer import load_run
 from task.common import DataError, SettingsError
 from task.task import Task, for_validation
 from tests.support.hospitals import run_at_sites
-from tests.support.jobs import run_job, weights_files
+from tests.support.jobs import run_job
 from tests.support.patients import load, patients, visits, warnings_of, write
 
 SPLITS = [
@@ -33,7 +33,7 @@ def parts_of(path, **settings):
     """Yield the rows that each client trains, validates and tests on."""
     used = {settings.get(f"{kind}_column") for kind in ("group", "order", "client")}
     ignored = ",".join({"person", "day", "site"} - used)
-    data = load(path, ignore_columns=ignored, **settings)
+    data = load(path, ignore_columns=ignored, numeric_columns="trace", **settings)
     [column] = data.spec.columns
     for _, share in data.clients():
         task = Task.of_data(lambda: None, share)
@@ -115,7 +115,7 @@ def test_a_group_at_several_clients_is_warned_of(tmp_path):
 
 def test_a_coin_flip_scores_within_chance_once_visits_are_kept_together(tmp_path):
     job = {"dataset": str(write(tmp_path / "visits.csv", visits())), "partition": "iid"}
-    job |= {"algorithm": "fedavg", "rounds": 12, "lr": 0.1, "batch_size": 32, "eval_every": 0}
+    job |= {"algorithm": "fedavg", "rounds": 30, "lr": 0.1, "batch_size": 32, "eval_every": 0}
     leaky = load_run(run_job(tmp_path / "leaky", 2, **job).path)
     sound = load_run(run_job(tmp_path / "sound", 2, group_column="patient_id", **job).path)
     assert leaky.global_accuracy > 0.95
@@ -130,4 +130,5 @@ def test_sites_hold_out_what_a_simulation_does(tmp_path):
     job |= {"group_column": "person", "order_column": "day"}
     run_at_sites(tmp_path / "deployed", tmp_path / "sites", **job)
     run_job(tmp_path / "simulated", 2, dataset=str(tmp_path / "sites"), **job)
-    assert weights_files(tmp_path / "deployed") == weights_files(tmp_path / "simulated")
+    models = (tmp_path / run / "model.safetensors" for run in ("deployed", "simulated"))
+    assert len({model.read_bytes() for model in models}) == 1
