@@ -7,12 +7,15 @@ import pytest
 
 from novalayer.comparison.design import Design
 from novalayer.settings_file import overlaid, with_file
+from tests.support import pretrained
 from tests.support.jobs import run_job
 from tests.support.processes import REPOSITORY
 from tests.task.test_idx import write_files
 from tests.task.test_named_data import png, write
 
 CONFIGS = sorted(REPOSITORY.glob("configs/*/*.toml"))
+# Tests download nothing.
+STAND_INS = {"hf": pretrained.bert, "timm": pretrained.timm_resnet}
 
 
 def first_run(config):
@@ -50,5 +53,9 @@ def test_it_loads_and_starts(config, data_dir, tmp_path):
         "max-samples": 20,
         "data-dir": str(data_dir),
     }
-    [row] = run_job(tmp_path, 1, **overlaid(first_run(config), small)).rows()
+    settings = overlaid(first_run(config), small)
+    stand_in = STAND_INS.get(settings.get("model", "").partition(":")[0])
+    if stand_in:
+        settings["model"], _ = pretrained.make(stand_in, data_dir)
+    [row] = run_job(tmp_path, 1, **settings).rows()
     assert row["aggregated"] == row["evaluated"] == ["0"]

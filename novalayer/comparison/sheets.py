@@ -81,10 +81,8 @@ class _Sheets:
             record |= {measure: figures.get(measure) for measure in _LATER_MEASURES}
         if self._has_trivial:
             record["trivial"] = figures.get("trivial")
-        if split.fold:
-            record["fold"] = int(
-                split.fold.partition("/")[0]
-            )  # A spreadsheet takes 2/5 for a date.
+        if split.fold:  # A spreadsheet takes 2/5 for a date.
+            record["fold"] = int(split.fold.partition("/")[0])
         return record
 
     def of_site(self, line: Line, site: SiteScore) -> dict[str, object]:

@@ -107,8 +107,9 @@ def test_only_ten_warnings_are_printed_but_partition_prints_all(tmp_path, caplog
 def test_a_recurring_identifier_is_warned_of_until_it_is_the_group(tmp_path):
     table = write(tmp_path / "visits.csv", visits())
     [warning] = warnings_of(load(table, **EVENLY))
-    assert "Set group-column to patient_id" in warning
-    assert warnings_of(load(table, group_column="patient_id", **EVENLY)) == []
+    assert 'Set group-column to "patient id"' in warning
+    for name in ("patient id", "patient_id"):
+        assert warnings_of(load(table, group_column=name, **EVENLY)) == []
 
 
 def test_duplicate_rows_are_warned_of_but_not_rows_that_agree_by_chance(tmp_path):

@@ -20,7 +20,7 @@ def leak_findings(spec: DataSpec, holders: Mapping[str, Summary]) -> Iterator[Fi
     for name, where in recurs.items():
         text = (
             f"The same {name} is in training rows and in held-out rows{at_sites(where, holders)}, "
-            f"so the scores may be far too good. Set group-column to {name}."
+            f'so the scores may be far too good. Set group-column to "{name}".'
         )
         yield Finding(topic="recurring identifier", column=name, text=text)
     copies = {holder: s.duplicates for holder, s in holders.items() if s.duplicates}
