@@ -28,8 +28,9 @@ def settings_for(algorithm: str, model: str, changes: Mapping[str, object]) -> T
     """Return the papers' settings for CIFAR-10, with those `changes` that the algorithm takes."""
     kind = ALGORITHMS[algorithm].settings_type
     values = {**presets_for("cifar10", model, with_momentum=False), **changes}
-    fields: dict[str, Any] = {name.replace("-", "_"): value for name, value in values.items()}
     defaults = kind.model_construct()
+    used = {name: value for name, value in values.items() if name != "fraction"}  # One client.
+    fields: dict[str, Any] = {name.replace("-", "_"): value for name, value in used.items()}
     return defaults.model_copy(update={n: v for n, v in fields.items() if hasattr(defaults, n)})
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from novalayer.trained.model_file import TrainedModel, refuse_to_overwrite
-from task.common import write_atomically
+from task.common import SettingsError, write_atomically
 from task.data.model_files import explained, library
 from task.data.spec import Column
 
@@ -28,6 +28,11 @@ class _InOwnUnit(nn.Module):
 def write_onnx(trained: TrainedModel, out: Path, code: str | None) -> None:
     """The file takes a batch of any size, prepared as the card in its metadata says."""
     refuse_to_overwrite(out)
+    if trained.card.spec.kind == "task":
+        raise SettingsError(
+            "ONNX needs the inputs' form, which only your own task knows. Give "
+            "torch.onnx.export the model of novalayer.load_run(DIR).model(code=...)."
+        )
     library("onnxscript", "onnx")
     spec, learner = trained.card.spec, trained.learner(code, "cpu")
     example = learner.on_device(spec.blank_inputs(_EXAMPLE_ROWS))

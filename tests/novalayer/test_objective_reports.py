@@ -107,11 +107,13 @@ def test_a_report_explains_the_metrics_and_names_the_clients(patient, report):
     run = load_run(patient.path)
     text, figures = report(patient)
     shared, own = run.global_metrics, run.personal_metrics
+    trivial = run.baseline.metrics["auc"]
     assert "The positive class is “ill”." in text
-    assert f"AUC {shared['auc']:.3f} {own['auc']:.3f} How often a sample that is “ill”" in text
+    assert "How often a sample that is “ill”" in text
+    assert f"AUC {shared['auc']:.3f} {own['auc']:.3f} {trivial:.3f} How often" in text
     assert "The AUC over all clients is approximate" in text
     assert f"After round {run.kept_round}, on 30 test samples" in text
-    assert re.search(r"Zürich 24 10 (\S+ ){6}(not defined ){2}(\S+ ){2}(not defined ){2}", text)
+    assert re.search(r"Zürich 24 10 (\S+ ){7}(not defined ){2}(\S+ ){2}(not defined ){2}", text)
     assert r"<b>St.\x1bJohn 24 10" in text
     assert client_id("北京医院") not in text
     assert "not finished" not in text

@@ -7,6 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
+import novalayer
 from novalayer import NovalayerError, SettingsError, load_run
 from novalayer.report import write_report
 from novalayer.trained.export import open_model
@@ -171,7 +172,12 @@ def test_a_task_can_take_an_objectives_metrics_and_predictions(tasks, cli, tmp_p
     job = {"task": f"{tasks}:lines", "algorithm": "fedavg", "rounds": 30, "lr": 0.1, "patience": 5}
     run = run_job(tmp_path / "run", 2, **job)
     assert load_run(run.path).global_metrics["r2"] > 0.99
-    lines = cli("predict", run.path, tasks, "--task", f"{tasks}:lines").splitlines()
+    code = "--task", f"{tasks}:lines"
+    assert "own task" in cli("export", run.path, "--out", "m.onnx", *code, expect=2)
+    scores = novalayer.evaluate(run.path, tasks, code=code[1], resamples=100)
+    assert scores.intervals["r2"][0] > 0.99
+    cli("predict", run.path, tasks, "--out", "said.csv", *code)
+    lines = (tmp_path / "said.csv").read_text().splitlines()
     assert (lines[0], len(lines)) == ("input,prediction", 41)
     assert float(lines[1].split(",")[1]) == pytest.approx(-1, abs=0.1)
 

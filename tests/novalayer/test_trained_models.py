@@ -65,7 +65,7 @@ def test_an_exported_model_has_its_reported_accuracy_in_plain_pytorch(cli, digit
             outputs = model(torch.tensor(share.test[0]) / (spec["pixel_max"] / 2) - 1)
             accuracy = (outputs.argmax(1).numpy() == share.test[1]).mean()
             assert accuracy == reported[client][measure]
-            assert f"<td>{accuracy:.2%}</td>" in page
+            assert f"<td>{accuracy:.1%}</td>" in page
             assert spec["classes"] == list("0123456789")
     assert any(own["personal_accuracy"] != own["global_accuracy"] for own in reported.values())
 

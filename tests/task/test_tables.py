@@ -105,11 +105,11 @@ def with_cell(row, column, value):
 
 
 @pytest.mark.parametrize("gap", ["", "n/a", "?"])
-def test_a_missing_number_is_flagged_and_said(gap, tmp_path, caplog):
+def test_a_missing_number_is_flagged_and_said(gap, tmp_path):
     data = load(tmp_path, text(with_cell(3, 0, gap)), test_fraction=0)
     inputs = np.concatenate([share.train[0] for _, share in data.clients()])
     assert inputs[inputs[:, 4] == 1, 3].tolist() == [0]
-    assert "missing numbers" in caplog.text
+    assert data.checks.findings[-1].text.startswith("Partly missing: grösse")
 
 
 @pytest.mark.parametrize(

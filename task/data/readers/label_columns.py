@@ -122,7 +122,7 @@ def _regression(rows: Rows, name: str, options: ReadOptions) -> Numbers:
 
 
 def _amounts(rows: Rows, name: str) -> Tensor:
-    values = rows.numbers(name, "Correct it, or delete the row.")
+    values = rows.numbers(name, exact=True)
     _refuse_first(rows, np.isnan(values), f"{name} is missing. Fill it in, or delete the row.")
     _refuse_first(rows, np.abs(values) > 1e150, f"{name} is above 1e150.")
     return values

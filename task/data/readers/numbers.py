@@ -108,6 +108,7 @@ class NumberFacts:
         """How many cells are not missing."""
         self.limits = 0
         """How many cells are a number after < or >."""
+        self.first_limit: int | None = None
         self.has_comma = self.has_fractions = False
         self.first_fault: dict[str, int] = {}
         self.first_ambiguity: int | None = None
@@ -125,7 +126,10 @@ class NumberFacts:
         is_readable = ~np.isnan(point) | ~np.isnan(comma)
         # Limits do not make a column numeric, because bands such as <40 are categories.
         self._readable += int((is_readable & ~cells.is_limit).sum())
-        self.limits += int((is_readable & cells.is_limit).sum())
+        limits = np.flatnonzero(is_readable & cells.is_limit)
+        self.limits += len(limits)
+        if len(limits) and self.first_limit is None:
+            self.first_limit = start + int(limits[0])
         for convention, numbers in zip(_MARKS, readings, strict=True):
             self.has_fractions |= bool((np.floor(numbers) < numbers).any())
             faults = np.flatnonzero(~np.isfinite(numbers) & ~cells.is_missing)

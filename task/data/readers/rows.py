@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from task.common import Tensor
-from task.data.readers.table_file import NUMBER_ADVICE, TableFile
+from task.data.readers.table_file import TableFile
 
 
 class Rows:
@@ -42,6 +42,6 @@ class Rows:
             parts.append(changed.take(coded.indices))
         return pa.concat_arrays(parts)
 
-    def numbers(self, name: str, advice: str = NUMBER_ADVICE) -> Tensor:
-        parts = [file.numbers(name, advice) for file in self.files]
+    def numbers(self, name: str, *, exact: bool = False) -> Tensor:
+        parts = [file.exact_numbers(name) if exact else file.numbers(name) for file in self.files]
         return np.concatenate(parts) if len(parts) > 1 else parts[0]

@@ -176,6 +176,13 @@ class TableFile:
             numbers += self.rules[name].add
         return numbers
 
+    def exact_numbers(self, name: str) -> Tensor:
+        """Return a column of targets or times, where a limit such as <5 cannot stand in."""
+        advice, limit = "Correct it, or delete the row.", self.facts(name).first_limit
+        if limit is not None:
+            raise DataError(f"{self._quote(name, limit)} is not a finite number. {advice}")
+        return self.numbers(name, advice)
+
     def count_numbers(self, name: str) -> int:
         """Count the different numbers, and pass over the cells that hold none."""
         numbers = self._read_numbers(name, self._decimal or self._evidence(name))

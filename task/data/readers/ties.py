@@ -41,7 +41,7 @@ def group_key(text: str) -> str:
 def _times(rows: Rows, name: str) -> Tensor:
     rows.require(name, "order-column")
     if rows.train.facts(name).looks_numeric:
-        numbers = rows.numbers(name, "Correct it, or delete the row.")
+        numbers = rows.numbers(name, exact=True)
         _refuse_missing(rows, name, np.isnan(numbers))
         return numbers
     texts, codes = distinct(rows.texts(name))
