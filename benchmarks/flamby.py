@@ -25,7 +25,7 @@ from lifelines.utils import concordance_index
 from sklearn.model_selection import train_test_split
 from tabulate import tabulate
 
-from novalayer import Run, load_run
+from novalayer import NovalayerError, Run, load_run
 from novalayer.trained.export import open_model
 from novalayer.trained.predict import predict_csv
 from tests.support.jobs import run_job
@@ -33,19 +33,14 @@ from tests.support.jobs import run_job
 Settings = dict[str, Any]
 
 TEST_SEEDS, VALIDATION_SEEDS = range(5), range(100, 106)
-HEART_COLUMNS = [
-    "age",
-    "sex",
-    "cp",
-    "trestbps",
-    "chol",
-    "fbs",
-    "restecg",
-    "thalach",
-    "exang",
-    "oldpeak",
-    "label",
-]
+HEART_COLUMNS = (
+    *("age", "sex", "cp", "trestbps", "chol", "fbs"),
+    *("restecg", "thalach", "exang", "oldpeak", "label"),
+)
+HEART_ALGORITHMS = (
+    *("local", "pooled", "fedavg", "fednova"),
+    *("fedavg-ft", "fedper", "ditto", "flayer"),
+)
 
 
 def write_table(path: Path, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
@@ -99,8 +94,12 @@ def tuned(
     for values in itertools.product(*grid.values()):
         point, scores = dict(zip(grid, values, strict=True)), []
         for seed in VALIDATION_SEEDS:
-            with trained(fixed | point | {"validation-fraction": 0.25}, seed) as run:
-                scores.append(score(run))
+            try:
+                with trained(fixed | point | {"validation-fraction": 0.25}, seed) as run:
+                    scores.append(score(run))
+            except NovalayerError as error:  # A rate that is too high diverges.
+                print(error, file=sys.stderr)
+                scores.append(0)
         results.append((point, fmean(scores)))
         print(fixed["algorithm"], point, f"{fmean(scores):.4f}", file=sys.stderr, flush=True)
     return max(results, key=lambda result: result[1])
@@ -122,17 +121,8 @@ def spread(values: list[float]) -> str:
 def heart(source: Path, scratch: Path) -> Iterator[dict[str, object]]:
     split_heart(source, scratch)
     fixed = {"dataset": str(scratch), "categorical-columns": "cp,restecg", "rounds": 20}
-    grid = {"model": ["linear", "mlp"], "lr": [0.003, 0.01, 0.03], "weight-decay": [0.0, 0.03]}
-    for algorithm in (
-        "local",
-        "pooled",
-        "fedavg",
-        "fednova",
-        "fedavg-ft",
-        "fedper",
-        "ditto",
-        "flayer",
-    ):
+    grid = {"model": ["linear", "mlp"], "lr": [0.01, 0.03, 0.1, 0.3], "weight-decay": [0.0, 0.03]}
+    for algorithm in HEART_ALGORITHMS:
         point, validation = tuned(fixed | {"algorithm": algorithm}, grid, over_sites)
         runs = []
         for seed in TEST_SEEDS:
@@ -156,7 +146,7 @@ def brca(source: Path, scratch: Path) -> Iterator[dict[str, object]]:
         times, events = np.array([[row["T"], row["E"]] for row in csv.DictReader(file)], float).T
     fixed = {"dataset": str(scratch), "label-column": "E", "time-column": "T", "model": "linear"}
     fixed |= {"batch-size": 64, "rounds": 20}
-    grid = {"lr": [0.03, 0.1, 0.3], "weight-decay": [0.01, 0.03, 0.1]}
+    grid = {"lr": [0.01, 0.03, 0.1, 0.3, 1.0], "weight-decay": [0.01, 0.03, 0.1, 0.3]}
     for algorithm in ("pooled", "fedavg", "fednova"):
         job = fixed | {"algorithm": algorithm}
         point, validation = tuned(job, grid, lambda run: run.global_metrics["c_index"])

@@ -156,8 +156,8 @@ class Table(Samples):
             is_known = hot >= 0
             out[is_known, hot[is_known]] = 1
             if not is_known.all() and column.name not in self._blank:
-                message = "%d rows have a rare or unknown value in %s, and share one code."
-                log.warning(message, (~is_known).sum(), column.name)
+                message = "%s has a rare or unknown value in %d of %d rows. These share one code."
+                log.warning(message, column.name, (~is_known).sum(), len(hot))
         else:
             for row, text in zip(out, self._rows.texts(column.name), strict=True):
                 buckets = list({i % WORD_FEATURES for i in token_ids(words(text))})
