@@ -12,6 +12,7 @@ from task.common import RefusalError, Tensor, Tensors
 from task.data.lazy import Inputs, read
 from task.training.frozen import frozen_names, kept_in_eval
 from task.training.layout import Layout
+from task.training.row_buffer import RowBuffer
 
 CPU = torch.device("cpu")
 
@@ -101,9 +102,10 @@ class DeviceModel:
     def outputs(self, inputs: Inputs) -> Tensor:
         """Run the model in eval mode."""
         self.model.eval()
-        starts = range(0, len(inputs), self.forward_batch)
-        parts = (read(inputs[start : start + self.forward_batch]) for start in starts)
-        batches = [self.model(self.on_device(part)) for part in parts]
-        if not isinstance(batches[0], torch.Tensor):
-            raise RefusalError(f"the model returns {type(batches[0]).__name__}, not one tensor")
-        return torch.cat(batches).cpu().numpy()
+        found = RowBuffer()
+        for start in range(0, len(inputs), self.forward_batch):
+            batch = self.model(self.on_device(read(inputs[start : start + self.forward_batch])))
+            if not isinstance(batch, torch.Tensor):
+                raise RefusalError(f"the model returns {type(batch).__name__}, not one tensor")
+            found.add(batch)
+        return found.rows.cpu().numpy()

@@ -5,12 +5,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from task.objectives import Measure
 from task.objectives.classes import top1_correct
 from task.training.plan import Fit
 
 _MOST_WAITING_BYTES = 1 << 18
+# What waits keeps malloc from reusing its step's large blocks, as row_buffer.py explains.
+_MOST_WAITING_STEPS = 16
 
 
 class RunningMetrics:
@@ -18,32 +21,35 @@ class RunningMetrics:
 
     def __init__(self, score: Measure | None, window: int) -> None:
         self.steps = self._seen = 0
-        self._score = score
+        self._score, self._window = score, window
         self._sizes: deque[int] = deque(maxlen=window)
-        self._hits: deque[torch.Tensor] = deque(maxlen=window)
         self._waiting: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def add(self, outputs: Any, targets: Any, loss: torch.Tensor, count: int) -> None:
         if not self.steps:
             self._loss_sum = torch.zeros((), device=loss.device)
+            self._hits = torch.zeros(self._window, device=loss.device)  # A ring, by step.
         self.steps += 1
         self._seen += count
         self._sizes.append(count)
         self._loss_sum.add_(loss.detach(), alpha=count)
         if self._score is top1_correct and outputs.dim() <= 2:
             self._waiting.append((outputs.detach(), targets))
-            if outputs.nbytes * len(self._waiting) > _MOST_WAITING_BYTES:
+            waiting = len(self._waiting)
+            is_full = waiting * outputs.nbytes > _MOST_WAITING_BYTES
+            if is_full or waiting == _MOST_WAITING_STEPS or not self.steps % self._window:
                 self._score_waiting()
         elif self._score is not None:
             with torch.no_grad():
-                self._hits.append(torch.as_tensor(self._score(outputs, targets).sum()).reshape(1))
+                hits = torch.as_tensor(self._score(outputs, targets).sum())
+                self._hits[(self.steps - 1) % self._window] = hits
 
     def fit(self) -> Fit:
         self._score_waiting()
         accuracy = None
-        if self._hits:
+        if self._score is not None:
             # Summed in order, so that the result does not depend on the device.
-            hits = np.cumsum(torch.cat(list(self._hits)).float().cpu().numpy())[-1]
+            hits = np.cumsum(np.roll(self._hits.cpu().numpy(), -self.steps))[-1]
             accuracy = float(hits) / sum(self._sizes)
         return Fit(self.steps, float(self._loss_sum) / self._seen, accuracy)
 
@@ -52,5 +58,7 @@ class RunningMetrics:
         if self._waiting:
             outputs, targets = map(torch.cat, zip(*self._waiting, strict=True))
             sizes = [len(batch) for _, batch in self._waiting]
-            self._hits.extend(top1_correct(outputs, targets).split(sizes))
+            by_step = pad_sequence(list(top1_correct(outputs, targets).split(sizes)))
+            start = (self.steps - len(sizes)) % self._window
+            self._hits[start : start + len(sizes)] = by_step.sum(0)
             self._waiting = []
