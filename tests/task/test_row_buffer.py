@@ -1,6 +1,7 @@
 """No tensor is kept for each batch, since that makes memory grow with a streamed data set."""
 
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -22,7 +23,7 @@ def test_it_gives_what_cat_gives_and_keeps_no_batch():
         buffer.add(torch.zeros(2, 1))
 
 
-@pytest.mark.parametrize("score", [top1_correct, lambda *both: top1_correct(*both)])
+@pytest.mark.parametrize("score", [top1_correct, partial(top1_correct)])
 @pytest.mark.parametrize("window", [1, 7, 40, 500])
 def test_the_running_accuracy_is_of_the_last_steps_and_few_are_kept(score, window):
     metrics, hits, kept = RunningMetrics(score, window), [], []
