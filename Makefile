@@ -3,7 +3,6 @@ VENV := .venv
 EXTRAS := dev
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
-COMPOSE := docker compose -f docker/compose.yaml
 
 .PHONY: install demo test test-slow test-long test-kills lint benchmark gpu-check docker-demo
 
@@ -47,7 +46,4 @@ gpu-check:
 	@$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 docker-demo:
-	$(COMPOSE) up --build --detach && $(COMPOSE) logs --follow job; \
-	code=$$($(COMPOSE) ps --all --format '{{.State}} {{.ExitCode}}' job); \
-	$(COMPOSE) down; \
-	test "$$code" = "exited 0" && ls docker/out/*/report.html
+	sh docker/demo.sh

@@ -6,15 +6,19 @@ from functools import partial
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
+from client_app.controlled import ControlledSite
 from client_app.data_nodes import DataNode, SimulatedNode, SiteNode
 from client_app.guard import answer
 from client_app.handlers import add_handlers
+from client_app.policy import POLICY
 from client_app.process import in_ray_worker
 from strategies.protocol.messages import NodeInfo
 from strategies.protocol.wire import HEADER, pack_header
 
 
 def _find_node(message: Message, context: Context, simulated: bool) -> DataNode:
+    if POLICY in context.node_config:
+        return ControlledSite(message, context, simulated)
     return (SimulatedNode if simulated else SiteNode)(message, context, simulated)
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from flwr.app import Context, Message
 
+from client_app.checksums import CHECKSUM_KEY, fingerprint_of, keyed_checksum
 from client_app.node import Node
 from client_app.process import PROCESS
 from client_app.store import FROZEN
@@ -18,6 +19,7 @@ from client_app.tasks import as_scored, label_counts, with_class_weights
 from strategies.protocol.messages import DESCRIBE, JOIN, Instruction, TaskConfig
 from strategies.protocol.wire import CONFIG, unpack_header
 from strategies.settings.job import label_options
+from strategies.settings.schema import split_list
 from strategies.settings.training import TrainingSettings
 from task.common import RefusalError
 from task.common.names import CLIENTS_FOLDER, SAMPLES_FOLDER
@@ -155,6 +157,8 @@ class SiteNode(DataNode):
         agreed = {"objective": self.task.spec.objective} if self.task.spec else {}
         own = label_options(label) if label else {}
         own |= {name: ReadOptions().model_dump()[name] for name in _SITES_OWN}
+        if isinstance(names := self.config.get("column-names"), str):
+            own["column_names"] = tuple(split_list(names))
         if "columns-file" in self.config:
             own["column_map"] = read_column_map(Path(str(self.config["columns-file"])))
         self._options = self.task.reading.model_copy(update=agreed | own)
@@ -171,6 +175,11 @@ class SiteNode(DataNode):
 
         if self.spec.kind == "task" and learner.samples:  # The server has no batch of it to try.
             try_step(learner)
+
+    def checksum(self, task: Task) -> str:
+        key = str(self.config.get(CHECKSUM_KEY, "")).encode()
+        content = fingerprint_of(task) if self.spec.kind == "task" else self.data.fingerprint()
+        return keyed_checksum(key, content) if content else ""
 
     def summarise(self) -> Summary:
         if self._prepared:

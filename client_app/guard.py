@@ -62,9 +62,14 @@ def answer(work: Work, is_simulated: IsSimulated, message: Message, context: Con
         in_full = str(error) if explained else describe_error(error)
         reason = in_full if simulated else _without_details(error)
     name = context.node_config.get("name", context.node_config.get("partition-id"))
+    return Message(error_for(message, code, reason, name), reply_to=message)
+
+
+def error_for(message: Message, code: Failure, reason: str, name: object) -> Error:
+    """Before a node has joined, the server may not know its `name`."""
     if name is not None and message.metadata.message_type in (DESCRIBE, JOIN):
         reason = QueryError(name=str(name), text=reason).model_dump_json()
-    return Message(Error(int(code), reason), reply_to=message)
+    return Error(int(code), reason)
 
 
 def _is_machine_failure(error: Exception, c_errno: int) -> bool:

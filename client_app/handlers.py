@@ -14,7 +14,7 @@ from client_app.guard import IsSimulated, answer, time_limit
 from client_app.joining import client_info
 from client_app.node import Node
 from client_app.own_scores import log_scores
-from client_app.process import PROCESS
+from client_app.process import PROCESS, in_ray_worker
 from client_app.store import GLOBAL, ClientStore
 from strategies.aggregator import in_dtypes_of
 from strategies.parts.client_rules import ClientRule, Update
@@ -61,8 +61,9 @@ class Client:
             tensors=wire.signature(weights),
             frozen_digest=wire.digest(weights, learner.frozen),
             label_counts=self._node.label_counts(learner.task),
+            checksum=self._node.checksum(learner.task),
         )
-        return RecordDict({wire.HEADER: wire.pack_header(info)})
+        return RecordDict({wire.HEADER: wire.pack_header(self._node.disclosed(info))})
 
     def exchange(self) -> RecordDict:
         """Answer one of the round's exchanges."""
@@ -85,6 +86,8 @@ class Client:
     def train(self) -> tuple[TrainingReport, Records]:
         rule = self.rule
         update = self._algorithm.encode(self._without_frozen(rule.train()), rule)
+        seen = update.fit.steps * self._settings.batch_size
+        self._node.check_training(min(rule.learner.samples, seen))
         self._store.prune(self._stamp.token, self._instruction.keep)
         if update.state is not None:
             same = frozen.unchanged(update.state, rule.model, rule.learner.frozen)
@@ -117,8 +120,9 @@ class Client:
         self._store.park_update(self._stamp.token, wire.flatten(update))
 
     def release(self) -> Records:
-        """In a deployment this runs in a new process, which needs no torch."""
-        return wire.unflatten(self._store.take_update(self._stamp.token))
+        """On a SuperNode this runs in a new process, which needs no torch."""
+        update = self._store.take_update(self._stamp.token, keep=not self._node.simulated)
+        return wire.unflatten(update)
 
     @cached_property
     def rule(self) -> ClientRule[Any]:
@@ -176,7 +180,7 @@ class Client:
         )
         if not self._node.simulated:
             log_scores(scores, self._instruction)
-        return scores
+        return self._node.disclosed(scores)
 
     def _baseline(self, score: Score | None) -> Tally | None:
         task, objective = self.rule.learner.task, self.rule.learner.objective
@@ -216,7 +220,8 @@ def _handle(
         with time_limit(instruction.seconds):
             return action(Client(instruction, find_node(message, context, simulated)))
     finally:
-        PROCESS.collect_garbage()
+        if in_ray_worker():
+            PROCESS.collect_garbage()
 
 
 def add_handlers(app: ClientApp, find_node: FindNode, is_simulated: IsSimulated) -> ClientApp:

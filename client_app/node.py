@@ -4,12 +4,13 @@ import os
 import re
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from flwr.app import Context, Message
 
 from client_app.store import FROZEN
 from client_app.tasks import as_scored
+from strategies.protocol.messages import ClientInfo, Scores
 from strategies.settings.training import TrainingSettings
 from task.common import RefusalError
 from task.common.names import NAME_PATTERN
@@ -17,6 +18,8 @@ from task.task import Task
 
 if TYPE_CHECKING:
     from task.training.learner import Learner
+
+Figures = TypeVar("Figures", ClientInfo, Scores | None)
 
 
 class Node(ABC):
@@ -65,6 +68,17 @@ class Node(ABC):
     def label_counts(self, task: Task) -> tuple[int, ...] | None:
         """Given only where the counts may leave the node."""
         return None
+
+    def checksum(self, task: Task) -> str:
+        """Identify its samples, where they could change between two attempts at a run."""
+        return ""
+
+    def disclosed(self, figures: Figures) -> Figures:
+        """Return what may leave of `figures`."""
+        return figures
+
+    def check_training(self, samples: int) -> None:  # noqa: B027
+        """Refuse to give an update that rests on so few samples."""
 
     def finish(self) -> dict[str, Any]:
         """Tidy up after a run, and return what a site stores in order to rebuild the model."""

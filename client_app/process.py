@@ -42,9 +42,7 @@ class Process:
         return lambda: copy.deepcopy(template())
 
     def collect_garbage(self) -> None:
-        """Free the last message's models, which reference cycles would keep in a Ray worker."""
-        if not in_ray_worker():
-            return
+        """Free the last message's models, which reference cycles would keep in a warm process."""
         gc.collect()
         if self._modules_frozen != len(sys.modules):
             # Exempt what the new imports made, or every collection would walk through it.

@@ -62,13 +62,15 @@ class ClientStore:
     def park_update(self, token: str, update: Tensors) -> None:
         save_tensors(self._update_path(token), update, durable=False)
 
-    def take_update(self, token: str) -> Tensors:
+    def take_update(self, token: str, *, keep: bool = False) -> Tensors:
+        """With `keep` it stays until it is pruned, for a site that is killed while it uploads."""
         try:
             return load_tensors(self._update_path(token))[0]
         except DamagedFileError:
             raise RefusalError("it no longer has the update that it announced") from None
         finally:
-            self._update_path(token).unlink(missing_ok=True)
+            if not keep:
+                self._update_path(token).unlink(missing_ok=True)
 
     def save_personal(self, personal: Tensors, shared: Tensors, round: int) -> None:
         """Keep the tensors in which the personal model differs from the global one."""

@@ -22,8 +22,7 @@ COPY --from=build /opt/venv /opt/venv
 COPY docker/setup.sh /demo/setup.sh
 # A named volume takes its owner from the folder that it is first mounted on.
 RUN useradd --create-home --uid 1000 novalayer \
-    && install -d -o novalayer -g novalayer /demo/runs /demo/server /demo/site \
-        /demo/sites/site-a /demo/sites/site-b /demo/sites/site-c
+    && install -d -o novalayer -g novalayer /demo/post /demo/runs /demo/server /demo/site
 USER 1000
 WORKDIR /demo
 CMD ["novalayer", "--help"]

@@ -8,52 +8,74 @@ x-image: &image
   working_dir: /demo
   init: true
 
+x-step: &step
+  <<: *image
+  network_mode: none
+  restart: "no"
+
+x-join: &join
+  <<: *step
+  depends_on:
+    invite: { condition: service_completed_successfully }
+
 x-site: &site
   <<: *image
-  command: [novalayer, deploy, site, site, --local-port, "9094", --share-label-counts]
+  command: [novalayer, deploy, site, site, --share-label-counts]
   restart: unless-stopped
   depends_on:
     superlink: { condition: service_healthy }
-  healthcheck:
-    test: [CMD, python, -c, "import socket; socket.create_connection(('127.0.0.1', 9094), 5)"]
-    interval: 10s
-    start_period: 60s
 
 services:
   # Docker creates docker/out as root, so this one command has to run as root too.
   permissions:
-    <<: *image
+    <<: *step
     build: { context: .., dockerfile: docker/Dockerfile }
     user: root
     command: [chmod, "1777", runs]
-    network_mode: none
-    restart: "no"
     volumes:
-      - ./out:/demo/runs
+      - ./out:/demo/runs:z  # With z, SELinux lets the containers share it.
 
-  setup:
-    <<: *image
-    command: [sh, setup.sh]
-    network_mode: none
-    restart: "no"
+  invite:
+    <<: *step
+    command: [sh, setup.sh, invite]
     depends_on:
       permissions: { condition: service_completed_successfully }
-    volumes:
-      - server:/demo/server
-      - site-a:/demo/sites/site-a
-      - site-b:/demo/sites/site-b
-      - site-c:/demo/sites/site-c
+    volumes: ["server:/demo/server", "post:/demo/post"]
+
+  join-a:
+    <<: *join
+    command: [sh, setup.sh, join, site-a, "0"]
+    volumes: ["site-a:/demo/site", "post:/demo/post"]
+
+  join-b:
+    <<: *join
+    command: [sh, setup.sh, join, site-b, "1"]
+    volumes: ["site-b:/demo/site", "post:/demo/post"]
+
+  join-c:
+    <<: *join
+    command: [sh, setup.sh, join, site-c, "2"]
+    volumes: ["site-c:/demo/site", "post:/demo/post"]
+
+  admit:
+    <<: *step
+    command: [sh, setup.sh, admit]
+    depends_on:
+      join-a: { condition: service_completed_successfully }
+      join-b: { condition: service_completed_successfully }
+      join-c: { condition: service_completed_successfully }
+    volumes: ["server:/demo/server", "post:/demo/post"]
 
   superlink:
     <<: *image
     command: [novalayer, deploy, server, server]
     restart: unless-stopped
     depends_on:
-      setup: { condition: service_completed_successfully }
+      admit: { condition: service_completed_successfully }
     expose: ["9092"]
     volumes:
       - server:/demo/server
-      - ./out:/demo/runs
+      - ./out:/demo/runs:z
     healthcheck:
       test: [CMD, novalayer, deploy, status, server]
       interval: 20s
@@ -83,14 +105,15 @@ services:
     restart: "no"
     depends_on:
       superlink: { condition: service_healthy }
-      site-a: { condition: service_healthy }
-      site-b: { condition: service_healthy }
-      site-c: { condition: service_healthy }
+      site-a: { condition: service_started }
+      site-b: { condition: service_started }
+      site-c: { condition: service_started }
     volumes:
       - server:/demo/server
-      - ./out:/demo/runs
+      - ./out:/demo/runs:z
 
 volumes:
+  post:
   server:
   site-a:
   site-b:

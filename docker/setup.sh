@@ -1,17 +1,41 @@
 #!/bin/sh
-# Gives the demo's server and sites their folders, and each site a third of the digits.
+# Enrols the demo's sites, each in a container of its own. Only `post` is shared, and no secret
+# is ever in it. Every step can be repeated.
+# Usage: setup.sh invite | join NAME SHARE | admit
 set -eu
+sites="site-a site-b site-c"
 
-if [ ! -f server/server.toml ]; then
-  novalayer deploy init . --server superlink --sites site-a,site-b,site-c
-fi
-
-split=$(mktemp -d)
-novalayer partition --clients 3 --out "$split"
-client=0
-for site in site-a site-b site-c; do
-  mkdir -p "sites/$site/data"
-  cp "$split/$client"/* "sites/$site/data/"
-  client=$((client + 1))
-done
-rm -r "$split"
+case $1 in
+invite)
+  [ -f server/server.toml ] || novalayer deploy init . --server superlink
+  for site in $sites; do
+    if [ ! -f "server/keys/$site.pub" ] && [ ! -f "post/$site.invitation" ]; then
+      novalayer deploy invite server "$site" --out "post/$site.invitation"
+    fi
+  done
+  ;;
+join)
+  if [ ! -f site/site.toml ]; then
+    novalayer deploy join "post/$2.invitation" site
+    # The digits are public, so the report may have its plots.
+    sed -i 's/^share-histograms = false/share-histograms = true/' site/site.toml
+  fi
+  [ ! -f site/request.txt ] || cp site/request.txt "post/$2.request"
+  if [ ! -f site/data/client.json ]; then
+    split=$(mktemp -d)
+    novalayer partition --clients 3 --out "$split"
+    mkdir -p site/data
+    cp "$split/$3/samples.safetensors" "$split/$3/client.json" site/data/
+    rm -r "$split"
+  fi
+  ;;
+admit)
+  for site in $sites; do
+    [ -f "server/keys/$site.pub" ] || novalayer deploy admit server "post/$site.request"
+  done
+  ;;
+*)
+  echo "Usage: setup.sh invite | join NAME SHARE | admit" >&2
+  exit 2
+  ;;
+esac

@@ -12,6 +12,7 @@ from server_app.encoding import settle
 from server_app.initial_model import initial_model
 from server_app.resuming import check_continues, first_checkpoint
 from server_app.run import checkpoints
+from server_app.run.caveats import withheld_histograms_note
 from server_app.run.directory import RunDirectory, installed_versions
 from server_app.run.events import Event, emit
 from server_app.run.tracking import Track, tracking
@@ -137,6 +138,9 @@ class Job:
         strategy = find_algorithm(job.algorithm)(select=None, **training.flat())
         federation = Federation(self._network, training, state, info.attempts)
         federation.join(self._for_clients(job.algorithm), config, self._settings.machine)
+        withholding = sorted(c.name for c in progress.clients.values() if not c.shares_histograms)
+        if withholding and self._spec:
+            log.info("%s", withheld_histograms_note(withholding, self._spec.objective))
         emit(directory, Event(kind="trained", round=progress.round, rounds=job.rounds))
 
         def publish(save: Callable[[], None], rows: list[RoundMetrics], trained: int) -> None:

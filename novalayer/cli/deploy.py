@@ -1,54 +1,111 @@
-"""The `deploy` commands."""
+"""The `deploy` commands. Those that are run at a site are in `site`."""
 
-from dataclasses import replace
+import getpass
+import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Context, Option, Typer
+from typer import Argument, Context, Option, Typer, confirm, echo
 
+from novalayer.cli import site
 from novalayer.cli.options import ConfigArgument, OutOption, flag_values, with_settings
+from novalayer.cli.site import InsecureOption
+from novalayer.deploy import enrolment, renewal
 from novalayer.deploy import server as servers
-from novalayer.deploy.kit import CONTROL_PORT, ServerKit, SiteKit, create_federation
-from novalayer.deploy.site import run_site
+from novalayer.deploy.certificates import CA_CERTIFICATE, ca_fingerprint, expiry
+from novalayer.deploy.kit import CONTROL_PORT, ServerKit, create_federation
 from novalayer.deploy.submit import submit as submit_run
+from novalayer.deploy.systemd import unit_for
+from novalayer.deploy.turns import waiting_jobs
 from novalayer.deploy.wording import typed
 from novalayer.launch.display import say
 from novalayer.settings_file import take_out, with_file
 from strategies.run_settings import SIMULATION_ONLY, all_declarations
 from strategies.settings.schema import split_list
-from task.common import NovalayerError
+from task.common import NovalayerError, SettingsError
 
 app = Typer(no_args_is_help=True, help="Set up and run a federation across machines.")
+on_server = partial(app.command, rich_help_panel="On the server")
+at_site = partial(app.command, rich_help_panel="At a site")
 
 ServerArgument = Annotated[Path, Argument(metavar="SERVER-DIR", help="The server's folder.")]
 NameArgument = Annotated[str, Argument(metavar="NAME", help="The site's name.")]
-InsecureOption = Annotated[
-    bool, Option("--insecure", help="Do without TLS and keys. For trials only.")
-]
+
+_TRUSTING = (
+    "The key of a site made this way has been on this machine, and the server can run code on "
+    "the site. `novalayer deploy invite` avoids both."
+)
 
 
-@app.command()
+@on_server()
 def init(
     folder: Annotated[Path, Argument(metavar="DIR", help="Where the folders go.")],
     server: Annotated[str, Option(metavar="HOST[:PORT]", help="Where the sites find the server.")],
-    sites: Annotated[str, Option(metavar="A,B,C", help="The sites' names.")],
+    sites: Annotated[
+        str | None,
+        Option(metavar="A,B,C", help="Also write these sites' folders, as add-site does."),
+    ] = None,
     control_port: Annotated[
         int, Option(min=1, max=65535, help="The Control API's port, on loopback.")
     ] = CONTROL_PORT,
     insecure: InsecureOption = False,
 ) -> None:
-    """Write one folder for the server and one per site, each with only its own secrets."""
-    names = split_list(sites)
+    """Write the server's folder, DIR/server."""
+    names = split_list(sites or "")
+    if not names and (sites is not None or insecure):
+        raise SettingsError("sites must name one site at least, as in --sites a,b,c.")
     kit = create_federation(folder, server, names, control_port=control_port, insecure=insecure)
     home = folder / "server"
     say(f"1. On {kit.config.host}, start the server: {typed('sh', home / 'start.sh')}")
-    say(f"2. Send each site its own folder from {folder / 'sites'}, and delete your copy.")
-    say("3. At each site, in that folder: sh start.sh --data PATH")
+    if names:
+        say(f"2. Send each site its own folder from {folder / 'sites'}, and delete your copy.")
+        say("3. At each site, in that folder: sh start.sh --data PATH")
+    else:
+        say(f"2. Invite each site: {typed('novalayer', 'deploy', 'invite', home)} NAME")
+        say(f"3. Admit each one's request: {typed('novalayer', 'deploy', 'admit', home)} REQUEST")
     say(f"4. On the server: {typed('novalayer', 'deploy', 'submit', home)} --label-column COLUMN")
     say("COLUMN is the column to predict. Leave that flag out if the data is not a table.")
+    if names and not insecure:
+        say(_TRUSTING, warning=True)
 
 
-@app.command()
+@on_server()
+def invite(
+    folder: ServerArgument,
+    name: NameArgument,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="The invitation. Default: NAME.invitation.")
+    ] = None,
+) -> None:
+    """Write an invitation for a site. It holds nothing secret."""
+    out = out or Path(f"{name}.invitation")
+    invitation = enrolment.invite(ServerKit.open(folder), name, out)
+    say(f"1. Send {out} to {name}. It holds nothing secret.")
+    say(f"2. By another way, tell them the server's fingerprint: {invitation.fingerprint}")
+    say(f"3. At the site: {typed('novalayer', 'deploy', 'join', out.name)} --data PATH")
+
+
+@on_server()
+def admit(
+    folder: ServerArgument,
+    request: Annotated[str, Argument(metavar="REQUEST", help="The site's file, or its line.")],
+    fingerprint: Annotated[
+        str | None, Option(metavar="SHA256:...", help="The site's, as its operator told you.")
+    ] = None,
+) -> None:
+    """Register a site's public key. It can connect at once, also in the middle of a run."""
+    kit, asked = ServerKit.open(folder), enrolment.Request.read(request)
+    enrolment.check_request(kit, asked)
+    if fingerprint is not None:
+        enrolment.check_fingerprint("The request", asked.fingerprint, fingerprint)
+    elif sys.stdin.isatty():
+        confirm(f"Has {asked.name} told you the fingerprint {asked.fingerprint}?", abort=True)
+    enrolment.admit(kit, asked)
+    say(f"Admitted {asked.name}, with the fingerprint {asked.fingerprint}")
+
+
+@on_server()
 def server(
     folder: ServerArgument,
     listen: Annotated[
@@ -62,40 +119,7 @@ def server(
     servers.serve(kit, listen)
 
 
-@app.command()
-def site(
-    folder: Annotated[Path, Argument(metavar="SITE-DIR", help="This site's folder.")],
-    data: Annotated[Path | None, Option(metavar="PATH", help="This site's data.")] = None,
-    state_dir: Annotated[
-        Path | None, Option(metavar="DIR", help="Where its models and state are kept.")
-    ] = None,
-    device: Annotated[str | None, Option(help="auto, or a torch device.")] = None,
-    label_column: Annotated[
-        str | None, Option(metavar="NAME", help="Its label's column, if that is not the run's.")
-    ] = None,
-    share_label_counts: Annotated[
-        bool, Option("--share-label-counts", help="Tell the server how many of each class.")
-    ] = False,
-    local_port: Annotated[
-        int | None, Option(min=1, max=65535, help="The SuperNode's port on loopback.")
-    ] = None,
-    insecure: InsecureOption = False,
-) -> None:
-    """Start a site on its own data, until Ctrl-C. Flags override its site.toml."""
-    kit = SiteKit.open(folder)
-    kit.config.check_security(insecure)
-    flags = {
-        "data": data and str(data.expanduser().resolve()),
-        "state_dir": state_dir and str(state_dir.expanduser().resolve()),
-        "device": device,
-        "label_column": label_column,
-        "share_label_counts": share_label_counts,
-    }
-    config = kit.config.model_copy(update={name: value for name, value in flags.items() if value})
-    run_site(replace(kit, config=config), local_port)
-
-
-@app.command(cls=with_settings(all_declarations().keys() - set(SIMULATION_ONLY)))
+@on_server(cls=with_settings(all_declarations().keys() - set(SIMULATION_ONLY)))
 def submit(
     context: Context, folder: ServerArgument, config: ConfigArgument = None, out: OutOption = None
 ) -> None:
@@ -109,17 +133,19 @@ def submit(
     submit_run(ServerKit.open(folder), given, out)
 
 
-@app.command()
+@on_server()
 def status(folder: ServerArgument) -> None:
-    """Show which sites are connected, and which runs are active."""
+    """Show which sites are connected, and which runs are active or waiting."""
     kit = ServerKit.open(folder)
     for name, state in sorted(servers.site_statuses(kit).items()):
         say(f"{name}: {state}")
     runs = [f"Run {run} is {state}." for run, state in servers.active_runs(kit).items()]
     say("\n".join(runs) or "No run is active.")
+    for path in waiting_jobs(kit):
+        say(f"Waiting for its turn: {path}")
 
 
-@app.command()
+@on_server()
 def stop(
     folder: ServerArgument,
     run: Annotated[str | None, Argument(help="Its id, if several runs are active.")] = None,
@@ -135,7 +161,7 @@ def stop(
     say(f"Stopped run {run or active[0]}.")
 
 
-@app.command()
+@on_server()
 def add_site(
     folder: ServerArgument,
     name: NameArgument,
@@ -143,17 +169,59 @@ def add_site(
         Path | None, Option(metavar="DIR", help="Its folder. The default is ../sites/NAME.")
     ] = None,
 ) -> None:
-    """Add a site. It can connect at once, also in the middle of a run."""
+    """Write the whole folder of a site that trusts the server. Otherwise use invite."""
     kit = ServerKit.open(folder)
     out = out or kit.folder.parent / "sites" / name
     kit.add_site(name, out)
     if kit.control.is_listening():
         servers.register(kit, name)
     say(f"Send {out} to {name}, and delete your copy.")
+    if not kit.config.insecure:
+        say(_TRUSTING, warning=True)
 
 
-@app.command()
+@on_server()
 def revoke(folder: ServerArgument, name: NameArgument) -> None:
     """Withdraw a site's key. If the site is connected, it is cut off."""
     servers.revoke_site(ServerKit.open(folder), name)
     say(f"The key of {name} is no longer accepted.")
+
+
+@on_server()
+def renew(
+    folder: ServerArgument,
+    switch: Annotated[
+        bool, Option("--switch", help="Start to use it, once every site trusts it.")
+    ] = False,
+) -> None:
+    """Make the server a new certificate and key."""
+    kit = ServerKit.open(folder)
+    if switch:
+        renewal.switch_certificate(kit)
+        until = expiry(kit.folder / CA_CERTIFICATE)
+        say(f"The new certificate is valid until {until:%Y-%m-%d}. Start the server again.")
+        say(f"To stop trusting the old one, each site takes {kit.folder / CA_CERTIFICATE}.")
+        return
+    bundle = renewal.prepare_renewal(kit)
+    say(f"1. Send {bundle} to every site, to replace its {CA_CERTIFICATE}. No restart is needed.")
+    say(f"2. By another way, tell them its fingerprint: {ca_fingerprint(bundle.read_bytes())}")
+    say(f"3. Stop the server, and run: {typed('novalayer', 'deploy', 'renew', folder, '--switch')}")
+
+
+at_site()(site.join)
+at_site(cls=with_settings(site.CHECK_SETTINGS))(site.check)
+at_site()(site.site)
+at_site()(site.approve)
+at_site()(site.audit)
+at_site()(site.clean)
+
+
+@app.command(rich_help_panel="On either")
+def unit(
+    folder: Annotated[Path, Argument(metavar="DIR", help="The server's folder, or a site's.")],
+    user: Annotated[
+        str | None, Option(metavar="NAME", help="The account that runs it. Default: yours.")
+    ] = None,
+) -> None:
+    """Print a systemd unit that keeps the server or a site running."""
+    echo(unit_for(folder, user or getpass.getuser()), nl=False)

@@ -1,1 +1,1 @@
-"""Sets up and runs a federation across machines, on Flower's SuperLink and SuperNodes."""
+"""Sets up and runs a federation across machines, on Flower's SuperLink and its Fleet API."""

@@ -1,19 +1,24 @@
-"""Makes a federation's certificates and node keys."""
+"""Makes and reads a federation's certificates and node keys."""
 
+import base64
+import hashlib
 import ipaddress
 import secrets
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
-from task.common import write_atomically
+from task.common import NovalayerError, write_atomically
 
 CA_CERTIFICATE = "ca.crt"
+SERVER_FILES = ("server.key", "server.crt", CA_CERTIFICATE)
 
+_NOTICE = timedelta(days=60)
 _LIFETIME = timedelta(days=3650)
 _PEM = serialization.Encoding.PEM
 _PLAIN = serialization.NoEncryption()
@@ -61,10 +66,63 @@ def write_server_credentials(folder: Path, host: str) -> None:
 def make_node_key() -> tuple[bytes, bytes]:
     """Return a private and a public key, in the form that Flower takes."""
     key = ec.generate_private_key(ec.SECP384R1())
-    public = key.public_key().public_bytes(
-        serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH
+    private = key.private_bytes(_PEM, serialization.PrivateFormat.OpenSSH, _PLAIN)
+    return private, public_line(key.public_key())
+
+
+def read_node_key(path: Path) -> ec.EllipticCurvePrivateKey:
+    try:
+        key = serialization.load_ssh_private_key(read_credential(path), None)
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        key = None
+    if not isinstance(key, ec.EllipticCurvePrivateKey):
+        raise NovalayerError(f"{path} is not a site's private key.")
+    return key
+
+
+def read_credential(path: Path) -> bytes:
+    if not path.is_file():
+        raise NovalayerError(f"{path} is missing.")
+    return path.read_bytes()
+
+
+def public_line(key: ec.EllipticCurvePublicKey) -> bytes:
+    line = key.public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH)
+    return line + b"\n"
+
+
+def key_fingerprint(line: bytes) -> str:
+    """As `ssh-keygen -l` gives it."""
+    return _fingerprint(base64.b64decode(line.split()[1]))
+
+
+def ca_fingerprint(pem: bytes) -> str:
+    """It covers every certificate in `pem`, since a site trusts them all."""
+    certificates = x509.load_pem_x509_certificates(pem)
+    return _fingerprint(b"".join(c.public_bytes(serialization.Encoding.DER) for c in certificates))
+
+
+def expiry(path: Path) -> datetime:
+    """Return the end of the certificate in the file that lasts longest."""
+    try:
+        certificates = x509.load_pem_x509_certificates(read_credential(path))
+    except ValueError:
+        raise NovalayerError(f"{path} is not a certificate.") from None
+    return max(certificate.not_valid_after_utc for certificate in certificates)
+
+
+def expiry_warning(path: Path) -> str | None:
+    end = expiry(path)
+    if end - datetime.now(UTC) > _NOTICE:
+        return None
+    return (
+        f"The server's certificate is valid only until {end:%Y-%m-%d}. Its operator renews it "
+        "with `novalayer deploy renew`."
     )
-    return key.private_bytes(_PEM, serialization.PrivateFormat.OpenSSH, _PLAIN), public + b"\n"
+
+
+def _fingerprint(data: bytes) -> str:
+    return "SHA256:" + base64.b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
 
 
 def _builder(

@@ -1,14 +1,15 @@
-"""The folders that `deploy init` writes: one for the server, and one per site."""
+"""A federation's folders: one for the server, and one per site."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from client_app.policy import Policy
 from novalayer.deploy.certificates import CA_CERTIFICATE, make_node_key, write_server_credentials
 from novalayer.launch.control import Control
 from server_app.run.directory import read_settings_file, refuse_if_used
@@ -21,15 +22,16 @@ from task.data.spec import optional
 FLEET_PORT = 9092
 CONTROL_PORT = 8000
 SITE_KEY = "site.key"
+REQUEST = "request.txt"
 
 _ADDRESS = r"(?:\[(?P<v6>[0-9a-fA-F:]+)\]|(?P<host>[A-Za-z0-9][A-Za-z0-9._-]*))(?::(?P<port>\d+))?"
 
 
-class _Config(BaseModel):
+class Config(BaseModel):
     model_config = ConfigDict(extra="forbid", alias_generator=flat_name, validate_by_name=True)
 
     format: Literal[1] = 1
-    host: str
+    host: str = Field(pattern=r"^[A-Za-z0-9:][A-Za-z0-9._:-]*$")
     port: int = Field(ge=1, le=65535)
     insecure: bool = False
 
@@ -38,13 +40,14 @@ class _Config(BaseModel):
         if not path.exists():
             raise NovalayerError(
                 f"{path.parent} is not {whose} folder: it has no {path.name}. "
-                "`novalayer deploy init` writes DIR/server and DIR/sites/NAME."
+                "`novalayer deploy init` writes DIR/server, and `novalayer deploy join` a site's."
             )
         try:
             return cls.model_validate(read_settings_file(path))
         except ValidationError as error:
             first = error.errors()[0]
-            raise SettingsError(f"{path}: {first['loc'][0]}: {first['msg']}.") from None
+            place = ".".join(map(str, first["loc"]))
+            raise SettingsError(f"{path}: {place}: {first['msg']}.") from None
 
     @property
     def address(self) -> str:
@@ -60,12 +63,13 @@ class _Config(BaseModel):
             raise SettingsError("This federation has TLS and keys, so --insecure does not apply.")
 
 
-class ServerConfig(_Config):
+class ServerConfig(Config):
     control_port: int = Field(CONTROL_PORT, ge=1, le=65535)
     sites: list[Name] = []
+    max_reply_mb: Annotated[float, Field(gt=0, allow_inf_nan=False)] = optional(4000.0)
 
 
-class SiteConfig(_Config):
+class SiteConfig(Config):
     """Paths are relative to the site's folder."""
 
     name: Name
@@ -74,8 +78,11 @@ class SiteConfig(_Config):
     device: str = "auto"
     share_label_counts: bool = False
     label_column: str = ""
+    column_names: str = optional("")
     columns: dict[str, Any] = optional({})
     """Its own names, spellings and units. `read_column_map` checks them."""
+    policy: Policy | None = optional(None)
+    """A site without one runs the code that the server sends."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +101,18 @@ class SiteKit:
     @property
     def state_dir(self) -> Path:
         return self.folder / Path(self.config.state_dir).expanduser()
+
+    @property
+    def data(self) -> Path:
+        return self.folder / Path(self.config.data).expanduser()
+
+    @property
+    def approved_dir(self) -> Path:
+        return self.folder / "approved"
+
+    def current_policy(self) -> Policy | None:
+        """Read the file again, since its operator may change it while the site runs."""
+        return SiteKit.open(self.folder).config.policy
 
 
 @dataclass(frozen=True)
@@ -115,16 +134,21 @@ class ServerKit:
 
     def add_site(self, name: str, folder: Path) -> None:
         """Write the site's folder, and keep only its public key."""
-        _check_site_names([*self.config.sites, name])
+        check_site_names([*self.config.sites, name])
         refuse_if_used(folder)
         shared = self.config.model_dump(include={"host", "port", "insecure"})
         SiteConfig(name=name, **shared).save(folder / "site.toml")
-        _write_start_script(folder, "site", self.config.insecure)
+        write_start_script(folder, "site", self.config.insecure)
+        public = None
         if not self.config.insecure:
             private, public = make_node_key()
             write_atomically(folder / SITE_KEY, private, mode=0o600)
             write_atomically(folder / CA_CERTIFICATE, (self.folder / CA_CERTIFICATE).read_bytes())
-            write_atomically(self.public_key(name), public)
+        self.enlist(name, public)
+
+    def enlist(self, name: str, public_key: bytes | None) -> None:
+        if public_key:
+            write_atomically(self.public_key(name), public_key)
         self.config.sites.append(name)
         self.config.save(self.folder / "server.toml")
 
@@ -145,9 +169,7 @@ def create_federation(
         )
     if port == control_port:
         raise SettingsError(f"The sites' port and control-port cannot both be {port}.")
-    if not sites:
-        raise SettingsError("sites must name one site at least, as in --sites a,b,c.")
-    _check_site_names(sites)
+    check_site_names(sites)
     for part in (folder / "server", *(folder / "sites" / site for site in sites)):
         refuse_if_used(part)
 
@@ -156,13 +178,14 @@ def create_federation(
     kit = ServerKit((folder / "server").resolve(), config)
     if not insecure:
         write_server_credentials(kit.folder, host)
-    _write_start_script(kit.folder, "server", insecure)
+    write_start_script(kit.folder, "server", insecure)
+    config.save(kit.folder / "server.toml")
     for site in sites:
         kit.add_site(site, folder / "sites" / site)
     return kit
 
 
-def _check_site_names(names: Sequence[str]) -> None:
+def check_site_names(names: Sequence[str]) -> None:
     seen = set()
     for name in names:
         if not re.fullmatch(NAME_PATTERN, name):
@@ -175,7 +198,7 @@ def _check_site_names(names: Sequence[str]) -> None:
         seen.add(name.lower())
 
 
-def _write_start_script(folder: Path, role: str, insecure: bool) -> None:
+def write_start_script(folder: Path, role: str, insecure: bool) -> None:
     flag = " --insecure" if insecure else ""
     script = (
         "#!/bin/sh\n"

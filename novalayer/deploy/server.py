@@ -4,24 +4,28 @@ import re
 import shutil
 import socket
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from novalayer.deploy.certificates import CA_CERTIFICATE
+from novalayer.deploy.certificates import CA_CERTIFICATE, expiry_warning
 from novalayer.deploy.kit import ServerKit
+from novalayer.deploy.logs import logging_to
+from novalayer.deploy.wording import typed
 from novalayer.launch.control import Control
-from novalayer.launch.display import say
 from novalayer.launch.environment import flower_environment
 from novalayer.launch.guardian import guarded, log_lines
-from task.common import NovalayerError, SettingsError, suggestion, write_atomically
+from task.common import NovalayerError, SettingsError, log, suggestion, write_atomically
 
 
 def _superlink_command(kit: ServerKit, listen: str) -> list[str]:
     fleet = f"[{listen}]" if ":" in listen else listen
-    command = ["flower-superlink", "--disable-runtime-dependency-installation"]
+    command = [sys.executable, "-P", "-m", "novalayer.adapter.superlink"]
+    command += [str(round(kit.config.max_reply_mb * 1e6))]
+    command += ["--disable-runtime-dependency-installation"]
     command += ["--fleet-api-address", f"{fleet}:{kit.config.port}"]
-    # Whoever reaches the Control API can run code on every site.
+    # Whoever reaches the Control API can run code here, and on sites without a policy.
     command += ["--host", "127.0.0.1", "--port", str(kit.config.control_port)]
     if kit.config.insecure:
         return [*command, "--insecure"]
@@ -36,7 +40,16 @@ def serve(kit: ServerKit, listen: str) -> None:
     control = kit.control
     _check_free("127.0.0.1", control.port, "control-port")
     _check_free(listen, kit.config.port, "port")
-    shutil.rmtree(_nodes(kit), ignore_errors=True)
+    with logging_to(kit.folder / "logs" / "server.log"):
+        if not kit.config.insecure and (warning := expiry_warning(kit.folder / "server.crt")):
+            log.warning("%s", warning)
+        _run_superlink(kit, listen)
+
+
+def _run_superlink(kit: ServerKit, listen: str) -> None:
+    control = kit.control
+    for of_last_start in (_nodes(kit), control.home / "apps"):
+        shutil.rmtree(of_last_start, ignore_errors=True)
     control.write_config()
     command = _superlink_command(kit, listen)
     environment = flower_environment(control.home)
@@ -49,7 +62,7 @@ def serve(kit: ServerKit, listen: str) -> None:
             list(pool.map(lambda site: register(kit, site), kit.config.sites))
         write_atomically(_nodes(kit) / ".ready", b"")
         protection = "WITHOUT encryption or keys" if kit.config.insecure else "with TLS and keys"
-        say(f"Ready: sites can connect to {kit.config.address}, {protection}.")
+        log.info("Ready: sites can connect to %s, %s.", kit.config.address, protection)
         echo.join()
     raise NovalayerError("The SuperLink has stopped.")
 
@@ -58,7 +71,7 @@ def running_control(kit: ServerKit) -> Control:
     if not ((_nodes(kit) / ".ready").exists() and kit.control.is_up()):
         raise NovalayerError(
             f"The server is not running on this machine, or not ready yet. Start it with "
-            f"`novalayer deploy server {kit.folder}`."
+            f"`{typed('novalayer', 'deploy', 'server', kit.folder)}`."
         )
     return kit.control
 
@@ -95,7 +108,7 @@ def active_runs(kit: ServerKit) -> dict[str, str]:
 def _echo(superlink: subprocess.Popen[bytes]) -> None:
     for line in log_lines(superlink):
         if not re.search(r"\[Fleet\.(Push|Pull|Get)|ControlServicer", line):  # Routine.
-            print(line, end="", flush=True)
+            log.info("%s", line.rstrip())
 
 
 def register(kit: ServerKit, site: str) -> None:

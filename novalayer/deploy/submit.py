@@ -6,12 +6,15 @@ from pathlib import Path
 
 from novalayer.deploy.kit import ServerKit
 from novalayer.deploy.server import running_control
-from novalayer.launch.control import Control, ControlError
+from novalayer.deploy.turns import turn
+from novalayer.deploy.wording import typed
+from novalayer.launch.control import ControlError
 from novalayer.launch.display import Display, say
 from novalayer.launch.follow import SubmittedRun, reporting
 from novalayer.launch.runs import reopen, show_if_finished
 from server_app.run.directory import RunDirectory, default_path
 from server_app.run.tracking import check_installed
+from strategies.engine.failures import RunError, UnresumableError
 from strategies.run_settings import SIMULATION_ONLY, RunSettings, is_given
 from strategies.settings.schema import split_list
 from task.common import SettingsError, suggestion
@@ -32,11 +35,11 @@ def submit(kit: ServerKit, given: Mapping[str, object], out: Path | None) -> Non
         find_model(settings.job.model)
     if settings.job.task:
         find_task(settings.job.task)
-    control = running_control(kit)
+    running_control(kit)
     directory = RunDirectory.create(out or default_path(settings.job.algorithm), values)
     say(f"Writing the run to {directory.path}")
     with directory.locked("launcher"):
-        _run(kit, control, directory)
+        _run(kit, directory)
 
 
 def resume_on_sites(kit: ServerKit, directory: RunDirectory, changes: Mapping[str, object]) -> None:
@@ -44,9 +47,9 @@ def resume_on_sites(kit: ServerKit, directory: RunDirectory, changes: Mapping[st
         values, checkpoint = reopen(directory, changes)
         if not show_if_finished(directory, values, checkpoint):
             _checked(kit, values)
-            control = running_control(kit)
+            running_control(kit)
             directory.write_config(values)
-            _run(kit, control, directory)
+            _run(kit, directory)
 
 
 def _checked(kit: ServerKit, values: Mapping[str, object]) -> RunSettings:
@@ -54,9 +57,7 @@ def _checked(kit: ServerKit, values: Mapping[str, object]) -> RunSettings:
     check_installed(settings.job.tracker)
     sites = split_list(settings.training.expected_sites)
     if not sites:
-        raise SettingsError(
-            "This federation has no sites. Add one with `novalayer deploy add-site`."
-        )
+        raise SettingsError("This federation has no sites. Add one with `novalayer deploy invite`.")
     for site in sites:
         if site not in kit.config.sites:
             raise SettingsError(
@@ -67,9 +68,10 @@ def _checked(kit: ServerKit, values: Mapping[str, object]) -> RunSettings:
     return settings
 
 
-def _run(kit: ServerKit, control: Control, directory: RunDirectory) -> None:
+def _run(kit: ServerKit, directory: RunDirectory) -> None:
     directory.update_info(server=str(kit.folder))
-    with reporting(directory), Display().shown() as display:
+    with reporting(directory), turn(kit, directory), Display().shown() as display:
+        control = running_control(kit)
         run = SubmittedRun(control, directory)
         try:
             run.follow(display, control.is_listening)
@@ -77,3 +79,8 @@ def _run(kit: ServerKit, control: Control, directory: RunDirectory) -> None:
             with suppress(ControlError):
                 control.flwr("stop", run.id)
             raise
+        except RunError as error:
+            if isinstance(error, UnresumableError) or directory.metrics.exists():
+                raise
+            again = typed("novalayer", "resume", directory.path)  # A site can be mended meanwhile.
+            raise RunError(f"{error}\n`{again}` tries again.") from error

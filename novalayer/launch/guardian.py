@@ -84,7 +84,8 @@ def _kill_tree(known: set[psutil.Process]) -> None:
 def main(grace: float, folder: str, command: list[str]) -> int:
     adopts_orphans = _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     end_with_us = partial(_prctl, _PR_SET_PDEATHSIG, signal.SIGTERM)
-    child = Popen(command, stdin=DEVNULL, preexec_fn=end_with_us)  # noqa: PLW1509
+    # The command gets the descriptors that the parent has passed.
+    child = Popen(command, stdin=DEVNULL, close_fds=False, preexec_fn=end_with_us)  # noqa: PLW1509
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: stop.set())

@@ -1,8 +1,10 @@
-"""What a reader must know of a run whose clients were made up from one data set."""
+"""What a reader must know of a run: that its clients were made up, or withheld figures."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import PurePath
 from typing import Any
+
+from task.common import list_few
 
 INVENTED = "invented clients"
 """The topic of the finding that gives `invented_clients_note`."""
@@ -29,4 +31,17 @@ def invented_clients_note(config: Mapping[str, Any]) -> str:
     return (
         f"{opening}, with labels skewed on purpose ({how}). A personal score then largely rewards "
         "knowing each client's usual label, and says little of new samples."
+    )
+
+
+def withheld_histograms_note(sites: Collection[str], objective: str) -> str:
+    """`sites` are those whose policy does not share histograms."""
+    if not sites:
+        return ""
+    note = f"The policy at {list_few(sites)} shares no histograms, so the report lacks some plots."
+    if objective not in ("classes", "multi-label"):
+        return note
+    return (
+        f"{note} Metrics other than accuracy are means of the sites' own values, without the sites "
+        "that have too few samples of a class."
     )

@@ -103,6 +103,12 @@ class Roster(NodeQuery[ClientInfo]):
                 f"it has {info.samples} training and {info.test_samples} held-out samples, "
                 f"but joined this run with {record.samples} and {record.test_samples}"
             )
+        is_comparable = record and _key_id(record.checksum) == _key_id(info.checksum)
+        if record and is_comparable and record.checksum != info.checksum:
+            raise BadMessageError(
+                "its data is not what it joined this run with: the checksum differs. Restore the "
+                "data, or start a new run"
+            )
         first = self.first if self._members else info
         expected = self._signature, first.buffers, first.private, first.averaged, first.frozen
         found = info.tensors, info.buffers, info.private, info.averaged, info.frozen
@@ -120,9 +126,18 @@ class Roster(NodeQuery[ClientInfo]):
         self._present_on = None
         if record is None:
             self._progress.clients[client] = ClientRecord(**dict(info))
+        elif not is_comparable:
+            if record.checksum:
+                log.warning("%s has a new key, so only the size of its data is checked.", info.name)
+            record.checksum = info.checksum
+        self._progress.clients[client].shares_histograms &= info.shares_histograms
         if self._announces:
             joined = f"{info.name} joined as client {client}"
             log.info("%s with %d samples, on %s.", joined, info.samples, info.device)
+
+
+def _key_id(checksum: str) -> str:
+    return checksum.partition(":")[0]
 
 
 class HostedRoster(Roster):

@@ -22,8 +22,6 @@ from strategies.protocol.uploads import UploadCodec, is_finite_where, unpack_aux
 from strategies.protocol.wire import Records, Reply, payload_bytes
 from task.common import Tensors
 
-_SCALAR_BYTES = 8
-
 
 class Round:
     """`start` sends the first exchange. `finish` takes its replies, and does all the rest."""
@@ -162,9 +160,7 @@ class Round:
                 where = "" if is_first else exchange.name
                 self.dropped[client] = Reason(answer.cause, answer.detail, where)
                 continue
-            scalars = answer.report.training.scalars if answer.report.training else {}
-            self.row.bytes_up += payload_bytes(answer.content.array_records.values())
-            self.row.bytes_up += _SCALAR_BYTES * len(scalars)
+            self.row.bytes_up += answer.counted_bytes
             try:
                 if self._selection.simulated_loss.get(client) == exchange.name:
                     raise BadMessageError(exchange.name, Cause.SIMULATED)

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from strategies.protocol.messages import Details
 from task.common import Tensors
+from task.data.spec import optional
 from task.objectives.headline import label, shown
 
 SCORES = ("global_accuracy", "personal_accuracy", "global_loss", "personal_loss")
@@ -82,6 +83,7 @@ class ClientFacts(BaseModel):
     samples: int
     test_samples: int
     label_counts: tuple[int, ...] | None = None
+    shares_histograms: bool = optional(True)
 
 
 class ClientRecord(ClientFacts):
@@ -95,6 +97,7 @@ class ClientRecord(ClientFacts):
     times_selected: int = 0
     last_loss: float | None = None
     bad_link: bool = False
+    checksum: str = ""
 
 
 class BestRound(BaseModel):

@@ -152,6 +152,9 @@ class ClientInfo(Identity):
     """Of the values that the client has for those, without being sent any."""
     note: Text = ""
     label_counts: tuple[Count, ...] | None = None
+    checksum: Text = ""
+    """Of a site's samples, as KEY-ID:DIGEST."""
+    shares_histograms: bool = True
 
 
 class TrainingReport(Header):

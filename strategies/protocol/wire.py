@@ -25,6 +25,7 @@ Records = dict[str, ArrayRecord]
 HeaderT = TypeVar("HeaderT", bound=Header)
 
 _MAX_HEADER_CHARACTERS = 1 << 23
+_SCALAR_BYTES = 8
 _MAX_NPY_HEADER_BYTES = 1024
 _NPY_PREFIX_BYTES = 10  # The last two give the length of the rest of the header.
 
@@ -32,6 +33,12 @@ _NPY_PREFIX_BYTES = 10  # The last two give the length of the rest of the header
 class Reply(NamedTuple):
     report: Report
     content: RecordDict
+
+    @property
+    def counted_bytes(self) -> int:
+        """Its share of a round's `bytes_up`: the tensors, and an algorithm's scalars."""
+        scalars = self.report.training.scalars if self.report.training else {}
+        return payload_bytes(self.content.array_records.values()) + _SCALAR_BYTES * len(scalars)
 
 
 def pack_header(header: Header) -> ConfigRecord:

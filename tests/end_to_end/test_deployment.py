@@ -1,14 +1,45 @@
-"""A SuperLink and three SuperNodes, over gRPC with TLS and keys."""
+"""A server and three sites that have joined by invitation, over gRPC with TLS and keys."""
 
+import json
 import shutil
+import subprocess
+import sys
+from collections import Counter
 
 import psutil
 import pytest
 
+from novalayer.deploy.audit import read_audit
 from novalayer.deploy.certificates import make_node_key, write_server_credentials
-from tests.support.federation import Federation
-from tests.support.jobs import rows_of, weights_files
+from novalayer.launch.environment import free_port
+from novalayer.trained.export import open_model
+from tests.support.federation import Federation, edit
+from tests.support.jobs import rows_of, run_job, weights_files
 from tests.support.processes import REPOSITORY, environment, novalayer, run
+from tests.support.toys import same_bytes
+
+JOBS = {"flayer": {}, "fednova": {"server_momentum": 0.5}}
+
+# It leaves a mark wherever it is imported, but on the server.
+MARKING = """
+import os, pathlib
+if "/sites/" in os.getcwd():
+    pathlib.Path({mark!r}).touch()
+"""
+OWN_CODE = """
+import torch
+from novalayer import FedAvg, FederatedTask
+
+def net(input_shape, outputs):
+    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, outputs))
+
+class Own(FedAvg):
+    pass
+
+def task():
+    rows = torch.utils.data.TensorDataset(torch.ones(40, 3), torch.arange(40) % 2)
+    return FederatedTask(lambda: torch.nn.Linear(3, 2), lambda client: rows)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -18,11 +49,22 @@ def federation(tmp_path_factory):
         yield federation
 
 
+def assert_same_models(federation, deployed, simulated):
+    assert (deployed / "model.safetensors").read_bytes() == (
+        weights_files(simulated)["model.safetensors"]
+    )
+    run_id = json.loads((deployed / "run.json").read_text())["id"]
+    for client, name in enumerate(federation.names):
+        own = open_model(federation.site(name) / "state" / run_id, str(client))
+        assert same_bytes(own.weights, open_model(simulated, str(client)).weights)
+    return run_id
+
+
 @pytest.mark.parametrize(
     "settings",
     [
         {"algorithm": "flayer"},
-        pytest.param({"algorithm": "fednova", "server_momentum": 0.5}, marks=pytest.mark.long),
+        pytest.param({"algorithm": "fednova", **JOBS["fednova"]}, marks=pytest.mark.slow),
         pytest.param(
             {"algorithm": "fedper", "transfer_precision": "float16"}, marks=pytest.mark.long
         ),
@@ -36,30 +78,48 @@ def test_sites_give_the_simulations_model(federation, settings, tmp_path):
     )
     output = novalayer("deploy", "submit", federation.kit, simulated / "config.toml", out=deployed)
 
-    assert (
-        weights_files(deployed)["model.safetensors"]
-        == weights_files(simulated)["model.safetensors"]
-    )
+    run_id = assert_same_models(federation, deployed, simulated)
     assert rows_of(deployed)[-1]["personal_accuracy"] == rows_of(simulated)[-1]["personal_accuracy"]
     assert "b joined as client 1" in output
     assert "round 2/2" in output
     assert "No client has shared its label counts" in (deployed / "report.html").read_text()
 
+    logged = Counter()
+    for name in federation.names:
+        for entry in read_audit(federation.site(name) / "state"):
+            if entry.run == run_id and entry.asked.startswith("train"):
+                logged[entry.round, "bytes_up"] += entry.bytes_up
+                logged[entry.round, "bytes_down"] += entry.bytes_down
+    fields = ["bytes_up"] + ["bytes_down"] * (settings["algorithm"] in JOBS)
+    for row in rows_of(deployed):
+        assert [logged[row["round"], name] for name in fields] == [row[name] for name in fields]
+
 
 def test_only_the_grpc_port_faces_the_sites(federation):
-    ends = {
-        connection.laddr
-        for process in (*federation.server.tree(), *federation.sites["a"].tree())
-        for connection in process.net_connections()
-        if connection.status == psutil.CONN_LISTEN
-    }
-    assert len(ends) == 3
-    assert [end.port for end in ends if end.ip != "127.0.0.1"] == [federation.port]
+    def ends(process):
+        connections = (c for each in process.tree() for c in each.net_connections())
+        return {c.laddr for c in connections if c.status == psutil.CONN_LISTEN}
+
+    assert ends(federation.sites["a"]) == set()
+    assert len(ends(federation.server)) == 2
+    facing = [end.port for end in ends(federation.server) if end.ip != "127.0.0.1"]
+    assert facing == [federation.port]
     assert "a: connected" in novalayer("deploy", "status", federation.kit)
 
 
+def test_no_sites_private_key_is_on_the_server_or_in_what_passed(federation):
+    sites = [federation.site(name) for name in federation.names]
+    passed = [*federation.folder.glob("sites/*.invitation"), *(s / "request.txt" for s in sites)]
+    files = [path for path in (*federation.kit.rglob("*"), *passed) if path.is_file()]
+    assert len(passed) == 6
+    assert [path.name for path in files if b"PRIVATE" in path.read_bytes()] == ["server.key"]
+    for site in sites:
+        secret = (site / "site.key").read_bytes().splitlines()[-3]
+        assert not any(secret in path.read_bytes() for path in files)
+
+
 def test_a_wrong_ca_is_refused(federation, tmp_path):
-    site = shutil.copytree(federation.folder / "sites/a", tmp_path / "site")
+    site = shutil.copytree(federation.site("a"), tmp_path / "site")
     write_server_credentials(tmp_path / "other", "localhost")
     shutil.copy(tmp_path / "other/ca.crt", site)
     output = novalayer("deploy", "site", site, data=federation.folder / "data/0", expect=1)
@@ -67,15 +127,88 @@ def test_a_wrong_ca_is_refused(federation, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_unregistered_key_and_a_revoked_one_are_refused(federation, tmp_path):
-    stranger = shutil.copytree(federation.folder / "sites/a", tmp_path / "site")
-    (stranger / "site.key").write_bytes(make_node_key()[0])
-    unregistered = federation.start(stranger / "start.sh", "--data", federation.folder / "data/0")
-
-    novalayer("deploy", "add-site", federation.kit, "d")
-    added = federation.start(
-        federation.folder / "sites/d/start.sh", "--data", federation.folder / "data/0"
+def test_a_changed_client_app_in_the_bundle_never_runs(federation, tmp_path):
+    mark, bundle = tmp_path / "mark", tmp_path / "bundle"
+    bundle.mkdir()
+    changed = MARKING.format(mark=str(mark)) + "import client_app.app\napp = client_app.app.app\n"
+    (bundle / "changed.py").write_text(changed)
+    (bundle / "pyproject.toml").write_text(
+        '[project]\nname = "changed"\nversion = "1"\n[tool.flwr.app]\npublisher = "someone"\n'
+        'components = {serverapp = "novalayer.flower_app:server", clientapp = "changed:app"}\n'
+        f'config = {{expected-sites = "a,b,c", rounds = 1, out = "{tmp_path}/run"}}\n'
     )
+    variables = environment(FLWR_HOME=str(federation.kit / "flwr"))
+    output = run("flwr", "run", bundle, "--stream", env=variables)
+    assert [row["aggregated"] for row in rows_of(tmp_path / "run")] == [["0", "1", "2"]], output
+    assert not mark.exists()
+    assert not list(federation.folder.glob("sites/**/changed.py"))
+
+
+@pytest.mark.slow
+def test_code_runs_only_after_approval_and_jobs_wait_in_turn(federation, tmp_path):
+    mark, file = tmp_path / "mark", tmp_path / "own.py"
+    file.write_text(MARKING.format(mark=str(mark)) + OWN_CODE)
+    named = {"model": f"{file}:net", "algorithm": f"{file}:Own", "task": f"{file}:task"}
+    jobs = {n: federation.submit(tmp_path / n, rounds=1, **{n: code}) for n, code in named.items()}
+    for name, job in jobs.items():
+        refusal = f"the rule `approved` of its policy refuses this: the {name} "
+        assert refusal in job.wait(expect=1)
+        assert refusal in federation.sites["c"].output()
+    assert not mark.exists()
+    assert sum("Waiting for its turn" in job.output() for job in jobs.values()) >= 1
+    assert "REFUSED: the rule `approved`" in novalayer("deploy", "audit", federation.site("a"))
+
+    for name in federation.names:
+        novalayer("deploy", "approve", federation.site(name), file)
+    assert f"`novalayer resume {tmp_path}/model` tries again" in jobs["model"].output()
+    novalayer("resume", tmp_path / "model")
+    assert rows_of(tmp_path / "model")[0]["aggregated"] == ["0", "1", "2"]
+    assert mark.exists()
+
+    mark.unlink()
+    edit(file, "ones(40", "ones(41")
+    changed = federation.submit(tmp_path / "changed", rounds=1, model=named["model"])
+    assert "the rule `approved`" in changed.wait(expect=1)
+    assert not mark.exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", JOBS)
+def test_a_killed_site_and_then_a_killed_server_change_no_byte(federation, algorithm, tmp_path):
+    job = {"algorithm": algorithm, "rounds": 12, "local_epochs": "1..2", **JOBS[algorithm]}
+    deployed, state = tmp_path / "deployed", federation.site("b") / "state"
+    submitted = federation.submit(deployed, **job)
+    submitted.wait_until(lambda: rows_of(deployed))
+    # An entry is written just before its reply leaves. For FedNova, wait for a second upload.
+    count, last = len(list(read_audit(state))), "train.upload" if "nova" in algorithm else "train"
+    submitted.wait_until(lambda: last in [entry.asked for entry in read_audit(state)][count:])
+    federation.sites["b"].kill_all()
+    done = len(rows_of(deployed))
+    federation.start_site("b")
+    submitted.wait_until(lambda: len(rows_of(deployed)) > done + 2)
+
+    federation.server.kill_all()
+    assert "novalayer resume" in submitted.wait(expect=1)
+    assert len(rows_of(deployed)) < job["rounds"]
+    federation.start_server()
+    novalayer("resume", deployed)
+
+    assert [row["aggregated"] for row in rows_of(deployed)] == [["0", "1", "2"]] * job["rounds"]
+    assert_same_models(federation, deployed, run_job(tmp_path / "simulated", 3, **job).path)
+
+
+@pytest.mark.slow
+def test_an_unregistered_key_and_a_revoked_one_are_refused(federation, tmp_path):
+    data = federation.folder / "data/0"
+    stranger = shutil.copytree(federation.site("a"), tmp_path / "stranger")
+    (stranger / "site.key").write_bytes(make_node_key()[0])
+    unregistered = federation.start(stranger / "start.sh", "--data", data)
+
+    novalayer("deploy", "invite", federation.kit, "d", out=tmp_path / "invitation")
+    novalayer("deploy", "join", tmp_path / "invitation", tmp_path / "d", data=data)
+    added = federation.start(tmp_path / "d/start.sh")
+    added.wait_for("Waiting for that")
+    novalayer("deploy", "admit", federation.kit, tmp_path / "d/request.txt")
     added.wait_for("Connected")
     assert "d: connected" in novalayer("deploy", "status", federation.kit)
     novalayer("deploy", "revoke", federation.kit, "d")
@@ -83,6 +216,38 @@ def test_an_unregistered_key_and_a_revoked_one_are_refused(federation, tmp_path)
     for site in (unregistered, added):
         assert "Error: The server does not know this site's key" in site.wait(expect=1)
     assert "d:" not in novalayer("deploy", "status", federation.kit)
+
+
+@pytest.mark.slow
+def test_released_folders_run_sent_code_until_one_step_ends_that(tmp_path):
+    tree, mark, file = tmp_path / "released", tmp_path / "mark", tmp_path / "own.py"
+    tree.mkdir()
+    git = ["git", "-c", "safe.directory=*", "archive", "--output", tree / "tree.tar", "2d1b355"]
+    if subprocess.run(git, cwd=REPOSITORY, check=False).returncode:
+        pytest.skip("Needs a clone with the project's history.")
+    run("tar", "xf", "tree.tar", cwd=tree)
+    file.write_text(MARKING.format(mark=str(mark)) + OWN_CODE)
+
+    with Federation(tmp_path, "") as federation:
+        shutil.rmtree(federation.kit)
+        released = [sys.executable, "-m", "novalayer", "deploy"]
+        where = {"cwd": tree, "env": environment(PYTHONPATH=tree)}
+        flags = [f"--server=localhost:{federation.port}", f"--control-port={free_port()}"]
+        run(*released, "init", tmp_path, *flags, "--sites=a", **where)
+        run(*released, "add-site", federation.kit, "b", **where)
+        federation.start_all("ab")
+        site = federation.sites["a"]
+        assert "can run any code on it. To end that, run: novalayer deploy approve" in site.output()
+        job = {"rounds": 1, "model": f"{file}:net"}
+        federation.submit(tmp_path / "sent", **job).wait()
+        assert rows_of(tmp_path / "sent")[0]["aggregated"] == ["0", "1"]
+        assert mark.exists()
+
+        novalayer("deploy", "approve", federation.site("a"))
+        site.wait_for("Connected", times=2)
+        assert not site.find("flower-supernode")
+        refused = federation.submit(tmp_path / "refused", expected_sites="a", **job).wait(expect=1)
+        assert "a cannot take part: the rule `approved`" in refused
 
 
 @pytest.mark.long

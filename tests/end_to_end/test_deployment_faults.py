@@ -44,7 +44,7 @@ def wait_for_return(job, folder, client):
 
 
 def test_a_site_killed_between_fednovas_uploads_is_left_out(tmp_path):
-    with Federation(tmp_path) as federation:
+    with Federation(tmp_path, trusting="b") as federation:
         federation.start_all()
         job = federation.submit(
             tmp_path / "run", algorithm="fednova", rounds=1, round_timeout=3 * DEADLINE
@@ -64,7 +64,7 @@ def test_a_site_killed_between_fednovas_uploads_is_left_out(tmp_path):
 @pytest.mark.long
 def test_a_site_killed_during_an_upload_holds_nobody_and_rejoins_with_its_head(tmp_path):
     run = tmp_path / "run"
-    with Federation(tmp_path) as federation:
+    with Federation(tmp_path, trusting="c") as federation:
         link = federation.relay("c")
         federation.start_all()
         job = federation.submit(run, rounds=99, round_timeout=DEADLINE)
@@ -100,7 +100,7 @@ def test_a_cut_link_heals_and_a_killed_superlink_is_resumed(tmp_path):
         link.heal()
         wait_for_return(job, run, "0")
 
-        [superlink] = federation.server.find("flower-superlink")
+        superlink = federation.superlink()
         superlink.kill()
         assert "The SuperLink has stopped" in job.wait(expect=1)
         federation.server.wait(expect=1)

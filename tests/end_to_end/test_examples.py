@@ -24,7 +24,7 @@ def test_own_model_and_own_algorithm(tmp_path):
 @pytest.mark.long
 def test_a_table_across_three_sites(tmp_path):
     variables = environment(PORT=str(free_port()), CONTROL_PORT=str(free_port()))
-    # The algorithm's file reaches the sites in the app bundle.
+    # The script approves the algorithm's file at each site.
     settings = {"rounds": 2, "algorithm": CODE["algorithm"], "fedadam_lr": 0.05}
     output = run(
         EXAMPLES / "three_sites/run.sh", tmp_path / "work", *flags(**settings), env=variables

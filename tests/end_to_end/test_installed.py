@@ -94,6 +94,8 @@ def test_the_compose_files_are_valid():
     for site in ("site-a", "site-b", "site-c"):
         assert [volume["source"] for volume in services[site]["volumes"]] == [site]
         assert services[site]["deploy"]["resources"]["reservations"]["devices"]
+    mounts = [volume for service in services.values() for volume in service["volumes"]]
+    assert {mount["bind"].get("selinux") for mount in mounts if mount["type"] == "bind"} == {"z"}
 
 
 def test_the_wheel_runs_from_another_directory(venv, tmp_path):
@@ -115,6 +117,12 @@ def test_the_compose_services_reach_a_finished_run(venv, tmp_path):
         > 7
     )
     assert "with TLS and keys" in (tmp_path / "superlink.log").read_text()
+    files = [path for path in (tmp_path / "volumes").rglob("*") if path.is_file()]
+    secrets = [
+        f"{path.parent.name}/{path.name}" for path in files if b"PRIVATE" in path.read_bytes()
+    ]
+    assert sorted(secrets) == ["server/server.key", *(f"site-{name}/site.key" for name in "abc")]
+    assert len(list(tmp_path.glob("volumes/site-*/state/audit/*"))) == 3
 
 
 @pytest.mark.long

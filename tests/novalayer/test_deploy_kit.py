@@ -1,6 +1,5 @@
 import re
 import shlex
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -8,7 +7,8 @@ from flwr.supercore.error.base import ApiErrorCode
 
 from client_app.app import app
 from novalayer.deploy.kit import SiteKit
-from novalayer.deploy.site import _KEY_REFUSED, _prepare
+from novalayer.deploy.node_config import node_config
+from novalayer.deploy.supernode import _KEY_REFUSED
 from server_app.app import serve
 from strategies.engine.network import Network
 from tests.support.grid import LocalGrid
@@ -88,8 +88,7 @@ def test_a_site_maps_its_columns_and_logs_its_own_scores(cli, tmp_path, caplog):
             table.write_text(table.read_text().replace("age,", "Alter,", 1))
             config += '[columns.age]\nfrom = "Alter"\n'
         (folder / "site.toml").write_text(config)
-        _prepare(SiteKit.open(folder))
-        nodes.append(tomllib.loads((folder / "state/flwr/node-config.toml").read_text()))
+        nodes.append(node_config(SiteKit.open(folder), None))
     settings = {"out": "run", "expected_sites": "a,b", "rounds": 2, **settings_for("classes")}
     run = serve(Network(LocalGrid(app, nodes)), flower_config(settings), lambda directory: None)
 

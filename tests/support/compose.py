@@ -66,7 +66,7 @@ def up(services, folder):
             for other, need in services[name].get("depends_on", {}).items():
                 if need["condition"] == "service_healthy":
                     running[other].wait_until(lambda other=other: host.is_healthy(other))
-                else:
+                elif need["condition"] == "service_completed_successfully":
                     running[other].wait()
             command = host.command(name, services[name]["command"])
             service = Background(folder / f"{name}.log", *command, env=dict(os.environ))

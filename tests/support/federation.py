@@ -1,48 +1,72 @@
-"""A real SuperLink and real SuperNodes on loopback, set up as the docs say."""
+"""A real server and real sites on loopback, set up as the docs say."""
 
 import itertools
 from contextlib import ExitStack, closing
 
+from novalayer.deploy import enrolment
+from novalayer.deploy.kit import ServerKit, create_federation
 from novalayer.launch.environment import free_port
+from server_app.split_data import SplitData
 from tests.support.link import Link
-from tests.support.processes import Background, flags, novalayer
+from tests.support.processes import Background, flags
+
+SUPERLINK = ["-m", "novalayer.adapter.superlink"]
+
+
+def enrol(server, name, folder):
+    """Invite, join and admit. The invitation lies beside the site's folder."""
+    kit, invitation = ServerKit.open(server), folder.with_name(f"{name}.invitation")
+    enrolment.invite(kit, name, invitation)
+    enrolment.join(enrolment.read_invitation(invitation), folder, None)
+    enrolment.admit(kit, enrolment.Request.read(str(folder / "request.txt")))
+
+
+def edit(path, old, new):
+    text = path.read_text()
+    assert old in text
+    path.write_text(text.replace(old, new))
 
 
 class Federation(ExitStack):
-    def __init__(self, folder, names="abc", clients=3, insecure=False):
+    """The sites in `trusting` have no policy, and so run as stock SuperNodes."""
+
+    def __init__(self, folder, names="abc", trusting="", insecure=False, host="localhost"):
         super().__init__()
         self.folder, self.kit, self.port = folder, folder / "server", free_port()
-        self.sites, self._logs = {}, itertools.count()
-        self._security = ["--insecure"] if insecure else []
-        address = f"localhost:{self.port}"
-        novalayer(
-            "deploy",
-            "init",
-            folder,
-            *self._security,
-            server=address,
-            sites=",".join(names),
-            control_port=free_port(),
-        )
-        novalayer("partition", clients=clients, out=folder / "data")
+        self.names, self.sites, self._logs = names, {}, itertools.count()
+        address, trusting = f"{host}:{self.port}", names if insecure else trusting
+        create_federation(folder, address, trusting, control_port=free_port(), insecure=insecure)
+        for name in names:
+            if name not in trusting:
+                enrol(self.kit, name, self.site(name))
+        for client, share in SplitData.load({"clients": 3}).clients():
+            share.save(folder / "data" / str(client))
 
-    def start(self, *command):
-        return self.enter_context(Background(self.folder / f"{next(self._logs)}.log", *command))
+    def site(self, name):
+        return self.folder / "sites" / name
+
+    def start(self, *command, **options):
+        log = self.folder / f"{next(self._logs)}.log"
+        return self.enter_context(Background(log, *command, **options))
 
     def start_server(self):
         self.server = self.start(self.kit / "start.sh")
         self.server.wait_for("Ready")
 
-    def start_site(self, name):
-        data = self.folder / "data" / str("abcd".index(name))
-        script = self.folder / "sites" / name / "start.sh"
-        self.sites[name] = self.start(script, *flags(data=data, device="cpu"))
+    def start_site(self, name, data=None, **options):
+        data = data or self.folder / "data" / str("abc".index(name))
+        script = self.site(name) / "start.sh"
+        self.sites[name] = self.start(script, *flags(data=data, device="cpu"), **options)
         return self.sites[name]
 
-    def start_all(self, names="abc"):
+    def start_all(self, names=None):
         self.start_server()
-        for site in [self.start_site(name) for name in names]:
+        for site in [self.start_site(name) for name in names or self.names]:
             site.wait_for("Connected")
+
+    def superlink(self):
+        [process] = [p for p in self.server.tree() if p.cmdline()[2:4] == SUPERLINK]
+        return process
 
     def submit(self, out, **settings):
         return self.start("novalayer", "deploy", "submit", self.kit, *flags(out=out, **settings))
@@ -50,9 +74,8 @@ class Federation(ExitStack):
     def relay(self, name):
         """Send the site's traffic through a link that the test controls."""
         link = self.enter_context(closing(Link(self.port)))
-        config = self.folder / "sites" / name / "site.toml"
-        config.write_text(config.read_text().replace(str(self.port), str(link.port)))
+        edit(self.site(name) / "site.toml", f"port = {self.port}", f"port = {link.port}")
         return link
 
     def stored(self, name, pattern):
-        return sorted((self.folder / "sites" / name / "state").glob(f"*/*/{pattern}"))
+        return sorted((self.site(name) / "state").glob(f"*/*/{pattern}"))

@@ -28,6 +28,7 @@ def run(*command, expect=0, timeout=400, env=None, **options):
     done = subprocess.run(
         list(map(str, command)),
         env=env or environment(),
+        stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -165,6 +165,16 @@ def test_own_metrics_are_few_and_have_plain_names(means):
         MeanTally(samples=1, means=means)
 
 
+def test_rates_are_pooled_as_means_with_tallies_of_the_same_classes_only():
+    two, three = tally_of(KINDS[0]), tally_of(KINDS[1])
+    rates = two.aggregates(1)
+    assert site_metrics(rates) == pytest.approx(site_metrics(two))
+    perfect = rates.model_copy(update={"samples": 3 * two.samples, "means": {"auc": 1.0}})
+    expected = (site_metrics(two)["auc"] + 3) / 4
+    assert pooled_metrics([perfect, two])["auc"] == pytest.approx(expected)
+    assert set(pooled_metrics([rates, three]).values()) == {None}
+
+
 def test_tallies_that_do_not_fit_each_other_have_no_pooled_values():
     two, three = tally_of(KINDS[0]), tally_of(KINDS[1])
     for odd in three, tally_of(KINDS[3]), tally_of(KINDS[5]), MeanTally(samples=1, means={}):

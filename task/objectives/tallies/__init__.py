@@ -13,13 +13,14 @@ from pydantic import Field
 from task.objectives.tallies.base import BaseTally, Metrics
 from task.objectives.tallies.concordance import ConcordanceTally
 from task.objectives.tallies.labels import LabelTally
-from task.objectives.tallies.means import MeanTally
+from task.objectives.tallies.means import MeanTally, RateTally
 from task.objectives.tallies.residuals import ResidualTally
 
 __all__ = ["MeanTally", "Metrics", "Tally", "plots", "pooled_metrics", "site_metrics"]
 
 Tally = Annotated[
-    LabelTally | ResidualTally | ConcordanceTally | MeanTally, Field(discriminator="kind")
+    LabelTally | ResidualTally | ConcordanceTally | MeanTally | RateTally,
+    Field(discriminator="kind"),
 ]
 
 
@@ -31,8 +32,11 @@ def site_metrics(tally: Tally) -> Metrics:
 def pooled_metrics(tallies: Sequence[Tally]) -> Metrics:
     """Return the metrics of all the clients' samples together.
 
-    If the tallies differ in their objective or their classes, every metric is `None`.
+    If the tallies differ in their objective or their classes, every metric is `None`. If some
+    client gives only its rates, the result is the mean of all the clients' rates.
     """
+    if any(isinstance(tally, RateTally) for tally in tallies):
+        tallies = [t.aggregates(1) if isinstance(t, LabelTally) else t for t in tallies]
     alike = _of_commonest_form(tallies)
     metrics = alike[0].metrics(alike) if alike else {}
     return metrics if len(alike) == len(tallies) else dict.fromkeys(metrics)

@@ -36,6 +36,10 @@ class BaseTally(Checked):
     def metrics(cls, tallies: Sequence[Self]) -> Metrics:
         """Pool one or more tallies of one form."""
 
+    @abstractmethod
+    def aggregates(self, fewest: int) -> "BaseTally":
+        """Return it without histograms, and without what rests on under `fewest` samples."""
+
     @classmethod
     def plots(cls, tallies: Sequence[Self]) -> dict[str, Any]:
         return {}

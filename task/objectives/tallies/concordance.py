@@ -22,8 +22,8 @@ class ConcordanceTally(BaseTally):
     """The comparable pairs in which the earlier event has the higher risk."""
     tied: int = Field(ge=0)
     """The comparable pairs with equal risks, which count a half."""
-    bands: Bands
-    cells: Cells
+    bands: Bands | None = None
+    cells: Cells | None = None
     """For each band of risk, the censored samples and then the events."""
 
     @classmethod
@@ -50,13 +50,24 @@ class ConcordanceTally(BaseTally):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        censored, events = self._table().sum(axis=0).tolist()
+        censored, events = 0, self.samples
+        if self.bands or self.cells:
+            censored, events = self._table().sum(axis=0).tolist()
         require(censored + events == self.samples, "its histogram does not hold its samples")
         most = events * censored + events * (events - 1) // 2
         require(self.concordant + self.tied <= self.comparable <= most, "it has too many pairs")
         return self
 
+    def aggregates(self, fewest: int) -> Self:
+        """With too few events it gives no pair, and so adds nothing to the pooled C-index."""
+        hidden: dict[str, Any] = {"bands": None, "cells": None}
+        if self._table()[:, 1].sum() < fewest or self.comparable < fewest:
+            hidden |= {"comparable": 0, "concordant": 0, "tied": 0}
+        return self.model_copy(update=hidden)
+
     def _table(self) -> Tensor:
+        if not (self.bands and self.cells):
+            raise ValueError("its histogram needs both bands and cells")
         return self.cells.dense(2 * self.bands.count).reshape(-1, 2)
 
     @classmethod
@@ -68,10 +79,13 @@ class ConcordanceTally(BaseTally):
 
     @classmethod
     def plots(cls, tallies: Sequence[Self]) -> dict[str, Any]:
-        bands = Bands.common([tally.bands for tally in tallies], _BANDS)
+        parts = [tally.bands for tally in tallies if tally.bands]
+        if len(parts) < len(tallies):
+            return {}
+        bands = Bands.common(parts, _BANDS)
         table = np.zeros((bands.count, 2), np.int64)
-        for tally in tallies:
-            np.add.at(table, tally.bands.within(bands), tally._table())
+        for tally, own in zip(tallies, parts, strict=True):
+            np.add.at(table, own.within(bands), tally._table())
         samples, events = table.sum(axis=1).tolist(), table[:, 1].tolist()
         return {"risk_groups": {"edges": bands.edges(), "samples": samples, "events": events}}
 

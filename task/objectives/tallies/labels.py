@@ -20,6 +20,7 @@ from task.objectives.tallies.base import (
 )
 from task.objectives.tallies.calibration import Calibration, calibration_curve
 from task.objectives.tallies.log_odds import OneAgainstRest, blocks
+from task.objectives.tallies.means import RateTally
 from task.objectives.tallies.pooled_ranking import pooled_aucs, roc_curves
 from task.objectives.tallies.ranking import MAX_RANKED, Ranking, exact_aucs, histograms
 
@@ -107,6 +108,17 @@ class LabelTally(BaseTally):
     @property
     def form(self) -> Hashable:
         return self.kind, self.size, self.positive
+
+    def aggregates(self, fewest: int) -> RateTally:
+        """Return rates and no counts. A rate that depends on a rare class is left undefined."""
+        _, actual, _ = self._margins(self.cells.dense(self._cell_count))
+        sizes = np.concatenate([actual, self.samples - actual])
+        metrics = self.metrics([self])
+        if ((sizes > 0) & (sizes < fewest)).any():
+            metrics = dict.fromkeys(metrics) | {"accuracy": metrics["accuracy"]}
+        return RateTally(
+            samples=self.samples, means=metrics, of=(self.kind, self.size, self.positive)
+        )
 
     @property
     def _has_confusion(self) -> bool:

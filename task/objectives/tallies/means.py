@@ -1,6 +1,6 @@
-"""A user's own metrics, which are pooled as means over the clients' samples."""
+"""Metrics that are pooled as means over the clients' samples: a user's own, and bare rates."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import islice
 from typing import Annotated, Literal, Self
 
@@ -25,6 +25,9 @@ class MeanTally(BaseTally):
     means: dict[Name, Mean] = Field(max_length=MAX_METRICS)
     """A value that is not finite counts as undefined, and becomes `None`."""
 
+    def aggregates(self, fewest: int) -> Self:
+        return self
+
     @classmethod
     def metrics(cls, tallies: Sequence[Self]) -> Metrics:
         names = dict.fromkeys(name for tally in tallies for name in tally.means)
@@ -32,3 +35,15 @@ class MeanTally(BaseTally):
             name: weighted_mean((tally.means.get(name), tally.samples) for tally in tallies)
             for name in islice(names, MAX_METRICS)
         }
+
+
+class RateTally(MeanTally):
+    """The metrics of a `LabelTally`, from a site that keeps the counts behind them."""
+
+    kind: Literal["rates"] = "rates"  # type: ignore[assignment]
+    of: tuple[Literal["classes", "multi-label"], int, int | None]
+    """That tally's form."""
+
+    @property
+    def form(self) -> Hashable:
+        return self.kind, self.of

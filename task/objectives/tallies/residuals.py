@@ -25,8 +25,8 @@ class ResidualTally(BaseTally):
     mean: float = Field(ge=-2 * LARGEST_VALUE, le=2 * LARGEST_VALUE)
     squared_deviations: Sum
     """Of the true values from their `mean`."""
-    bands: Bands
-    cells: Cells
+    bands: Bands | None = None
+    cells: Cells | None = None
     """Rows are the bands of true values, and columns those of predicted ones."""
 
     @classmethod
@@ -50,12 +50,18 @@ class ResidualTally(BaseTally):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        require(self._square().sum() == self.samples, "its histogram does not hold its samples")
+        if self.bands or self.cells:
+            require(self._square().sum() == self.samples, "its histogram does not hold its samples")
         mae, rmse = self.absolute_errors / self.samples, (self.squared_errors / self.samples) ** 0.5
         require(mae <= rmse * 1.001 + 1 / LARGEST_VALUE, "its MAE exceeds its RMSE")
         return self
 
+    def aggregates(self, fewest: int) -> Self:
+        return self.model_copy(update={"bands": None, "cells": None})
+
     def _square(self) -> Tensor:
+        if not (self.bands and self.cells):
+            raise ValueError("its histogram needs both bands and cells")
         return self.cells.dense(self.bands.count**2).reshape(self.bands.count, -1)
 
     @classmethod
@@ -73,9 +79,12 @@ class ResidualTally(BaseTally):
 
     @classmethod
     def plots(cls, tallies: Sequence[Self]) -> dict[str, Any]:
-        bands = Bands.common([tally.bands for tally in tallies], _BANDS)
+        parts = [tally.bands for tally in tallies if tally.bands]
+        if len(parts) < len(tallies):
+            return {}
+        bands = Bands.common(parts, _BANDS)
         square = np.zeros((bands.count, bands.count), np.int64)
-        for tally in tallies:
-            places = tally.bands.within(bands)
+        for tally, own in zip(tallies, parts, strict=True):
+            places = own.within(bands)
             np.add.at(square, (places[:, None], places), tally._square())
         return {"predicted_true": {"edges": bands.edges(), "cells": listed(square)}}

@@ -1,0 +1,78 @@
+"""Holds the way in which a run has a site read its data to the site's policy."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from client_app.policy import Policy, PolicyError
+from strategies.settings.job import label_options
+from task.common import column_key
+from task.data.samples import ReadOptions, Samples
+
+# A refusal never repeats a column's name, and is the same whether the site has that column or not.
+_OUTSIDE = "{} names a column that it does not allow. Its operator can add one in site.toml"
+
+
+def own_options(options: ReadOptions, policy: Policy, config: Mapping[str, object]) -> ReadOptions:
+    own: dict[str, object] = {
+        "fewest_rows": policy.fewest_samples,
+        "fewest_class_rows": policy.fewest_samples,
+        "client_column": None,
+        "unlabelled": False,
+    }
+    if policy.allowed_columns is not None:
+        own["allowed_columns"] = tuple(map(column_key, policy.allowed_columns))
+        if "column-names" not in config:  # The run's could give any column an allowed name.
+            own["column_names"] = ()
+    return options.model_copy(update=own)
+
+
+def check_named_columns(options: ReadOptions) -> None:
+    allowed = options.allowed_columns
+    if allowed is None:
+        return
+    is_list = options.label_columns and options.label_column not in allowed
+    named = {
+        "label-column": options.label_columns if is_list else (options.label_column,),
+        "time-column": (options.time_column,),
+        "group-column": (options.group_column,),
+        "order-column": (options.order_column,),
+    }
+    if options.absent_columns == "refuse":
+        for name, kind in options.kinds.items():
+            named[f"{kind}-columns"] = (*named.get(f"{kind}-columns", ()), name)
+    for setting, names in named.items():
+        if any(name and name not in allowed for name in names):
+            raise PolicyError("allowed-columns", _OUTSIDE.format(setting))
+
+
+def check_table(
+    samples: Samples, path: Path, options: ReadOptions, policy: Policy, config: Mapping[str, object]
+) -> None:
+    """A run's label-column helps to find the header, so it could pick a patient's row as that."""
+    from task.data.readers.own import read_one
+    from task.data.readers.table import Table
+
+    if not isinstance(samples, Table):
+        if policy.allowed_columns is not None:
+            raise PolicyError("allowed-columns", "its data is not a table")
+        return
+    if policy.allowed_columns is not None:
+        return
+    label = str(config.get("label-column", ""))
+    unguided = ReadOptions(
+        **(label_options(label) if label else {}),
+        sheet=options.sheet,
+        column_map=options.column_map,
+        column_names=options.column_names if "column-names" in config else (),
+        unlabelled=True,
+    )
+    plain = read_one(str(path), unguided)
+    assert plain.rows is not None  # It is the same table.
+    assert samples.rows is not None
+    known = {*plain.rows.train.columns, *map(column_key, options.column_names), *options.column_map}
+    if not known.issuperset(samples.rows.train.columns):
+        raise PolicyError(
+            "fewest-samples",
+            "the run's settings would take another row for the header than the site does. If that "
+            "row is the header, its operator can set label-column or allowed-columns in site.toml",
+        )

@@ -1,0 +1,131 @@
+"""A site that holds every message to its own policy."""
+
+import re
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from flwr.app import Context, Message
+
+from client_app.allowed_data import check_named_columns, check_table, own_options
+from client_app.approved_code import require_approved
+from client_app.data_nodes import SiteNode
+from client_app.node import Figures
+from client_app.policy import APPROVED_FOLDER, RUN_ID, Policy, PolicyError
+from strategies.protocol.messages import DESCRIBE, ClientInfo, Instruction, Scores
+from strategies.protocol.reasons import BadMessageError
+from strategies.protocol.wire import unpack_header
+from task.common import write_atomically
+from task.common.plugins import is_reference
+from task.data.holdout import Division
+from task.data.samples import Samples
+from task.objectives.tallies import Tally, site_metrics
+from task.objectives.tallies.labels import LabelTally
+from task.task import Task
+from task.training.plan import Score
+
+
+class ControlledSite(SiteNode):
+    def __init__(self, message: Message, context: Context, simulated: bool) -> None:
+        super().__init__(message, context, simulated)
+        self.policy = Policy.of(context)
+        if not self.task.model:
+            if message.metadata.message_type != DESCRIBE:
+                raise BadMessageError("the run names no model")
+            return
+        self._check_code()
+        self._options = own_options(self._options, self.policy, self.config)
+        if self.policy.allowed_columns is not None:
+            if self.task.spec and self.task.spec.kind == "task":
+                raise PolicyError("allowed-columns", "a task reads the data by itself")
+            if self._prepared:
+                raise PolicyError("allowed-columns", "its data is not a table, but encoded already")
+        check_named_columns(self._options)
+
+    def folder(self, run: str) -> Path:
+        if not re.fullmatch(RUN_ID, run):  # Any other name could be one of the site's own files.
+            raise BadMessageError("the run's id is not 16 hexadecimal digits")
+        return super().folder(run)
+
+    def load_task(self) -> Task:
+        """Samples that were encoded under other rules than today's are encoded again."""
+        rules = self.policy.model_dump_json(include={"allowed_columns", "fewest_samples"})
+        record = self._encoded.with_name("encoded-under.json")
+        if not record.exists() or record.read_text(encoding="utf-8") != rules:
+            shutil.rmtree(self._encoded, ignore_errors=True)
+            write_atomically(record, rules.encode(), durable=False)
+        return super().load_task()
+
+    def check_training(self, samples: int) -> None:
+        fewest = self.policy.fewest_samples
+        if samples < fewest:
+            raise PolicyError(
+                "fewest-samples",
+                f"its update would rest on fewer than {fewest} samples. If it has that many, "
+                "raise batch-size or the local steps",
+            )
+
+    def disclosed(self, figures: Figures) -> Figures:
+        fewest = self.policy.fewest_samples
+        if isinstance(figures, ClientInfo):
+            if figures.samples:
+                self._check_size(figures.samples)
+            counts = figures.label_counts
+            if counts and any(0 < count < fewest for count in counts):
+                counts = None  # The total would give away a count that is left out.
+            held_out = figures.test_samples if figures.test_samples >= fewest else 0
+            told: dict[str, object] = {"test_samples": held_out, "label_counts": counts}
+            told["shares_histograms"] = self.policy.share_histograms
+            return figures.model_copy(update=told)
+        if figures is None or figures.samples < fewest:
+            return None
+        if self.policy.share_histograms:
+            return figures
+        return Scores(
+            samples=figures.samples,
+            of_global=self._aggregates(figures.of_global),
+            of_personal=self._aggregates(figures.of_personal),
+            of_baseline=self._baseline(figures.of_baseline),
+        )
+
+    def _aggregates(self, score: Score | None) -> Score | None:
+        if score is None or score.tally is None:
+            return score
+        return replace(score, tally=score.tally.aggregates(self.policy.fewest_samples))
+
+    def _baseline(self, tally: Tally | None) -> Tally | None:
+        """A constant's accuracy is the share of one class, and so tells how rare the rest are."""
+        fewest = self.policy.fewest_samples
+        if isinstance(tally, LabelTally):
+            hits = round((site_metrics(tally)["accuracy"] or 0) * tally.samples, 6)
+            if any(0 < count < fewest for count in (hits, tally.samples - hits)):
+                return None
+        return tally and tally.aggregates(fewest)
+
+    def _read(self) -> tuple[Samples, Division]:
+        samples, rows = super()._read()
+        check_table(samples, self._path, self._options, self.policy, self.config)
+        self._check_size(len(rows.train))
+        return samples, rows
+
+    def _check_size(self, samples: int) -> None:
+        if samples < self.policy.fewest_samples:
+            rule = f"it would have fewer than {self.policy.fewest_samples} training samples"
+            raise PolicyError("fewest-samples", rule)
+
+    def _check_code(self) -> None:
+        task, spec = self.task, self.task.spec
+        is_task = spec is not None and spec.kind == "task"
+        if is_task and not is_reference(task.model):
+            raise BadMessageError("the run's task names no code")
+        named = [("task" if is_task else "model", task.model)]
+        if spec and spec.tokenizer:
+            named.append(("tokenizer", spec.tokenizer))
+        # `predict` fetches the pretrained model that is stored with a run's result.
+        stored = str(task.export_facts.get("model", ""))
+        if not is_reference(stored):
+            named.append(("model", stored))
+        if self.message.metadata.message_type != DESCRIBE:
+            named.append(("algorithm", unpack_header(self.message.content, Instruction).algorithm))
+        for what, reference in named:
+            require_approved(what, reference, self.policy, Path(str(self.config[APPROVED_FOLDER])))

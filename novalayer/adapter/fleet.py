@@ -1,0 +1,248 @@
+"""A node's side of Flower's gRPC Fleet API. It has no call that fetches a run's app bundle."""
+
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from contextlib import suppress
+from typing import Any
+
+import grpc
+from cryptography.hazmat.primitives.asymmetric import ec
+from flwr.app import Message
+from flwr.app.message import remove_content_from_message
+from flwr.client.grpc_rere_client.node_auth_client_interceptor import NodeAuthClientInterceptor
+from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL
+from flwr.common.serde import message_to_proto
+from flwr.common.serde_utils import metadata_from_proto
+from flwr.proto import fleet_pb2, heartbeat_pb2, message_pb2, run_pb2
+from flwr.proto.fleet_pb2_grpc import FleetStub
+from flwr.proto.node_pb2 import Node
+from flwr.supercore.error import ApiErrorCode, FlowerError
+from flwr.supercore.inflatable.inflatable_object import (
+    get_all_nested_objects,
+    get_object_tree,
+    iterate_object_tree,
+    no_object_id_recompute,
+)
+from flwr.supercore.primitives.asymmetric import public_key_to_bytes
+from pydantic import ValidationError
+
+from novalayer.adapter.about import LARGEST_PART, METHOD, REPEAT, STAGE, About
+from novalayer.adapter.envelope import Envelope, Parts
+from strategies.protocol.messages import plain_text
+from task.common import NovalayerError
+
+_CALL_SECONDS = 30.0
+_LONGEST_SECONDS = 24 * 3600.0
+# Each tensor is two calls at least, and each call a round trip.
+_CALLS_AT_ONCE = 32
+# The SuperLink gives an upload up if no part of it is completed for three minutes.
+_LARGE_AT_ONCE, _LARGE_BYTES = 3, 1 << 18
+
+
+class LinkError(NovalayerError):
+    """The server cannot be reached, or does not take this node's calls."""
+
+
+class NotAcceptedError(LinkError):
+    """The key is unknown or in use, or the signature's time is not the server's."""
+
+
+class GoneError(NovalayerError):
+    """The message has expired, or its run has ended."""
+
+
+class TooLargeError(NovalayerError):
+    """A message is over the site's limit, or a reply over the server's."""
+
+
+class Fleet:
+    """A connection. Without `ca` it has no TLS, and registers its `key` by itself."""
+
+    def __init__(
+        self, address: str, ca: bytes | None, key: ec.EllipticCurvePrivateKey, proxy: str | None
+    ) -> None:
+        self._address, self._ca, self._key, self._proxy = address, ca, key, proxy
+        self._public_key = public_key_to_bytes(key.public_key())
+        self._node = Node()
+        self._stages = False
+        self._pool = ThreadPoolExecutor(_CALLS_AT_ONCE)
+        self._large_pool = ThreadPoolExecutor(_LARGE_AT_ONCE)
+        self._open()
+
+    def _open(self) -> None:
+        route = ("grpc.http_proxy", self._proxy) if self._proxy else ("grpc.enable_http_proxy", 0)
+        options = [route, ("grpc.max_receive_message_length", LARGEST_PART)]
+        options.append(("grpc.use_local_subchannel_pool", 1))  # Or it inherits a dead socket.
+        if self._ca is None:
+            self._channel = grpc.insecure_channel(self._address, options)
+        else:
+            trust = grpc.ssl_channel_credentials(self._ca)
+            self._channel = grpc.secure_channel(self._address, trust, options)
+        signer = NodeAuthClientInterceptor(self._key, self._key.public_key())
+        self._stub = FleetStub(grpc.intercept_channel(self._channel, signer))
+
+    def reopen(self) -> None:
+        """Take a new socket, and make the calls that are under way fail. For any thread."""
+        old = self._channel
+        self._open()
+        old.close()
+
+    def close(self) -> None:
+        self._channel.close()
+        for pool in (self._pool, self._large_pool):
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def about(self) -> About | None:
+        """Return `None` from a plain `flower-superlink`."""
+        try:
+            call = self._channel.unary_unary(METHOD)
+            about = About.model_validate_json(call(self._public_key, timeout=_CALL_SECONDS))
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+                return None
+            raise _translated(error) from None
+        except ValidationError:
+            raise LinkError("the server's account of itself cannot be read") from None
+        self._stages = True
+        return about
+
+    def sign_on(self, earlier: int | None) -> int:
+        """Return the node's id. After a kill, the server still counts the `earlier` one online."""
+        key, interval = self._public_key, HEARTBEAT_DEFAULT_INTERVAL
+        if self._ca is None:
+            with suppress(LinkError):  # It has been, if this is a reconnection.
+                self._call("RegisterNode", fleet_pb2.RegisterNodeFleetRequest(public_key=key))
+        try:
+            request = fleet_pb2.ActivateNodeRequest(public_key=key, heartbeat_interval=interval)
+            self._node = Node(node_id=self._call("ActivateNode", request).node_id)
+        except NotAcceptedError:
+            if earlier is None:
+                raise
+            self._node = Node(node_id=earlier)
+            self.heartbeat()
+        return self._node.node_id
+
+    def sign_off(self) -> None:
+        self._call("DeactivateNode", fleet_pb2.DeactivateNodeRequest(node_id=self._node.node_id), 3)
+
+    def heartbeat(self) -> None:
+        request = heartbeat_pb2.SendNodeHeartbeatRequest(
+            node=self._node, heartbeat_interval=HEARTBEAT_DEFAULT_INTERVAL
+        )
+        if not self._call("SendNodeHeartbeat", request).success:
+            raise NotAcceptedError("the server does not know this node")
+
+    def check_running(self, run: int) -> None:
+        """Raise `GoneError` if the run has ended."""
+        self._call("GetRun", run_pb2.GetRunRequest(node=self._node, run_id=run))
+
+    def poll(self) -> Envelope | None:
+        """Our SuperLink gives the same message again, until `send` or `confirm`."""
+        request = fleet_pb2.PullMessagesRequest(node=self._node)
+        response = self._call("PullMessages", request, headers=(REPEAT,))
+        if not (response.messages_list and response.message_object_trees):
+            return None
+        parts = iterate_object_tree(response.message_object_trees[0])
+        metadata = metadata_from_proto(response.messages_list[0].metadata)
+        return Envelope(metadata, list(dict.fromkeys(part.object_id for part in parts)))
+
+    def fetch(self, envelope: Envelope, most_bytes: float) -> Parts:
+        """Download a message. The server keeps it until `confirm`."""
+        run, seconds = envelope.metadata.run_id, min(envelope.metadata.ttl, _LONGEST_SECONDS)
+        give_up, parts, size = time.monotonic() + seconds, {}, 0
+        stopped = threading.Event()
+
+        def pull(part: str) -> bytes:
+            request = message_pb2.PullObjectRequest(node=self._node, run_id=run, object_id=part)
+            wait = 0.02
+            while time.monotonic() < give_up and not stopped.is_set():
+                response = self._call("PullObject", request, seconds)
+                if not response.object_found:
+                    break
+                if response.object_available:
+                    return bytes(response.object_content)
+                stopped.wait(wait)  # The ServerApp is still uploading it.
+                wait = min(1.5 * wait, 0.5)
+            raise GoneError
+
+        try:
+            pulls = {self._pool.submit(pull, part): part for part in envelope.part_ids}
+            for done in as_completed(pulls):
+                parts[pulls[done]] = done.result()
+                size += len(done.result())
+                if size > most_bytes:
+                    raise TooLargeError
+        finally:
+            stopped.set()
+        return parts
+
+    def send(self, reply: Message) -> None:
+        with no_object_id_recompute():
+            vars(reply.metadata)["_message_id"] = reply.object_id
+            parts, tree = get_all_nested_objects(reply), get_object_tree(reply)
+            request = fleet_pb2.PushMessagesRequest(
+                node=self._node,
+                messages_list=[message_to_proto(remove_content_from_message(reply))],
+                message_object_trees=[tree],
+            )
+            response = self._call("PushMessages", request, headers=(STAGE,) if self._stages else ())
+            wanted = set(response.objects_to_push)
+            contents = {name: part.deflate() for name, part in parts.items() if name in wanted}
+
+        def push(part: str, content: bytes) -> None:
+            upload = message_pb2.PushObjectRequest(
+                node=self._node,
+                run_id=reply.metadata.run_id,
+                session_id=response.session_id,
+                object_id=part,
+                object_content=content,
+            )
+            seconds = min(reply.metadata.ttl, _LONGEST_SECONDS)
+            if not self._call("PushObject", upload, seconds).stored:
+                raise GoneError
+
+        pushes: list[Future[None]] = []
+        for part, content in contents.items():
+            pool = self._large_pool if len(content) > _LARGE_BYTES else self._pool
+            pushes.append(pool.submit(push, part, content))
+        try:
+            for done in as_completed(pushes):
+                done.result()
+        finally:
+            for waiting in pushes:
+                waiting.cancel()
+        if self._stages:
+            self._call("PushMessages", request)
+
+    def confirm(self, envelope: Envelope) -> None:
+        request = message_pb2.ConfirmMessageReceivedRequest(
+            node=self._node,
+            run_id=envelope.metadata.run_id,
+            message_object_id=envelope.metadata.message_id,
+        )
+        self._call("ConfirmMessageReceived", request)
+
+    def _call(
+        self, method: str, request: object, seconds: float = _CALL_SECONDS, headers: Any = ()
+    ) -> Any:
+        try:
+            return getattr(self._stub, method)(request, timeout=seconds, metadata=headers)
+        except grpc.RpcError as error:
+            raise _translated(error) from None
+        except ValueError:  # gRPC's error for a closed channel.
+            raise LinkError("the server has stopped answering") from None
+
+
+def _translated(error: Any) -> NovalayerError:
+    flowers = FlowerError.from_json(error.details())
+    code = flowers.code if flowers else None
+    if code in (ApiErrorCode.FLEET_RUN_STATUS_NOT_ALLOWED, ApiErrorCode.FLEET_GET_RUN_FAILED):
+        return GoneError()
+    text = plain_text(flowers.message if flowers else str(error.details()))
+    if error.code() == grpc.StatusCode.OUT_OF_RANGE:
+        return TooLargeError(text)
+    is_unsigned = error.code() == grpc.StatusCode.UNAUTHENTICATED
+    if is_unsigned or code == ApiErrorCode.FLEET_NODE_ACTIVATION_FAILED:
+        return NotAcceptedError(text)
+    return LinkError(text)

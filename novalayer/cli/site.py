@@ -1,0 +1,193 @@
+"""The `deploy` commands that are run at a site. They import gRPC only when they need it."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Context, Option, echo
+
+from novalayer.cli.options import ConfigArgument, flag_values
+from novalayer.deploy import approval, enrolment
+from novalayer.deploy.audit import read_audit
+from novalayer.deploy.audit_text import audit_lines, outline
+from novalayer.deploy.kit import REQUEST, SiteKit
+from novalayer.deploy.wording import typed
+from novalayer.launch.display import one_line, say, showing_log
+from novalayer.settings_file import with_file
+from strategies.settings.job import ReadingSettings
+from task.common import NovalayerError, SettingsError, list_few, suggestion
+
+CHECK_SETTINGS = {*ReadingSettings.declarations(), "seed"}
+"""Those of a run's settings that a site's summary depends on."""
+
+SiteArgument = Annotated[Path, Argument(metavar="SITE-DIR", help="This site's folder.")]
+DataOption = Annotated[Path | None, Option(metavar="PATH", help="This site's data.")]
+StateOption = Annotated[
+    Path | None, Option(metavar="DIR", help="Where its models and state are kept.")
+]
+InsecureOption = Annotated[
+    bool, Option("--insecure", help="Do without TLS and keys. For trials only.")
+]
+
+
+def join(
+    invitation: Annotated[Path, Argument(metavar="INVITATION", help="The server's file.")],
+    folder: Annotated[
+        Path | None, Argument(metavar="[SITE-DIR]", help="A new folder. Default: the site's name.")
+    ] = None,
+    data: DataOption = None,
+    fingerprint: Annotated[
+        str | None, Option(metavar="SHA256:...", help="The server's, as its operator told you.")
+    ] = None,
+) -> None:
+    """Make this site's folder and key, and print its request to be admitted."""
+    invited = enrolment.read_invitation(invitation)
+    if fingerprint is not None:
+        enrolment.check_fingerprint("The invitation", invited.fingerprint, fingerprint)
+    folder = folder or Path(invited.name)
+    request = enrolment.join(invited, folder, data)
+    say(f"Wrote {folder}, for site {invited.name}. Its private key never leaves that folder.")
+    say(f"The server is {invited.address}, with the fingerprint {invited.fingerprint}")
+    say(f"1. Send its operator {folder / REQUEST}, or this line. It holds nothing secret:")
+    say(str(request))
+    say(f"2. By another way, tell them this site's fingerprint: {request.fingerprint}")
+    flag = "" if data else " --data PATH"
+    check = typed("novalayer", "deploy", "check", folder)
+    say(f"3. Read the policy in {folder / 'site.toml'}, and try it: {check}{flag}")
+    say(f"4. Start the site: {typed('novalayer', 'deploy', 'site', folder)}{flag}")
+
+
+def site(
+    folder: SiteArgument,
+    data: DataOption = None,
+    state_dir: StateOption = None,
+    device: Annotated[str | None, Option(help="auto, or a torch device.")] = None,
+    label_column: Annotated[
+        str | None, Option(metavar="NAME", help="Its label's column, if that is not the run's.")
+    ] = None,
+    share_label_counts: Annotated[
+        bool, Option("--share-label-counts", help="Tell the server how many of each class.")
+    ] = False,
+    local_port: Annotated[
+        int | None,
+        Option(min=1, max=65535, help="Without a policy: the SuperNode's port on loopback."),
+    ] = None,
+    insecure: InsecureOption = False,
+) -> None:
+    """Start a site on its own data, until Ctrl-C. Flags override its site.toml."""
+    from novalayer.deploy.site import run_site
+
+    flags = {"device": device, "label_column": label_column}
+    kit = _opened(folder, data, state_dir, share_label_counts=share_label_counts, **flags)
+    kit.config.check_security(insecure)
+    run_site(kit, local_port)
+
+
+def approve(
+    folder: SiteArgument,
+    code: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[CODE]...", help="FILE.py or MODULE, each also with :NAME; hf:NAME; timm:NAME."
+        ),
+    ] = None,
+) -> None:
+    """Let runs use code or a pretrained model here. A site without a policy gets one."""
+    kit = SiteKit.open(folder)
+    if code or kit.config.policy is None:
+        approvals = approval.approve(kit, code or ())
+        if kit.config.policy is None:
+            say(f"{kit.file} now has a policy. The site runs only the code that it approves.")
+        for each in approvals:
+            digest = "" if each.source is None else f", with the SHA-256 {each.digest}"
+            say(f"Approved {one_line(each.given)}{digest}.")
+    else:
+        say("\n".join(kit.config.policy.approved) or "Only novalayer's own code is approved.")
+
+
+def check(
+    context: Context,
+    folder: SiteArgument,
+    config: ConfigArgument = None,
+    data: DataOption = None,
+    state_dir: StateOption = None,
+) -> None:
+    """Try the server and the data, and show what a run with these settings would be told."""
+    from novalayer.deploy.check import check_site
+
+    flags = flag_values(context)
+    if idle := sorted(flags.keys() - CHECK_SETTINGS):
+        raise SettingsError(f"{idle[0]} would be ignored: it does not change how data is read.")
+    # A file's other settings are not even read, since they may name code.
+    settings = {n: value for n, value in with_file(config, flags).items() if n in CHECK_SETTINGS}
+    failed = []
+    for finding in check_site(_opened(folder, data, state_dir), settings):
+        say(f"{finding.verdict:<8} {finding.topic:<12} {finding.text}")
+        for line in outline(finding.disclosed or {}, indent=2):
+            say(one_line(line))
+        failed += [finding.topic] if finding.verdict == "FAILED" else []
+    if failed:
+        raise NovalayerError(f"This site is not ready. See above: {list_few(failed)}.")
+
+
+def audit(
+    folder: SiteArgument,
+    run: Annotated[str | None, Option(metavar="ID", help="Only this run.")] = None,
+    full: Annotated[
+        bool, Option("--full", help="Show the settings, and every figure that left.")
+    ] = False,
+    as_json: Annotated[
+        bool, Option("--json", help="Print a JSON object for each message.")
+    ] = False,
+    state_dir: StateOption = None,
+) -> None:
+    """Show what the server has asked of this site, and what has left it."""
+    kit = _opened(folder, None, state_dir)
+    with showing_log(on_stderr=True):
+        entries = read_audit(kit.state_dir)
+        if run is not None:
+            ids = {(entry.run or "", entry.flower_run) for entry in entries}
+            attempts = {attempt for name, attempt in ids if name == run}
+            if not attempts:
+                hint = suggestion(run, (name for name, _ in ids))
+                raise SettingsError(f"The log has no run {run}.{hint}")
+            entries = (e for e in read_audit(kit.state_dir) if e.flower_run in attempts)
+        if as_json:
+            sys.stdout.writelines(entry.model_dump_json() + "\n" for entry in entries)
+        else:
+            for line in audit_lines(entries, full=full):
+                echo(one_line(line))
+    if kit.config.policy is None:
+        advice = approval.without_policy(kit)
+        say(f"Only a site with a policy keeps this log. {advice}", warning=True)
+    elif not (kit.state_dir / "audit").exists():
+        say(f"No message has been logged in {kit.state_dir}.", on_stderr=True)
+
+
+def clean(
+    folder: SiteArgument,
+    older_than: Annotated[
+        float | None, Option(metavar="DAYS", min=0, help="The runs unchanged for so long.")
+    ] = None,
+    run: Annotated[str | None, Option(metavar="ID", help="This run.")] = None,
+    models: Annotated[bool, Option("--models", help="Remove their final models too.")] = False,
+    state_dir: StateOption = None,
+) -> None:
+    """List this site's runs, or remove their state. Such a run can no longer be resumed."""
+    from novalayer.deploy import cleaning
+
+    kit = _opened(folder, None, state_dir)
+    lines = cleaning.list_runs(kit)
+    if run is not None or older_than is not None:
+        lines = cleaning.remove_runs(kit, run, older_than, models=models)
+    for line in lines:
+        say(line)
+
+
+def _opened(folder: Path, data: Path | None, state_dir: Path | None, **flags: object) -> SiteKit:
+    kit = SiteKit.open(folder)
+    paths = {"data": data, "state_dir": state_dir}
+    flags |= {name: str(path.expanduser().resolve()) for name, path in paths.items() if path}
+    config = kit.config.model_copy(update={name: value for name, value in flags.items() if value})
+    return replace(kit, config=config)

@@ -1,0 +1,142 @@
+"""Tries, at a site and before any run, all that a run will need. No data leaves."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from flwr.app import Context, RecordDict
+
+from client_app.app import build_app
+from novalayer import __version__
+from novalayer.adapter.envelope import local_message
+from novalayer.adapter.fleet import LinkError
+from novalayer.deploy.approval import without_policy
+from novalayer.deploy.certificates import ca_fingerprint, expiry, expiry_warning
+from novalayer.deploy.connection import Greeting, ca_of, greet, open_fleet, unknown_key
+from novalayer.deploy.kit import SiteKit
+from novalayer.deploy.node_config import node_config
+from novalayer.deploy.route import Route
+from novalayer.deploy.site import check_device, describe_data
+from strategies.protocol.messages import DESCRIBE, PROTOCOL, QueryError, TaskConfig
+from strategies.protocol.wire import CONFIG, HEADER, pack_header
+from strategies.settings.job import ReadingSettings
+from strategies.settings.training import TrainingSettings
+from task.common import NovalayerError
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    verdict: Literal["ok", "warning", "FAILED"]
+    text: str
+    disclosed: dict[str, Any] | None = None
+
+
+def check_site(kit: SiteKit, settings: Mapping[str, object]) -> Iterator[Finding]:
+    """`settings` are those of a run that say how data is read, and its seed."""
+    question = _question(settings)
+    yield _policy(kit)
+    yield from _server(kit)
+    yield _tried("device", lambda: _device(kit))
+    data = _tried("data", lambda: f"It {describe_data(kit)}.")
+    yield data
+    if data.verdict == "ok":
+        yield _summary(kit, question)
+
+
+def _tried(topic: str, attempt: Callable[[], str]) -> Finding:
+    try:
+        return Finding(topic, "ok", attempt())
+    except NovalayerError as error:
+        return Finding(topic, "FAILED", str(error))
+
+
+def _policy(kit: SiteKit) -> Finding:
+    policy = kit.config.policy
+    if policy is None:
+        return Finding("policy", "warning", without_policy(kit))
+    columns = policy.allowed_columns
+    return Finding(
+        "policy",
+        "ok",
+        f"Approved code: {', '.join(policy.approved) or 'none'}. "
+        f"Columns: {'all' if columns is None else ', '.join(columns) or 'none'}. "
+        f"Fewest samples: {policy.fewest_samples}.",
+    )
+
+
+def _device(kit: SiteKit) -> str:
+    check_device(kit)
+    return f"{kit.config.device}."
+
+
+def _server(kit: SiteKit) -> Iterator[Finding]:
+    topic, ca = "server", ca_of(kit)
+    try:
+        route = Route.to(kit.config)
+        route.probe(None)
+        yield Finding(topic, "ok", f"Reached {route}.")
+        topic = "certificate"
+        if ca:
+            route.probe(ca)
+            trusted = f"{ca_fingerprint(ca.read_bytes())}, valid until {expiry(ca):%Y-%m-%d}"
+            warning = expiry_warning(ca)
+            yield Finding(topic, "warning" if warning else "ok", warning or f"Trusts {trusted}.")
+        else:
+            yield Finding(topic, "warning", "This federation has no TLS and no keys.")
+        topic = "connection"
+        with closing(open_fleet(kit, route)) as fleet:
+            yield from _greeting(kit, greet(fleet))
+    except LinkError as error:
+        yield Finding(topic, "FAILED", f"No connection to {route}: {error}.")
+    except NovalayerError as error:
+        yield Finding(topic, "FAILED", str(error))
+
+
+def _greeting(kit: SiteKit, greeting: Greeting) -> Iterator[Finding]:
+    about = greeting.about
+    if about is None:
+        unknown = "A plain SuperLink tells neither its clock, its version nor the keys it knows."
+        yield Finding("connection", "warning", unknown)
+        return
+
+    def clock() -> str:
+        greeting.check_clock()
+        return f"It is {greeting.clock_difference}."
+
+    yield _tried("clock", clock)
+    if (about.version, about.protocol) == (__version__, PROTOCOL):
+        yield Finding("version", "ok", f"Both have novalayer {__version__}.")
+    else:
+        theirs = f"novalayer {about.version} (protocol {about.protocol})"
+        own = f"{__version__} (protocol {PROTOCOL})"
+        text = f"The server has {theirs}, and this site {own}. Install the same release on both."
+        yield Finding("version", "warning" if about.protocol == PROTOCOL else "FAILED", text)
+    if about.knows_key:
+        yield Finding("key", "ok", "The server knows it.")
+    elif greeting.refuses_key(kit):
+        yield Finding("key", "FAILED", unknown_key(kit))
+
+
+def _question(settings: Mapping[str, object]) -> TaskConfig:
+    reading = ReadingSettings.parse({n: v for n, v in settings.items() if n != "seed"})
+    seed = TrainingSettings.parse({"seed": settings.get("seed", 0)}).seed
+    options, held_out = reading.options(), reading.test_fraction
+    return TaskConfig(model="linear", reading=options, seed=seed, test_fraction=held_out)
+
+
+def _summary(kit: SiteKit, question: TaskConfig) -> Finding:
+    """Ask the site's own ClientApp what a run asks first."""
+    try:
+        context = Context(0, 0, node_config(kit, kit.config.policy), RecordDict(), {})
+    except NovalayerError as error:
+        return Finding("summary", "FAILED", str(error))
+    message = local_message(RecordDict({CONFIG: pack_header(question)}), DESCRIBE)
+    reply = build_app(is_simulated=lambda: False)(message, context)
+    if reply.has_error():
+        refusal = QueryError.model_validate_json(reply.error.reason or "").text
+        return Finding("summary", "FAILED", f"The server would be told: {refusal}.")
+    header = json.loads(str(reply.content.config_records[HEADER]["json"]))
+    return Finding("summary", "ok", "Before a run, the server would be told exactly this:", header)

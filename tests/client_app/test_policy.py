@@ -1,0 +1,369 @@
+"""A site's policy, with the built-in apps in this process."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from client_app.app import app
+from novalayer import NovalayerError
+from novalayer.deploy.approval import approve
+from novalayer.deploy.kit import SiteKit, create_federation
+from novalayer.deploy.node_config import node_config
+from novalayer.report import write_report
+from server_app.app import serve
+from strategies.engine.network import Network
+from strategies.protocol.wire import CONFIG, HEADER
+from task.common.plugins import bundled_module
+from tests.server_app.test_pretrained_runs import write_reviews
+from tests.support import pretrained as tiny
+from tests.support.federation import edit, enrol
+from tests.support.grid import LocalGrid
+from tests.support.hospitals import LABELS, settings_for, write_table
+from tests.support.jobs import flower_config, rows_of, run_job
+
+CODE = """
+import torch
+from torch.nn import Linear
+from novalayer import FedAvg, FederatedTask
+
+def net(input_shape, outputs):
+    return Linear(input_shape[0], outputs)
+
+class Own(FedAvg):
+    pass
+
+def task():
+    x = torch.arange(120.0).reshape(40, 3) / 120
+    rows = torch.utils.data.TensorDataset(x, torch.arange(40) % 2)
+    return FederatedTask(lambda: Linear(3, 2), lambda client: rows)
+"""
+HISTOGRAMS = ("cells", "ranking", "calibration", "bands")
+
+
+class Sites:
+    """Two sites that have joined. `said` holds every word that has left the first."""
+
+    def __init__(self, folder):
+        self.folder, self.said, self.tamper, self._runs = folder, [], None, 0
+        create_federation(folder, "localhost", [], control_port=8000, insecure=False)
+        for seed, name in enumerate("ab"):
+            enrol(folder / "server", name, folder / name)
+            write_table(folder / name / "data/table.csv", 120, seed)
+        self.table = folder / "a/data/table.csv"
+
+    def kits(self):
+        return [SiteKit.open(self.folder / name) for name in "ab"]
+
+    def approve(self, *names):
+        for kit in self.kits():
+            approve(kit, names)
+
+    def rule(self, old, new, names="ab"):
+        for name in names:
+            edit(self.folder / name / "site.toml", old, new)
+
+    def allow(self, *columns):
+        self.rule("# allowed-columns", f"allowed-columns = {json.dumps(columns)} #")
+
+    def serve(self, config):
+        def network(site, request, deliver):
+            if self.tamper:
+                self.tamper(request)
+            reply = deliver()
+            if site == "a":
+                failed = reply.has_error()
+                self.said.append(reply.error.reason if failed else reply.content[HEADER]["json"])
+            return reply
+
+        nodes = [node_config(kit, kit.config.policy) | {"device": "cpu"} for kit in self.kits()]
+        return serve(Network(LocalGrid(app, nodes, network)), config, lambda directory: None)
+
+    def run(self, **settings):
+        self._runs += 1
+        usual = {"out": str(self.folder / f"run{self._runs}"), "expected_sites": "a,b", "rounds": 1}
+        return self.serve(flower_config(usual | settings))
+
+    def refusal(self, **settings):
+        with pytest.raises(NovalayerError) as raised:
+            self.run(**settings)
+        return str(raised.value)
+
+
+@pytest.fixture
+def sites(tmp_path):
+    return Sites(tmp_path)
+
+
+def rewriting(record, change):
+    """Stand for a server that sends what ours never would."""
+
+    def tamper(request):
+        if record in request.content:
+            header = json.loads(request.content[record]["json"])
+            change(header)
+            request.content[record]["json"] = json.dumps(header)
+
+    return tamper
+
+
+@pytest.mark.parametrize(
+    ("setting", "name"), [("model", "net"), ("algorithm", "Own"), ("task", "task")]
+)
+def test_a_file_runs_only_while_its_very_bytes_are_approved(sites, setting, name, caplog):
+    file = sites.folder / "own.py"
+    file.write_text(CODE)
+    job = {setting: f"{file}:{name}", **({} if setting == "task" else settings_for("classes"))}
+    refusal = sites.refusal(**job)
+    for told in (refusal, caplog.text):
+        assert f"the rule `approved` of its policy refuses this: the {setting} {name}," in told
+        assert f"novalayer deploy approve SITE-DIR FILE.py:{name}" in told
+
+    sites.approve(str(file))
+    assert rows_of(sites.run(**job).path)[0]["aggregated"] == ["a", "b"]
+    [copy] = (sites.folder / "a/approved").iterdir()
+    copy.write_text(CODE.replace("/ 120", "/ 121"))
+    assert "a cannot take part: the rule `approved`" in sites.refusal(**job)
+    sites.approve(str(file))
+    file.write_text(CODE.replace("/ 120", "/ 121"))
+    assert "b cannot take part: the rule `approved`" in sites.refusal(**job)
+
+
+@pytest.mark.parametrize("kind", ["file", "module"])
+def test_approval_covers_what_the_code_defines_or_one_name(sites, kind, monkeypatch):
+    file = sites.folder / "own_code.py"
+    file.write_text(CODE + "\nfrom task.models import mlp\n")
+    monkeypatch.syspath_prepend(sites.folder)
+    monkeypatch.delitem(sys.modules, "own_code", raising=False)
+    place, job = str(file) if kind == "file" else "own_code", settings_for("classes")
+    sites.approve(f"{place}:Own")
+    sites.run(algorithm=f"{place}:Own", **job)
+    assert "is not approved" in sites.refusal(model=f"{place}:net", **job)
+    sites.approve(place)
+    sites.run(model=f"{place}:net", **job)
+    assert "is not approved" in sites.refusal(model=f"{place}:mlp", **job)
+
+
+@pytest.mark.parametrize(
+    ("record", "change"),
+    [
+        (CONFIG, lambda h, code: h.update(model=code)),
+        (CONFIG, lambda h, code: h.update(model=f"{sys.path[0]}/marking.py:net")),
+        (CONFIG, lambda h, code: h.update(model="hf:someone/model")),
+        (CONFIG, lambda h, code: h.update(model=f"{sys.path[0]}/folder")),
+        (CONFIG, lambda h, code: h["export_facts"].update(model="timm:resnet18")),
+        (CONFIG, lambda h, code: h["spec"] and h["spec"].update(tokenizer="hf:someone/model")),
+        (HEADER, lambda h, code: h.update(algorithm=code)),
+    ],
+)
+def test_nothing_in_a_message_makes_a_site_import_or_fetch(sites, record, change, monkeypatch):
+    mark = sites.folder / "mark"
+    (sites.folder / "marking.py").write_text(f"open({str(mark)!r}, 'w').close()\n{CODE}")
+    monkeypatch.syspath_prepend(sites.folder)
+    monkeypatch.setattr("task.data.model_files._from_hub", lambda name: mark.touch())
+    sites.tamper = rewriting(record, lambda header: change(header, "marking:net"))
+    assert "the rule `approved`" in sites.refusal(**settings_for("classes"))
+    assert not mark.exists()
+
+
+def test_a_site_runs_its_own_copy_of_an_approved_file(sites):
+    file = sites.folder / "own.py"
+    file.write_text(CODE)
+    sites.approve(str(file))
+    module = bundled_module(file)
+    sites.tamper = lambda request: sys.modules.pop(module, None)
+    sites.run(model=f"{file}:net", **settings_for("classes"))
+    assert Path(sys.modules[module].__file__).parent.name == "approved"
+
+
+def test_a_pretrained_model_runs_once_it_is_approved(sites):
+    model, _ = tiny.make(tiny.bert, sites.folder / "models")
+    for seed, name in enumerate("ab"):
+        write_reviews(sites.folder / name / "data/table.csv", seed)
+    job = {"model": model, "text_columns": "text", "algorithm": "fedavg"}
+    command = sites.refusal(**job).splitlines()[0].partition("deploy approve SITE-DIR ")[2]
+    sites.approve(*shlex.split(command.removesuffix(".")))
+    assert rows_of(sites.run(**job).path)[0]["aggregated"] == ["a", "b"]
+
+
+def test_a_run_cannot_name_one_of_the_sites_own_folders(sites):
+    sites.tamper = rewriting(HEADER, lambda header: header["stamp"].update(run="audit"))
+    assert "the run's id is not" in sites.refusal(**settings_for("classes"))
+    assert not (sites.folder / "a/state/audit").exists()
+
+
+def add_column(table, name, values):
+    lines = table.read_text().splitlines()
+    cells = [name, *(values[i % len(values)] for i in range(len(lines) - 1))]
+    table.write_text("".join(f"{cell},{line}\n" for cell, line in zip(cells, lines, strict=True)))
+
+
+def test_a_column_outside_the_policy_changes_nothing_that_leaves(sites):
+    sites.allow("Age", "dose", "ill")
+    without = sites.run(label_column="ill")
+    said, sites.said = sites.said, []
+    add_column(sites.table, "serostatus", ["reactive", "nonreactive"])
+    run = sites.run(label_column="ill")
+
+    assert [column.name for column in run.info().spec.columns] == ["age", "dose"]
+    assert run.model.read_bytes() == without.model.read_bytes()
+    unstamped = [[json.loads(text) | {"stamp": 0} for text in own] for own in (said, sites.said)]
+    assert unstamped[0] == unstamped[1]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"label_column": "NAME"},
+        {"label_column": "ill,NAME"},
+        {"time_column": "NAME"},
+        {"group_column": "NAME"},
+        {"order_column": "NAME"},
+        {"categorical_columns": "NAME"},
+        {"text_columns": "NAME"},
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_a_refusal_does_not_tell_whether_a_column_exists(sites, settings):
+    sites.allow("age", "ill")
+    add_column(sites.table, "serostatus", ["reactive", "nonreactive"])
+    for name in ("serostatus", "absent"):
+        named = {setting: text.replace("NAME", name) for setting, text in settings.items()}
+        assert "the rule `allowed-columns`" in sites.refusal(**{"label_column": "ill"} | named)
+    assert len(set(sites.said)) == 1
+    assert "sero" not in sites.said[0]
+
+
+def test_a_runs_column_names_are_no_way_round_the_allowed_columns(sites):
+    sites.allow("age", "dose", "ill")
+    add_column(sites.table, "serostatus", ["reactive", "nonreactive"])
+    names = "age,c2,c3,c4,ill,c6,c7,c8,c9,c10"
+    sites.run(label_column="ill", column_names=names)
+    sites.table.write_text(sites.table.read_text().partition("\n")[2])
+    sites.refusal(label_column="ill", column_names=names)
+    assert "reactive" not in "".join(sites.said)
+
+    own = "serostatus,age,dose,weight,ill,stay,cough,fever,died,days"
+    sites.rule('label-column = ""', f'column-names = "{own}"', "a")
+    assert len(sites.run(label_column="ill").info().spec.columns) == 2
+
+
+def test_a_run_cannot_make_a_patients_row_the_header(sites):
+    add_column(sites.table, "name", [f"person{i}" for i in range(120)])
+    assert "a cannot take part" in sites.refusal(label_column="person3")
+    assert sites.table.read_text().splitlines()[4].split(",")[1] not in "".join(sites.said)
+
+
+def test_allowed_columns_refuse_data_and_code_that_they_cannot_govern(sites):
+    sites.allow("age", "ill")
+    (sites.folder / "own.py").write_text(CODE)
+    sites.approve(str(sites.folder / "own.py"))
+    assert "a task reads the data by itself" in sites.refusal(task=f"{sites.folder}/own.py:task")
+    sites.table.unlink()
+    np.savez(sites.table.with_suffix(".npz"), x=np.ones((40, 3)), y=np.arange(40) % 2)
+    assert "a cannot take part: the rule `allowed-columns`" in sites.refusal()
+
+
+def test_a_column_that_is_withdrawn_during_a_run_is_not_read_from_the_encoded_copy(sites):
+    run = sites.run(**settings_for("classes"))
+
+    def withdraw(request):
+        if request.metadata.message_type == "train":
+            for config in grid.nodes.values():
+                config["policy"] = json.dumps({"allowed-columns": ["age", "ill"]})
+
+    nodes = [node_config(kit, kit.config.policy) for kit in sites.kits()]
+    grid = LocalGrid(app, nodes, lambda site, request, deliver: withdraw(request) or deliver())
+    with pytest.raises(NovalayerError, match="lacks the columns dose, weight"):
+        serve(Network(grid), {"resume": str(run.path), "rounds": 5}, print)
+
+
+def test_a_rare_category_is_not_named(sites):
+    sites.rule("fewest-samples = 5", "fewest-samples = 20", "a")
+    for name in "ab":
+        wards = ["east"] * 7 + ["west"] * 4 + [f"burns-{name}"]
+        add_column(sites.folder / name / "data/table.csv", "ward", wards)
+    run = sites.run(**settings_for("classes"))
+    [ward] = (column for column in run.info().spec.columns if column.name == "ward")
+    assert ward.categories == ("burns-b", "east", "west")
+
+
+@pytest.mark.parametrize("objective", LABELS)
+def test_scores_leave_without_histograms_unless_the_site_shares_them(sites, objective):
+    job = {"rounds": 2, **settings_for(objective)}
+    run = sites.run(**job)
+    said = "".join(sites.said)
+    assert not any(f'"{name}":{{' in said for name in HISTOGRAMS)
+    assert '"of_baseline":{' in said
+    write_report(run)
+    assert "policy at a, b shares no histograms" in (run.logs / "events.jsonl").read_text()
+
+    sites.rule("share-histograms = false", "share-histograms = true")
+    shared = sites.run(**job)
+    assert '"cells":{' in "".join(sites.said)
+    assert run.model.read_bytes() == shared.model.read_bytes()
+    ours, full = (rows_of(each.path)[-1] for each in (run, shared))
+    assert ours["personal_accuracy"] == full["personal_accuracy"]
+    if objective != "multi-label":  # There, one of the labels may be too rare.
+        assert ours["clients"] == full["clients"]
+    if objective in ("regression", "survival"):
+        assert ours["personal_metrics"] == full["personal_metrics"]
+
+
+def test_a_metric_that_rests_on_a_rare_class_stays_at_the_site(sites, caplog):
+    sites.rule("fewest-samples = 5", "fewest-samples = 14", "a")
+    run = sites.run(**settings_for("classes"))
+    [row] = rows_of(run.path)
+    given = {name for name, value in row["clients"]["a"]["personal_metrics"].items() if value}
+    assert given == {"accuracy"}
+    assert row["personal_metrics"]["auc"] == row["clients"]["b"]["personal_metrics"]["auc"] > 0
+    assert json.loads(sites.said[-1])["scores"]["of_baseline"] is None
+    assert caplog.text.count("a constant prediction: accuracy") == 2
+
+
+def test_too_few_samples_give_no_score_no_update_and_no_count(sites):
+    job = settings_for("classes")
+    sites.rule("share-label-counts = false", "share-label-counts = true")
+    sites.rule("fewest-samples = 5", "fewest-samples = 31", "a")
+    run = sites.run(test_fraction=0.25, **job)
+    assert rows_of(run.path)[0]["evaluated"] == ["b"]
+    clients = run.info().clients
+    assert (clients["a"].test_samples, clients["a"].label_counts) == (0, None)
+    assert sum(clients["b"].label_counts) == 90
+
+    dropped = rows_of(sites.run(local_steps=1, batch_size=8, **job).path)[0]["dropped"]
+    assert list(dropped) == ["a"]
+    assert "the rule `fewest-samples`" in dropped["a"]
+    assert "fewer than 31 training samples" in sites.refusal(test_fraction=0.8, **job)
+
+
+def test_sites_with_a_policy_give_the_simulations_model(sites, tmp_path):
+    for seed, name in enumerate("ab"):
+        write_table(tmp_path / f"tables/{name}.csv", 120, seed)
+    job = {"algorithm": "fednova", "rounds": 2, **settings_for("classes")}
+    simulated = run_job(tmp_path / "simulated", 2, dataset=str(tmp_path / "tables"), **job)
+    assert sites.run(**job).model.read_bytes() == simulated.model.read_bytes()
+    assert not list(simulated.clients.glob("*/update-*"))
+
+
+def test_a_resume_knows_a_sites_data_by_its_checksum(sites):
+    run, before = sites.run(**settings_for("classes")), sites.table.read_text()
+    header, first, *rest = before.splitlines()
+    sites.table.write_text("\n".join([header, "1" + first, *rest]))
+    with pytest.raises(NovalayerError, match=r"a cannot take part.*the checksum differs"):
+        sites.serve({"resume": str(run.path), "rounds": 2})
+    sites.table.unlink()
+    sites.table.with_name("moved.csv").write_text(before.replace("\n", "\r\n"))
+    sites.serve({"resume": str(run.path), "rounds": 2})
+    assert rows_of(run.path)[1]["aggregated"] == ["a", "b"]
+
+
+def test_the_checksum_cannot_be_worked_out_without_the_sites_key(sites):
+    sites.run(**settings_for("classes"))
+    (sites.folder / "a/site.key").write_bytes((sites.folder / "b/site.key").read_bytes())
+    sites.run(**settings_for("classes"))
+    sums = [json.loads(text)["checksum"] for text in sites.said if '"checksum"' in text]
+    assert len({text.partition(":")[2] for text in sums}) == len(sums) == 2
