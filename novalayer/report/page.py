@@ -17,7 +17,7 @@ from novalayer.report.panels import MODEL_NAMES, Panel, save
 from novalayer.report.predictions import prediction_panels
 from novalayer.report.template import write_page
 from novalayer.results import Run, final_held_out_name, final_row, held_out_name, load_run
-from server_app.run.caveats import INVENTED, invented_clients_note
+from server_app.run.caveats import INVENTED, invented_clients_note, withheld_histograms_note
 from server_app.run.directory import RunDirectory, RunInfo
 from strategies.engine.state import id_order
 from task.data.checks.findings import percent
@@ -47,7 +47,7 @@ def write_report(directory: RunDirectory, figure_format: str = "svg") -> None:
         kinds=_kinds(run),
         model_names=MODEL_NAMES,
         meaning=partial(wording.meaning, metrics=metrics, spec=info.spec),
-        notes=[wording.pooling_note(metric, metrics, info.spec) for metric in metrics],
+        notes=_pooling_notes(metrics, info),
         client_mean=partial(_client_mean, run),
         baseline=partial(baseline_of, run),
         baseline_rule=baseline_rule(info.spec),
@@ -73,6 +73,13 @@ def _kinds(run: Run) -> list[str]:
     if all(scores == (None, None) for scores in shared):
         return ["personal"]
     return ["global"] if shared == own else list(KINDS)
+
+
+def _pooling_notes(metrics: list[Metric], info: RunInfo) -> list[str]:
+    sites = [client.name for client in info.clients.values() if not client.shares_histograms]
+    pooled = [metric for metric in metrics if not (sites and metric.name == "auc")]
+    notes = [wording.pooling_note(metric, metrics, info.spec) for metric in pooled]
+    return [withheld_histograms_note(sites, info.spec.objective) if info.spec else "", *notes]
 
 
 def _panels(run: Run, info: RunInfo, metric: Metric) -> Iterator[Panel]:

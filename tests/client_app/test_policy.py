@@ -299,7 +299,9 @@ def test_scores_leave_without_histograms_unless_the_site_shares_them(sites, obje
     assert not any(f'"{name}":{{' in said for name in HISTOGRAMS)
     assert '"of_baseline":{' in said
     write_report(run)
-    assert "policy at a, b shares no histograms" in (run.logs / "events.jsonl").read_text()
+    for text in (run.report.read_text(), (run.logs / "events.jsonl").read_text()):
+        assert "policy at a, b shares no histograms" in text
+        assert "comes from histograms" not in text
 
     sites.rule("share-histograms = false", "share-histograms = true")
     shared = sites.run(**job)
