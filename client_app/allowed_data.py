@@ -5,7 +5,7 @@ from pathlib import Path
 
 from client_app.policy import Policy, PolicyError
 from strategies.settings.job import label_options
-from task.common import column_key
+from task.common import DataError, column_key, log
 from task.data.samples import ReadOptions, Samples
 
 # A refusal never repeats a column's name, and is the same whether the site has that column or not.
@@ -56,7 +56,10 @@ def check_table(
         if policy.allowed_columns is not None:
             raise PolicyError("allowed-columns", "its data is not a table")
         return
-    if policy.allowed_columns is not None:
+    assert samples.rows is not None  # It is a table.
+    given = {*map(column_key, options.column_names), *options.column_map}
+    from_file = samples.rows.train.columns.keys() - given
+    if policy.allowed_columns is not None or not from_file:
         return
     label = str(config.get("label-column", ""))
     unguided = ReadOptions(
@@ -66,11 +69,12 @@ def check_table(
         column_names=options.column_names if "column-names" in config else (),
         unlabelled=True,
     )
-    plain = read_one(str(path), unguided)
-    assert plain.rows is not None  # It is the same table.
-    assert samples.rows is not None
-    known = {*plain.rows.train.columns, *map(column_key, options.column_names), *options.column_map}
-    if not known.issuperset(samples.rows.train.columns):
+    try:
+        rows = read_one(str(path), unguided).rows
+    except DataError as error:
+        log.warning("%s", error)
+        rows = None
+    if rows is None or not from_file.issubset(rows.train.columns):
         raise PolicyError(
             "fewest-samples",
             "the run's settings would take another row for the header than the site does. If that "

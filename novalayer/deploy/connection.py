@@ -19,7 +19,8 @@ from task.common import NovalayerError, log, write_atomically
 
 RETRY_SECONDS = 2
 _ONLINE_PATIENCE_SECONDS = 120
-_KEY_PATIENCE_SECONDS = 30  # A server that has just started is still registering its keys.
+# A server that has just started is still registering its keys.
+_KEY_PATIENCE_SECONDS, _QUIET_SECONDS = 30, 10
 _STILL_ONLINE = (
     "The server counts this site as connected already. After a kill, it needs a minute to notice."
 )
@@ -112,9 +113,10 @@ class Refusals:
     def __init__(self, kit: SiteKit) -> None:
         self._kit = kit
         self._since: float | None = None
+        self._has_warned = False
 
     def clear(self) -> None:
-        self._since = None
+        self._since, self._has_warned = None, False
 
     def bear(self, greeting: Greeting, *, may_be_online: bool, is_new: bool = False) -> None:
         """Wait a little, or raise if the refusal has lasted. A new site waits to be admitted."""
@@ -127,11 +129,13 @@ class Refusals:
                 " A plain SuperLink answers the same if another process is connected with the "
                 f"key, or if this clock is over {MOST_AHEAD} s ahead or {MOST_BEHIND} s behind."
             )
-        if self._since is None:
-            self._since = time.monotonic()
-            plan = "Waiting for that." if is_waiting else f"Trying for {patience} s."
+        self._since = self._since or time.monotonic()
+        waited = time.monotonic() - self._since
+        if not self._has_warned and (is_waiting or is_online or waited > _QUIET_SECONDS):
+            self._has_warned = True
+            plan = "Waiting for that." if is_waiting else f"Trying for up to {patience} s."
             log.warning("%s %s", _STILL_ONLINE if is_online else cause, plan)
-        if not is_waiting and time.monotonic() - self._since > patience:
+        if not is_waiting and waited > patience:
             in_use = "Another process is connected to the server with this site's key."
             raise NovalayerError(in_use if greeting.about and is_online else cause)
         time.sleep(RETRY_SECONDS)

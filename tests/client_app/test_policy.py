@@ -251,6 +251,14 @@ def test_a_runs_column_names_are_no_way_round_the_allowed_columns(sites):
     assert len(sites.run(label_column="ill").info().spec.columns) == 2
 
 
+def test_a_run_may_name_the_columns_where_all_are_allowed(sites):
+    header, first, *rest = sites.table.read_text().splitlines()
+    twice = first.split(",")[1]  # As a header, this row would have two columns of one name.
+    sites.table.write_text("\n".join([f"{twice},{first.partition(',')[2]}", *rest]))
+    run = sites.run(column_names=header, **settings_for("classes"))
+    assert rows_of(run.path)[0]["aggregated"] == ["a", "b"]
+
+
 def test_a_run_cannot_make_a_patients_row_the_header(sites):
     add_column(sites.table, "name", [f"person{i}" for i in range(120)])
     assert "a cannot take part" in sites.refusal(label_column="person3")
