@@ -33,7 +33,13 @@ class Bench:
         return found
 
     def hold(self, claim: str, ratio: float, low: float = 0.0, high: float | None = None) -> None:
-        met = ratio >= low if high is None else ratio <= high
-        target = f"at least {low:g}" if high is None else f"at most {high:g}"
-        print(f"  {claim}: {ratio:.3f} (target {target}: {'met' if met else 'MISSED'})", flush=True)
+        met = meets(claim, ratio, low, high)
         self.missed += [] if met else [claim]
+
+
+def meets(claim: str, ratio: float, low: float = 0.0, high: float | None = None) -> bool:
+    """Print a figure beside its target."""
+    met = ratio >= low if high is None else ratio <= high
+    target = f"at least {low:g}" if high is None else f"at most {high:g}"
+    print(f"  {claim}: {ratio:.3f} (target {target}: {'met' if met else 'MISSED'})", flush=True)
+    return met

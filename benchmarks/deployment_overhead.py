@@ -15,6 +15,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import psutil
 
+from benchmarks.bench import meets
 from benchmarks.slow_link import SlowLink
 from tests.support.federation import Federation, edit
 from tests.support.jobs import rows_of
@@ -35,7 +36,7 @@ def overhead(folder: Path) -> list[bool]:
                 median = medians[kind, algorithm] = statistics.median(seconds)
                 print(f"{kind} {algorithm}: median {median:.2f} s, slowest {max(seconds):.2f} s")
     return [
-        _hold(f"{name}, warm over stock", medians["warm", name] / medians["stock", name], 0.2)
+        meets(f"{name}, warm over stock", medians["warm", name] / medians["stock", name], high=0.2)
         for name in ALGORITHMS
     ]
 
@@ -59,8 +60,8 @@ def endurance(folder: Path) -> list[bool]:
         time.sleep(IDLE_SECONDS)
         share = (_cpu_seconds(site.tree()) - before) / IDLE_SECONDS
     return [
-        _hold("late memory over early", late / early, 1.05),
-        _hold("idle, in % of a core", 100 * share, 2),
+        meets("late memory over early", late / early, high=1.05),
+        meets("idle, in % of a core", 100 * share, high=2),
     ]
 
 
@@ -102,13 +103,6 @@ def _memory(processes: list[psutil.Process]) -> int:
 
 def _cpu_seconds(processes: list[psutil.Process]) -> float:
     return sum(sum(process.cpu_times()[:2]) for process in processes)
-
-
-def _hold(claim: str, value: float, most: float) -> bool:
-    print(
-        f"  {claim}: {value:.3f} (target at most {most:g}: {'met' if value <= most else 'MISSED'})"
-    )
-    return value <= most
 
 
 def main(names: list[str]) -> int:

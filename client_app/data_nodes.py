@@ -37,7 +37,7 @@ from task.task import Task, pooled
 if TYPE_CHECKING:
     from task.training.learner import Learner
 
-_SITES_OWN = ("column_map", "allowed_columns", "fewest_rows", "fewest_class_rows")
+_SITES_OWN = {"column_map", "allowed_columns", "fewest_rows", "fewest_class_rows"}
 
 
 class DataNode(Node):
@@ -156,7 +156,7 @@ class SiteNode(DataNode):
         label = str(self.config.get("label-column", ""))
         agreed = {"objective": self.task.spec.objective} if self.task.spec else {}
         own = label_options(label) if label else {}
-        own |= {name: ReadOptions().model_dump()[name] for name in _SITES_OWN}
+        own |= ReadOptions().model_dump(include=_SITES_OWN)
         if isinstance(names := self.config.get("column-names"), str):
             own["column_names"] = tuple(split_list(names))
         if "columns-file" in self.config:

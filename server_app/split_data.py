@@ -62,14 +62,12 @@ class SplitData:
             values = _filled(values, {"test-set": "central"} if own_test else {})
             shares, moved = dealt_shares(found, RunSettings.resolve(values))
 
-        checks = None
+        summaries = {}
         if spec is None:
             summaries = summarise(holders, shares, settings)
             spec = settle(summaries, settings, chose_model=is_given(values, "model"))
-            checks = check_split(
-                holders, summaries, shares, RunSettings.resolve(values, spec), spec
-            )
         settings = RunSettings.resolve(values, spec)
+        checks = check_split(holders, summaries, shares, settings, spec) if summaries else None
         encoded = source.encode(holders, spec)
         _note_unseen(spec, [encoded[s.holder][1][s.rows.train] for s in shares.values()])
         return cls(settings, spec, moved, _real_names(holders), checks, shares, encoded)

@@ -17,14 +17,14 @@ from strategies.run_settings import RunSettings, all_declarations
 from strategies.settings.paths import resolve_paths
 from strategies.settings.schema import AUTO, flat_name, split_list
 from task.common.errors import IgnoredSettingError, SettingsError, suggestion
+from task.data.holdout import MAX_FOLDS, Fold
 from task.data.spec import optional
 
 _MOST_RUNS = 10_000
-_MOST_FOLDS = 100
 _FORMS = {
     "algorithms": "names such as flayer,fedavg",
     "seeds": f"a count from 1 to {_MOST_RUNS:,}, or a list such as 0,4,7",
-    "folds": f"a count from 2 to {_MOST_FOLDS}",
+    "folds": f"a count from 2 to {MAX_FOLDS}",
     "sweep": "a list of values for each setting, such as lr = [0.01, 0.1]",
     "variants": "a table of settings for each name, such as [variants.slow]",
     "baseline": "the name of an algorithm or a variant",
@@ -100,7 +100,7 @@ class Schedule:
     @property
     def splits(self) -> list[Split]:
         count = self.folds or 0
-        folds: list[str | None] = [f"{number}/{count}" for number in range(1, count + 1)]
+        folds: list[str | None] = [str(Fold(number, count)) for number in range(1, count + 1)]
         return [Split(seed, fold) for seed in self.seeds for fold in folds or [None]]
 
     @property
@@ -132,7 +132,7 @@ class Design(BaseModel):
         Annotated[int, Field(ge=1, le=_MOST_RUNS)] | Annotated[list[int], Field(min_length=1)],
         BeforeValidator(_count_or_list),
     ] = 3
-    folds: Annotated[int, Field(ge=2, le=_MOST_FOLDS)] | None = optional(None)
+    folds: Annotated[int, Field(ge=2, le=MAX_FOLDS)] | None = optional(None)
     baseline: str | None = None
     metric: Annotated[str, Field(min_length=1)] | None = optional(None)
     target_accuracy: float | None = Field(None, gt=0, le=1)
@@ -253,7 +253,8 @@ class Design(BaseModel):
             raise SettingsError(f"Unknown setting {name}.{hint}")
         foreign = known - _declared(settings) - all_declarations().keys() - own.keys()
         settings = {name: value for name, value in settings.items() if name not in foreign}
-        resolved = RunSettings.read(settings | ({"fold": f"1/{self.folds}"} if self.folds else {}))
+        first_fold = {"fold": str(Fold(1, self.folds))} if self.folds else {}
+        resolved = RunSettings.read(settings | first_fold)
         if resolved.machine is None:
             raise SettingsError("expected-sites is for sites; a comparison is a simulation.")
         for name in sorted(resolved.ignored.keys() & {*own, "fold"}):

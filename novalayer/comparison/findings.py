@@ -6,6 +6,7 @@ from pathlib import Path
 from novalayer.comparison.markup import Table, latex_comment, markdown_text
 from novalayer.comparison.sheets import write_sheets
 from novalayer.comparison.site_tables import site_tables
+from novalayer.comparison.sites import SiteScores, site_scores
 from novalayer.comparison.summary import Summary
 from novalayer.comparison.tables import table_of
 from novalayer.comparison.verdict import Verdict, verdict_of
@@ -21,6 +22,7 @@ _MOST_PRINTED_TABLES = 3
 class Findings:
     summary: Summary
     table: Table
+    scores: list[SiteScores]
     sites: list[Table]
     """With the largest clients only, if there are many."""
     caveats: list[str]
@@ -30,8 +32,9 @@ class Findings:
     def of(cls, summary: Summary) -> "Findings":
         invented = next((run for run in summary.counted if run.invented_clients), None)
         caveats = [one_line(invented_clients_note(invented.settings))] if invented else []
-        sites = site_tables(summary, _MOST_CLIENTS)
-        return cls(summary, table_of(summary), sites, caveats, verdict_of(summary))
+        scores = site_scores(summary)
+        sites = site_tables(summary, scores, _MOST_CLIENTS)
+        return cls(summary, table_of(summary), scores, sites, caveats, verdict_of(summary))
 
     def show(self) -> None:
         say(self.table.plain())
@@ -54,4 +57,4 @@ class Findings:
         }
         for name, text in files.items():
             write_atomically(folder / name, text.encode())
-        write_sheets(self.summary, self.verdict, folder)
+        write_sheets(self.summary, self.scores, self.verdict, folder)

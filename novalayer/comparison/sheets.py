@@ -7,13 +7,14 @@ from pathlib import Path
 
 from novalayer.comparison.design import Split
 from novalayer.comparison.intervals import Estimate
-from novalayer.comparison.sites import SiteScore, site_scores
+from novalayer.comparison.sites import SiteScore, SiteScores
 from novalayer.comparison.summary import Figures, Line, Summary
 from novalayer.comparison.verdict import Contest, Verdict
 from novalayer.launch.display import printable
 from novalayer.report.metric import ACCURACY, Metric
 from novalayer.trained.spreadsheet import as_text
 from task.common import write_atomically
+from task.data.holdout import Fold
 
 _MEASURES = (
     *("accuracy", "global_accuracy", "difference", "worst_tenth", "better_than_alone"),
@@ -26,12 +27,14 @@ _OTHER_COLUMNS = (
 )
 
 
-def write_sheets(summary: Summary, verdict: Verdict, folder: Path) -> None:
+def write_sheets(
+    summary: Summary, scores: list[SiteScores], verdict: Verdict, folder: Path
+) -> None:
     sheets = _Sheets(summary)
     _write_csv(folder / "summary.csv", [sheets.of_line(line) for line in summary.lines])
     jobs = itertools.product(summary.lines, summary.schedule.splits)
     _write_csv(folder / "runs.csv", [sheets.of_run(line, split) for line, split in jobs])
-    sites = ((own.line, site) for own in site_scores(summary) for site in own.clients.values())
+    sites = ((own.line, site) for own in scores for site in own.clients.values())
     _write_csv(folder / "sites.csv", [sheets.of_site(line, site) for line, site in sites])
     _write_csv(folder / "gains.csv", [sheets.of_contest(own) for own in verdict.contests])
 
@@ -82,7 +85,7 @@ class _Sheets:
         if self._has_trivial:
             record["trivial"] = figures.get("trivial")
         if split.fold:  # A spreadsheet takes 2/5 for a date.
-            record["fold"] = int(split.fold.partition("/")[0])
+            record["fold"] = Fold.parse(split.fold).number
         return record
 
     def of_site(self, line: Line, site: SiteScore) -> dict[str, object]:

@@ -1,10 +1,9 @@
 """The site-by-algorithm table."""
 
 from collections import defaultdict
-from itertools import islice
 
 from novalayer.comparison.markup import NOTHING, Table
-from novalayer.comparison.sites import SiteScore, SiteScores, site_scores
+from novalayer.comparison.sites import SiteScore, SiteScores
 from novalayer.comparison.summary import Summary
 from novalayer.launch.display import one_line
 from novalayer.report.metric import Metric, four_digits
@@ -12,10 +11,10 @@ from novalayer.report.metric import Metric, four_digits
 _MOST_ALGORITHMS = 4
 
 
-def site_tables(summary: Summary, most_clients: int | None = None) -> list[Table]:
+def site_tables(summary: Summary, lines: list[SiteScores], most_clients: int) -> list[Table]:
     """Return a table for each few lines that have the same clients, as a sweep's may not."""
     alike: dict[object, list[SiteScores]] = defaultdict(list)
-    for scores in site_scores(summary):
+    for scores in lines:
         facts = tuple((site.name, site.samples, site.trivial) for site in scores.clients.values())
         if facts:
             alike[facts, scores.method, scores.only_seed].append(scores)
@@ -26,10 +25,10 @@ def site_tables(summary: Summary, most_clients: int | None = None) -> list[Table
     ]
 
 
-def _table(columns: list[SiteScores], summary: Summary, most_clients: int | None) -> Table:
+def _table(columns: list[SiteScores], summary: Summary, most_clients: int) -> Table:
     metric, first = summary.metric, columns[0]
     largest = sorted(first.clients, key=lambda client: -first.clients[client].samples)
-    kept = set(islice(largest, most_clients))
+    kept = set(largest[:most_clients])
     has_trivial = any(site.trivial is not None for site in first.clients.values())
     header = ["Client", f"{summary.held_out.capitalize()} samples"]
     header += ["Trivial"] if has_trivial else []

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from novalayer.comparison import held_out
 from novalayer.comparison.intervals import Estimate, wilson
 from novalayer.comparison.summary import Line, Summary
-from novalayer.report.metric import ACCURACY, Metric
-from novalayer.results import Run
+from novalayer.report.baseline import baseline_of
+from novalayer.report.metric import Metric
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def _of_line(line: Line, metric: Metric) -> SiteScores:
     runs = [line.runs[split] for split in splits]
     seeds = len({split.seed for split in splits})
     overlap = held_out.overlap(runs)
-    by_rows = metric == ACCURACY and not line.cell.settings.get("group-column")
+    by_rows = line.is_mean_of_rows(metric)
 
     counts: dict[str, int] = defaultdict(int)
     scores: dict[str, list[tuple[float, int]]] = defaultdict(list)
@@ -58,7 +58,7 @@ def _of_line(line: Line, metric: Metric) -> SiteScores:
             counts[client] += samples
             for found, value in (
                 (scores, own.get(client)),
-                (trivial, _trivial(run, metric, client)),
+                (trivial, baseline_of(run, metric, client)),
             ):
                 if value is not None:
                     found[client].append((value, samples))
@@ -74,10 +74,6 @@ def _of_line(line: Line, metric: Metric) -> SiteScores:
         baseline = _weighted_mean(trivial[client])
         clients[client] = SiteScore(names[client], samples, score, interval, baseline)
     return SiteScores(line, clients, _method(by_rows, overlap), only_seed)
-
-
-def _trivial(run: Run, metric: Metric, client: str) -> float | None:
-    return run.baseline.clients.get(client, {}).get(metric.name) if run.baseline else None
 
 
 def _weighted_mean(pairs: list[tuple[float, int]]) -> float | None:

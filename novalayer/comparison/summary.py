@@ -10,6 +10,7 @@ from novalayer.comparison.choice import choose_metric
 from novalayer.comparison.design import Cell, Schedule, Split
 from novalayer.comparison.directory import ComparisonDirectory
 from novalayer.comparison.intervals import Estimate
+from novalayer.report.baseline import baseline_of
 from novalayer.report.metric import ACCURACY, Metric, is_pooled, metrics_of
 from novalayer.results import Run, final_held_out_name, final_row, load_run
 from server_app.run.directory import RunDirectory
@@ -35,6 +36,10 @@ class Line:
     @property
     def seeds(self) -> int:
         return len({split.seed for split in self.figures})
+
+    def is_mean_of_rows(self, metric: Metric) -> bool:
+        """Whether `metric` averages independent samples, which one patient's rows are not."""
+        return metric == ACCURACY and not self.cell.settings.get("group-column")
 
     def estimate(self, measure: str) -> Estimate | None:
         return Estimate.of((figures[measure] for figures in self.figures.values()), self.overlap)
@@ -133,7 +138,7 @@ def _figures(run: Run, baseline: Run | None, alone: Run | None, metric: Metric) 
         "client_mean": statistics.fmean(by_client) if by_client else None,
         "validation": _on_validation(run, metric),
         "kept_round": run.kept_round,
-        "trivial": run.baseline.metrics.get(metric.name) if run.baseline else None,
+        "trivial": baseline_of(run, metric),
     }
 
 

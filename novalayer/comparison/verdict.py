@@ -57,7 +57,7 @@ def _gain(line: Line, alone: Line, metric: Metric, comparisons: int) -> Gain:
     sampling = Sampling(
         overlap=held_out.overlap([run for run, _ in both]),
         is_share=metric.is_percentage or metric.name == "f1",
-        is_mean_of_rows=metric == ACCURACY and not line.cell.settings.get("group-column"),
+        is_mean_of_rows=line.is_mean_of_rows(metric),
     )
     pairs = [(_scores(ours, metric), _scores(theirs, metric)) for ours, theirs in both]
     return estimate_gain(pairs, sampling, comparisons)

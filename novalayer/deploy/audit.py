@@ -79,10 +79,8 @@ class AuditLog:
 
     def _append(self, line: dict[str, Any], time: datetime) -> None:
         path = self._folder / f"{time:%Y-%m}.jsonl"
-        is_first, self._path = (
-            path != self._path,
-            None,
-        )  # A write that fails makes the next a first.
+        is_first = path != self._path
+        self._path = None  # A write that fails makes the next a first.
         known = {} if is_first else self._known
         news = {name: value for name, value in line.items() if known.get(name, ...) != value}
         with writing(path):

@@ -31,7 +31,7 @@ def write_comparison_report(findings: Findings, folder: Path, figure_format: str
         "comparison",
         summary=summary,
         findings=findings,
-        sites=site_tables(summary, _MOST_CLIENTS),
+        sites=site_tables(summary, findings.scores, _MOST_CLIENTS),
         panels=save(_panels(summary), folder, figure_format),
         settings=shared,
         goal=wording.goal(summary.spec),

@@ -123,8 +123,8 @@ def _regression(rows: Rows, name: str, options: ReadOptions) -> Numbers:
 
 def _amounts(rows: Rows, name: str) -> Tensor:
     values = rows.numbers(name, exact=True)
-    _refuse_first(rows, np.isnan(values), f"{name} is missing. Fill it in, or delete the row.")
-    _refuse_first(rows, np.abs(values) > 1e150, f"{name} is above 1e150.")
+    rows.refuse_first(np.isnan(values), f"{name} is missing. Fill it in, or delete the row.")
+    rows.refuse_first(np.abs(values) > 1e150, f"{name} is above 1e150.")
     return values
 
 
@@ -135,7 +135,7 @@ def _survival(rows: Rows, name: str, options: ReadOptions) -> Survival:
         raise DataError(f"{rows.origin}: {problem}.", public=problem)
     rows.require(time, "time-column")
     times = _amounts(rows, time)
-    _refuse_first(rows, times < 0, f"{time} is negative. Correct it, or delete the row.")
+    rows.refuse_first(times < 0, f"{time} is negative. Correct it, or delete the row.")
     labels = names_in(rows, name, options.label_map)
     if options.positive_class is None:
         advice = "Set positive-class to the label of an event"
@@ -144,7 +144,7 @@ def _survival(rows: Rows, name: str, options: ReadOptions) -> Survival:
     keys, event = [value_key(text) for text in labels.names], value_key(options.positive_class)
     is_unknown = np.array([key in MISSING and key != event for key in keys])[labels.codes]
     advice = "Fill it in, delete the row, or give the mark a name with label-map."
-    _refuse_first(rows, is_unknown, f"{name} is missing. {advice}")
+    rows.refuse_first(is_unknown, f"{name} is missing. {advice}")
     censored = list_few([text for text in labels.names if value_key(text) != event])
     if event not in keys and len(keys) > 1:
         problem = f"no {name} is {options.positive_class!r}, which positive-class names"
@@ -169,7 +169,7 @@ def _are_yes(rows: Rows, name: str, labels: Labels, advice: str) -> Tensor:
     odd = labels.names[labels.codes[is_odd.argmax()]]
     rule = "is not 0 or 1, true or false, or yes or no"
     public = f"its column {name} {rule}. {advice}"
-    _refuse_first(rows, is_odd, f"{odd!r} in the column {name} {rule}. {advice}.", public)
+    rows.refuse_first(is_odd, f"{odd!r} in the column {name} {rule}. {advice}.", public)
     are_yes: Tensor = np.isin(keys, _YES)[labels.codes]
     return are_yes
 
@@ -194,8 +194,3 @@ def _tags(rows: Rows, name: str, options: ReadOptions) -> LabelSets:
     marks = np.zeros((len(cells), count), bool)
     marks[np.array([i for i, _ in pairs], np.int64), tags.codes] = True
     return LabelSets((name,), tags.names, marks[codes], are_tags=True)
-
-
-def _refuse_first(rows: Rows, is_bad: Tensor, problem: str, public: str = "") -> None:
-    if is_bad.any():
-        raise DataError(f"{rows.place(int(is_bad.argmax()))}: {problem}", public=public)

@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
-from task.common import Tensor
+from task.common import DataError, Tensor
 from task.data.readers.table_file import TableFile
 
 
@@ -45,3 +45,7 @@ class Rows:
     def numbers(self, name: str, *, exact: bool = False) -> Tensor:
         parts = [file.exact_numbers(name) if exact else file.numbers(name) for file in self.files]
         return np.concatenate(parts) if len(parts) > 1 else parts[0]
+
+    def refuse_first(self, is_bad: Tensor, problem: str, public: str = "") -> None:
+        if is_bad.any():
+            raise DataError(f"{self.place(int(is_bad.argmax()))}: {problem}", public=public)

@@ -84,6 +84,4 @@ def _timestamp(time: datetime) -> float:
 
 
 def _refuse_missing(rows: Rows, name: str, is_missing: Tensor) -> None:
-    if is_missing.any():
-        place = rows.place(int(is_missing.argmax()))
-        raise DataError(f"{place}: {name} is missing. Fill it in, or delete the row.")
+    rows.refuse_first(is_missing, f"{name} is missing. Fill it in, or delete the row.")
