@@ -21,6 +21,7 @@ from strategies.settings.training import TrainingSettings
 from strategies.strategy import FederatedStrategy
 from task.common import RefusalError, Tensor, Tensors
 from task.training.plan import Fit
+from task.training.prior import log_prior
 
 _HEAD_SLOWDOWN = 5
 _NORM_FLOOR = 1e-8
@@ -54,6 +55,11 @@ class FlayerSettings(TrainingSettings):
     flayer_mask: Literal["kernels", "all", "none"] = setting(
         "kernels", "What is masked: kernels and vectors, every tensor but the head's, or nothing."
     )
+    flayer_prior: float = setting(
+        0.0,
+        "Adds so many times the logarithm of a client's class shares to its logits. Try 1.",
+        ge=0,
+    )
 
     def unused(self) -> dict[str, str]:
         idle = ("flayer-gain", "flayer-blocks") if self.flayer_rates == "uniform" else ()
@@ -82,8 +88,9 @@ class FlayerRule(ClientRule[FlayerSettings]):
             )
         if self.settings.flayer_mixing == "test-accuracy" and not self.learner.test_samples:
             raise RefusalError("flayer-mixing is test-accuracy, but no samples are held out")
+        prior = "".join(f" Its class shares shift {name}." for name in self._prior)
         blocks = ", ".join(block or "(the model itself)" for block in self._blocks)
-        return f"FLAYER's blocks: {blocks}. Its head: {', '.join(self._head)}."
+        return f"FLAYER's blocks: {blocks}. Its head: {', '.join(self._head)}.{prior}"
 
     def personal_model(self) -> Tensors:
         return self._personal
@@ -98,7 +105,8 @@ class FlayerRule(ClientRule[FlayerSettings]):
         state = {name: y[name] for name in (*self._head, *self.learner.layout.buffers)}
         state[_MIXING_WEIGHT] = np.array(min(max(accuracy, 0.0), 1.0))
         details: Details = {"mixing_weight": self._mixing_weight, "block_rates": rates}
-        return Update(fit, y, state=state, details=details, start=self._personal)
+        shared, start = (self._shifted(weights, -1) for weights in (y, self._personal))
+        return Update(fit, shared, state=state, details=details, start=start)
 
     @cached_property
     def only_averaged(self) -> tuple[str, ...]:
@@ -108,10 +116,10 @@ class FlayerRule(ClientRule[FlayerSettings]):
     @cached_property
     def _personal(self) -> Tensors:
         """Steps 1 and 2: take the global base, mix the heads, and fit the result."""
-        weights, own = dict(self.model), self._mixing_weight
+        weights, own = self._shifted(self.model, +1), self._mixing_weight
         if self.state:
             weights |= {name: self.state[name] for name in self.learner.layout.buffers}
-            weights |= {n: own * self.state[n] + (1 - own) * self.model[n] for n in self._head}
+            weights |= {n: own * self.state[n] + (1 - own) * weights[n] for n in self._head}
         self.learner.load(weights)
         if self.settings.flayer_head_epochs:
             plan = self.plan.for_epochs(self.settings.flayer_head_epochs)
@@ -131,6 +139,17 @@ class FlayerRule(ClientRule[FlayerSettings]):
 
         policy = set_rates if self.settings.flayer_rates == "per-block" else None
         return self.learner.fit(plan, self.rng("train"), policy), rates
+
+    def _shifted(self, weights: Tensors, sign: int) -> Tensors:
+        """The class shares are in the personal model's last bias, and not in the global one's."""
+        moved = {n: weights[n] + sign * p.astype(weights[n].dtype) for n, p in self._prior.items()}
+        return weights | moved
+
+    @cached_property
+    def _prior(self) -> Tensors:
+        """Logit adjustment (Menon et al., ICLR 2021), by the bias that it is added to."""
+        scale = self.settings.flayer_prior
+        return {n: scale * p for n, p in log_prior(self.learner).items()} if scale else {}
 
     @property
     def _mixing_weight(self) -> float:
