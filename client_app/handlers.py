@@ -15,11 +15,12 @@ from client_app.joining import client_info
 from client_app.node import Node
 from client_app.own_scores import log_scores
 from client_app.process import PROCESS, in_ray_worker
-from client_app.store import GLOBAL, ClientStore
+from client_app.store import GLOBAL, ClientStore, state_and_residual, with_residual
 from strategies.aggregator import in_dtypes_of
 from strategies.parts.client_rules import ClientRule, Update
 from strategies.protocol import wire
 from strategies.protocol.messages import Instruction, Report, Scores, TrainingReport
+from strategies.protocol.precision import widen
 from strategies.protocol.uploads import UploadCodec
 from strategies.protocol.wire import Records
 from strategies.provisional import algorithm_of
@@ -89,26 +90,33 @@ class Client:
         seen = update.fit.steps * self._settings.batch_size
         self._node.check_training(min(rule.learner.samples, seen))
         self._store.prune(self._stamp.token, self._instruction.keep)
-        if update.state is not None:
-            same = frozen.unchanged(update.state, rule.model, rule.learner.frozen)
-            self._store.save_state(self._stamp.token, update.state, same)
+        has_state = update.state is not None or bool(update.residual)
+        if has_state:
+            state = rule.state if update.state is None else update.state
+            same = frozen.unchanged(state, rule.model, rule.learner.frozen)
+            self._store.save_state(self._stamp.token, with_residual(state, update.residual), same)
         report = TrainingReport(
             samples=rule.learner.samples,
             steps=update.fit.steps,
             loss=update.fit.loss,
             scalars=update.scalars,
             details=update.details,
-            has_state=update.state is not None,
+            has_state=has_state,
         )
         weights = rule.model if self._instruction.of_weights else rule.only_averaged
         halved = self._settings.halved(
             rule.model, (*rule.learner.layout.buffers, *rule.learner.frozen)
         )
-        records = UploadCodec(rule.model, weights, halved).pack(update.tensors)
+        precision = self._settings.transfer_precision
+        records = UploadCodec(rule.model, weights, halved, precision=precision).pack(update.tensors)
         if update.auxiliary:
             auxiliary = in_dtypes_of(rule.auxiliary, update.auxiliary)
             records[wire.AUXILIARY] = wire.pack_model(auxiliary)
         return report, records
+
+    def release_figures(self, figures: Tensors, samples: int) -> Records:
+        self._node.check_training(samples)
+        return {wire.AUXILIARY: wire.pack_model(figures)}
 
     def _without_frozen(self, update: Update) -> Update:
         if not isinstance(update, Update) or not self.rule.learner.frozen:
@@ -145,10 +153,14 @@ class Client:
         model = {}
         if wire.MODEL in received:
             digest = self._instruction.frozen
-            model = frozen.complete(learner, received[wire.MODEL], self._frozen_file, digest)
-        state = self._store.load_state(self._instruction.version, model)
+            forms = learner.forms()
+            widened = {name: widen(t, *forms[name]) for name, t in received[wire.MODEL].items()}
+            model = frozen.complete(learner, widened, self._frozen_file, digest)
+        version = self._store.newest(self._instruction.unconfirmed) or self._instruction.version
+        state, residual = state_and_residual(self._store.load_state(version, model))
         rule_type = self._algorithm.client_rule
         rule = rule_type(settings, learner, node.client, self._stamp.round, model, state)
+        rule.residual = residual
         if wire.AUXILIARY in received:
             rule.auxiliary = received[wire.AUXILIARY]
         return rule

@@ -2,9 +2,11 @@
 
 `context.state` is lost on restart and races with the next message, so state lives here. A
 version is never overwritten, and counts only once the server names it in a later message.
+An encoding's residual is stored with the rule's state, under names that no model has.
 """
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +19,16 @@ from task.common.storage import PARTIAL_SUFFIX, Tensors, load_tensors, save_tens
 PERSONAL, GLOBAL, FROZEN = "personal.safetensors", "global.safetensors", "frozen.safetensors"
 
 _RESET = "reset"
+_RESIDUAL = ".residual/"
+
+
+def with_residual(state: Tensors, residual: Tensors) -> Tensors:
+    return state | {_RESIDUAL + name: tensor for name, tensor in residual.items()}
+
+
+def state_and_residual(stored: Tensors) -> tuple[Tensors, Tensors]:
+    state = {name: tensor for name, tensor in stored.items() if not name.startswith(_RESIDUAL)}
+    return state, {n.removeprefix(_RESIDUAL): t for n, t in stored.items() if n not in state}
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,15 @@ class ClientStore:
         self.save_state(version, {})
         (self.folder / _RESET).unlink(missing_ok=True)
         return {}
+
+    def newest(self, versions: Collection[str]) -> str | None:
+        """Return the last of these states that was stored whole, and did not diverge."""
+        for version in sorted(versions, reverse=True):
+            with suppress(DamagedFileError):
+                state, _ = load_tensors(self.state_path(version))
+                if all(np.isfinite(tensor).all() for tensor in state.values()):
+                    return version
+        return None
 
     def save_state(self, version: str, state: Tensors, frozen: Collection[str] = ()) -> None:
         """Of the tensors in `frozen`, only the names are stored."""

@@ -19,6 +19,8 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "notebook": ["Run", "evaluate", "load_run", "run"],
         "algorithms": [
             *("FLAYER", "Ditto", "FedAvg", "FedAvgFT", "FedNova", "FedPer", "FedProx", "Local"),
+            *("FlayerNova", "FedAdam", "FedYogi", "FedAdagrad", "Scaffold", "FedDyn"),
+            *("FedRep", "FedBN", "FedALA", "FedDBE"),
             *("Candidate", "NovalayerError", "SettingsError", "Task", "FederatedTask", "Client"),
         ],
     },

@@ -7,10 +7,10 @@ check_installation("task", "strategies")
 from strategies.algorithm import Algorithm
 from strategies.parts.client_rules import ClientRule, LocalTraining, PartlyPrivate, Update
 from strategies.parts.combiners import Combiner, Mean
-from strategies.parts.encodings import Changes, Encoding
+from strategies.parts.encodings import Changes, Encoding, TopK
 from strategies.parts.exchanges import SecondUpload, Train, TrainAndHold
 from strategies.parts.part import Feature
-from strategies.parts.server_steps import Auxiliary, Combined, Momentum, Plain, ServerStep
+from strategies.parts.server_steps import Adaptive, Auxiliary, Combined, Momentum, Plain, ServerStep
 from strategies.parts.weighings import BySamples, Equal, Normalised, Weighing
 from strategies.protocol.sparse import Masked
 from strategies.settings.schema import setting
@@ -23,6 +23,6 @@ from task.training.optimizers import Adam, AdamW, LocalOptimizer, Sgd
 __all__ = ["Algorithm", "Feature", "FederatedStrategy", "TrainingSettings", "setting"]
 __all__ += ["ClientRule", "LocalTraining", "PartlyPrivate", "RefusalError", "Update"]
 __all__ += ["Adam", "AdamW", "Changes", "Encoding", "LocalOptimizer", "Masked", "Objective", "Sgd"]
-__all__ += ["SecondUpload", "Train", "TrainAndHold"]
+__all__ += ["SecondUpload", "TopK", "Train", "TrainAndHold"]
 __all__ += ["BySamples", "Combiner", "Equal", "Mean", "Normalised", "Weighing"]
-__all__ += ["Auxiliary", "Combined", "Momentum", "Plain", "ServerStep"]
+__all__ += ["Adaptive", "Auxiliary", "Combined", "Momentum", "Plain", "ServerStep"]

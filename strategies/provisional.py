@@ -13,12 +13,12 @@ from typing import Any
 from strategies.aggregator import Aggregate, Aggregator, PartsAggregator
 from strategies.algorithm import Algorithm
 from strategies.parts.exchanges import SecondUpload, Train, TrainAndHold
-from strategies.parts.part import Feature
 from strategies.parts.weighings import BySamples
 from strategies.protocol.sparse import Upload
-from strategies.settings.training import TrainingSettings
+from strategies.settings.parts import ALL_PARTS, PartSettings
+from strategies.settings.training import SecondUploadSettings, TrainingSettings
+from strategies.swaps import with_chosen_parts
 from task.common import SettingsError
-from task.training.optimizers import OPTIMIZERS, Sgd
 from task.training.plan import Plan
 
 
@@ -83,8 +83,15 @@ def parts_of(strategy: Any, settings: TrainingSettings) -> Algorithm:
 
 def algorithm_of(strategy: type, settings: TrainingSettings, at_client: bool = False) -> Algorithm:
     """Return the parts, with the strategy's own `two_uploads` and `rule_type` applied."""
-    algorithm = _with_optimizer(parts_of(strategy, settings), settings.optimizer)
+    algorithm = with_chosen_parts(parts_of(strategy, settings), settings)
     two_uploads, rule_type = declared(strategy, "two_uploads"), declared(strategy, "rule_type")
+    own_aggregator = declared(strategy, "aggregator_type")
+    if rule_type is not None:
+        _refuse_swaps(settings, "rule_type", ("top-k",))
+    if own_aggregator is not None:
+        # The aggregators that FedNova's subclasses write have always read server-momentum.
+        reads = ("server-momentum",) if isinstance(settings, SecondUploadSettings) else ()
+        _refuse_swaps(settings, "aggregator_type", tuple(n for n in ALL_PARTS if n not in reads))
     if two_uploads is not None:
         exchanges = [TrainAndHold(), SecondUpload()] if two_uploads else [Train()]
         algorithm = replace(algorithm, exchanges=exchanges)
@@ -93,14 +100,9 @@ def algorithm_of(strategy: type, settings: TrainingSettings, at_client: bool = F
     return algorithm
 
 
-def _with_optimizer(algorithm: Algorithm, name: str) -> Algorithm:
-    if name == "sgd":
-        return algorithm
-    if algorithm.optimizer is not Sgd:
-        raise SettingsError(f"optimizer cannot be {name}: this algorithm has one of its own.")
-    if Feature.SGD in algorithm.weighing.needs:
-        raise SettingsError(
-            f"optimizer cannot be {name}: FedNova's a_i is derived for SGD, whose update is a "
-            "weighted sum of gradients. Use sgd, with momentum if you like, or another algorithm."
-        )
-    return replace(algorithm, optimizer=OPTIMIZERS[name])
+def _refuse_swaps(settings: TrainingSettings, attribute: str, names: tuple[str, ...]) -> None:
+    """A whole class stands in for the parts that these settings would swap."""
+    usual = PartSettings.model_construct()
+    for name in names:
+        if settings.part_choice(name) != usual.part_choice(name):
+            raise SettingsError(f"{name} cannot be used: this algorithm sets {attribute}.")

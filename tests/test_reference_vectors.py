@@ -1,5 +1,6 @@
 """The real strategies and client handlers, against the reference implementations' numbers."""
 
+import copy
 import json
 from collections import OrderedDict
 from functools import partial
@@ -7,12 +8,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file
 from torch import nn
 
-from novalayer import FLAYER, FedNova, Task
+from novalayer import FLAYER, FedAvg, FedNova, Task
+from strategies.engine.state import ServerState
+from strategies.registry import ALGORITHMS
 from tests.support.grid import lost, round_of
-from tests.support.toys import as_record, as_weights, grid_of, least_squares
+from tests.support.toys import as_record, as_weights, grid_of, least_squares, rounds_of
 
 
 def vectors(pattern):
@@ -151,3 +155,135 @@ def test_flayer(file, tmp_path):
                 close(state[name], head)
         for name, tensor in expected["global_model"].items():
             close(models[number][name], tensor)
+
+
+def cases(pattern):
+    found = vectors(pattern).items()
+    return [pytest.param(f, c, id=f"{name}-{c['name']}") for name, f in found for c in f["cases"]]
+
+
+def assert_close(found, expected):
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-9)
+
+
+def newest_state(folder, client):
+    paths = list(folder.glob(f"*/{client}/state-*"))
+    return load_file(max(paths)) if paths else {}
+
+
+SETTING_OF_OPTION = {
+    "step_size": "lr",
+    "server_step_size": "server_lr",
+    "beta_1": "server_momentum",
+    "beta_2": "server_beta2",
+    "epsilon": "server_tau",
+    "penalty": "feddyn_alpha",
+    "head_epochs": "fedrep_head_epochs",
+    "kappa": "feddbe_kappa",
+    "mu": "feddbe_mu",
+    "ala_rate": "fedala_rate",
+    "top_tensors": "fedala_tensors",
+}
+
+
+def settings_of(case):
+    settings = {SETTING_OF_OPTION.get(name, name): v for name, v in case["options"].items()}
+    if "percent" in settings:
+        settings["fedala_share"] = settings.pop("percent") / 100
+    return settings
+
+
+@pytest.mark.parametrize(("file", "case"), cases("optimizers*.json"))
+def test_global_methods(file, case, tmp_path):
+    clients, rounds = file["clients"], case["rounds"]
+
+    def network(client, request, deliver):
+        if request.metadata.message_type != "train":
+            return deliver()
+        script = rounds[round_of(request) - 1]
+        if int(client) in script["lost_broadcast"]:
+            return lost(request)
+        reply = deliver()
+        return lost(request) if int(client) in script["lost_update"] else reply
+
+    algorithm = FedAvg if case["algorithm"] == "FedAvgM" else ALGORITHMS[case["algorithm"].lower()]
+    strategy = algorithm(
+        **settings_of(case),
+        local_steps=dict(enumerate(np.broadcast_to(case["num_local_steps"], len(clients)))),
+        batch_size=max(len(client["b"]) for client in clients),
+        max_skipped_rounds=len(rounds) + 1,
+        select=lambda number, *_: rounds[number - 1]["selected"],
+    )
+    state = ServerState({"weight": np.array([case["x0"]], np.float64)})
+    grid = grid_of([least_squares(c["A"], c["b"]) for c in clients], tmp_path, network)
+    steps, zeros = rounds_of(strategy, grid, state, len(rounds)), np.zeros((1, len(case["x0"])))
+
+    for expected in rounds:
+        next(steps)
+        own = [newest_state(tmp_path, i).get("weight", zeros)[0] for i in range(len(clients))]
+        found = {key: state.memory.get(f"{key}/weight", zeros)[0] for key in "mv"}
+        found |= {"h": state.memory.get("weight", zeros)[0], "g_i": own, "c_i": own}
+        found["c"] = state.auxiliary.get("weight", zeros)[0]
+        assert_close(state.model["weight"][0], expected["x"])
+        for key, values in expected["state"].items():
+            assert_close(found[key], values)
+
+
+def tanh_mlp(weights):
+    def layer(name):
+        outputs, inputs = weights[f"{name}.weight"].shape
+        return nn.Linear(inputs, outputs, dtype=torch.float64)
+
+    return nn.Sequential(OrderedDict(fc1=layer("fc1"), tanh=nn.Tanh(), fc=layer("fc")))
+
+
+@pytest.mark.parametrize(("file", "case"), cases("personal*.json"))
+def test_personal_methods(file, case, tmp_path):
+    start = {name: np.array(values) for name, values in file["initial_model"].items()}
+    model, rounds = partial(tanh_mlp, start), case["rounds"]
+    tasks = [Task(model, (np.array(c["x"]), np.array(c["y"]))) for c in file["clients"]]
+    warm_up_means, states, passes = {}, {}, {}
+
+    def network(client, request, deliver):
+        reply = deliver()
+        if "auxiliary" in reply.content:
+            warm_up_means[int(client)] = reply.content["auxiliary"]["consensus"].numpy()
+        elif request.metadata.message_type == "train":
+            states[round_of(request), int(client)] = newest_state(folder, client)
+            if not passes.get(int(client)):
+                passes[int(client)] = header_of(reply)["training"]["details"].get("blend_passes")
+        return reply
+
+    # Everyone takes a round after the last, which stores the W that the last has led to.
+    selected = [*(expected["selected"] for expected in rounds), range(len(tasks))]
+    strategy = ALGORITHMS[case["algorithm"].lower()](
+        **settings_of(case),
+        batch_order="file",
+        last_batch="drop",
+        select=lambda number, *_: selected[number - 1],
+    )
+    ends = []
+    for count in range(1, len(selected) + 1):  # Only a run's end leaves the personal models.
+        folder, state = tmp_path / str(count), ServerState(copy.deepcopy(start))
+        list(rounds_of(strategy, grid_of(tasks, folder, network), state, count))
+        files = (next(folder.glob(f"*/{i}/personal.safetensors")) for i in range(len(tasks)))
+        ends.append((state, [state.model | load_file(path) for path in files]))
+
+    for number, (expected, (state, models)) in enumerate(zip(rounds, ends, strict=False), start=1):
+        for name, tensor in expected["global_model"].items():
+            assert_close(state.model[name], tensor)
+        for client, (own, found) in enumerate(zip(expected["personal"], models, strict=True)):
+            for name, tensor in (own.get("head") or own.get("model") or {}).items():
+                assert_close(found[name], tensor)
+            for name, tensor in own.get("W", {}).items():
+                assert_close(states[number + 1, client][f".blend/{name}"], tensor)
+            if "bias" in own:
+                stored = newest_state(tmp_path / str(number), client)
+                assert_close(stored.get(".feature_bias", 0), own["bias"])
+                head, bias = state.model["fc.weight"], state.model["fc.bias"]
+                assert_close(found["fc.bias"], head @ own["bias"] + bias)
+    if "consensus_mean" in case:
+        assert_close([warm_up_means[i] for i in range(len(tasks))], case["warmup_means"])
+        assert_close(state.auxiliary["consensus"], case["consensus_mean"])
+    if "first_passes" in case:
+        assert [passes[i] for i in range(len(tasks))] == case["first_passes"]

@@ -5,8 +5,12 @@ from strategies.parts.encodings import Changes
 from strategies.parts.exchanges import SecondUpload, TrainAndHold
 from strategies.parts.server_steps import Momentum
 from strategies.parts.weighings import Normalised
-from strategies.settings.training import FedNovaSettings
+from strategies.settings.training import ProximalSettings, SecondUploadSettings
 from strategies.strategy import FederatedStrategy
+
+
+class FedNovaSettings(SecondUploadSettings, ProximalSettings):
+    pass
 
 
 class FedNova(FederatedStrategy):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -169,7 +169,7 @@ class LayerMasks(Encoding):
     """Step 4: tensor j of T keeps the share j / T, within [0.1, 0.9], that changed most."""
 
     mode: str
-    provides = (Feature.MASKS,)
+    provides: ClassVar[tuple[Feature, ...]] = (Feature.MASKS,)
     refuses = (Feature.CHANGES, Feature.MASKS)
 
     def encode(self, update: Update, rule: ClientRule[Any]) -> Update:
@@ -194,6 +194,12 @@ class LayerMasks(Encoding):
         return kernel if kernel > 1 else tensor.size
 
 
+class NoMasks(LayerMasks):
+    """Sends every entry, so that the parts which cannot take masks may follow."""
+
+    provides = ()
+
+
 class FLAYER(FederatedStrategy):
     """For clients whose data differ (Chen et al., IJCAI 2025). Each ends with a personal model.
 
@@ -207,4 +213,5 @@ class FLAYER(FederatedStrategy):
 
     @classmethod
     def parts(cls, settings: FlayerSettings) -> Algorithm:
-        return Algorithm(client_rule=FlayerRule, encodings=[LayerMasks(settings.flayer_mask)])
+        masks = NoMasks if settings.flayer_mask == "none" else LayerMasks
+        return Algorithm(client_rule=FlayerRule, encodings=[masks(settings.flayer_mask)])

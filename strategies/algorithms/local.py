@@ -4,11 +4,17 @@ from functools import cached_property
 
 from strategies.algorithm import Algorithm
 from strategies.parts.client_rules import PartlyPrivate
+from strategies.settings.parts import ALL_PARTS
 from strategies.settings.training import MomentumSettings
 from strategies.strategy import FederatedStrategy
 
 
-class AllPrivate(PartlyPrivate[MomentumSettings]):
+class LocalSettings(MomentumSettings):
+    def unused(self) -> dict[str, str]:
+        return super().unused() | self.idle_parts("local shares no update", *ALL_PARTS)
+
+
+class AllPrivate(PartlyPrivate[LocalSettings]):
     @cached_property
     def private(self) -> tuple[str, ...]:
         return (*self.learner.layout.positions, *self.learner.layout.buffers)
@@ -18,8 +24,8 @@ class Local(FederatedStrategy):
     """What each client reaches alone, from the same starting weights. No weights leave it."""
 
     name = "local"
-    settings_type = MomentumSettings
+    settings_type = LocalSettings
 
     @classmethod
-    def parts(cls, settings: MomentumSettings) -> Algorithm:
+    def parts(cls, settings: LocalSettings) -> Algorithm:
         return Algorithm(client_rule=AllPrivate)

@@ -1,5 +1,6 @@
 """Pooled training."""
 
+from strategies.settings.parts import ALL_PARTS
 from strategies.settings.training import MomentumSettings
 from strategies.strategy import FederatedStrategy
 
@@ -11,7 +12,8 @@ _ABOUT_MANY = (
 
 class PooledSettings(MomentumSettings):
     def unused(self) -> dict[str, str]:
-        return super().unused() | dict.fromkeys(_ABOUT_MANY, "pooled trains in one place")
+        reason = "pooled trains in one place"
+        return super().unused() | dict.fromkeys((*_ABOUT_MANY, *ALL_PARTS), reason)
 
 
 class Pooled(FederatedStrategy):

@@ -18,6 +18,7 @@ from strategies.engine.roster import HostedRoster, Member, Roster
 from strategies.engine.state import ServerState
 from strategies.protocol import wire
 from strategies.protocol.messages import Instruction, Report, Stamp
+from strategies.protocol.precision import narrow
 from strategies.protocol.reasons import BadMessageError, Cause, Reason
 from strategies.protocol.wire import Records, Reply
 from strategies.settings.job import MachineSettings
@@ -85,7 +86,7 @@ class Federation:
         whole = (*self.roster.first.buffers, *self.roster.first.frozen)
         halved = () if exact else self.settings.halved(model.keys(), whole)
         tensors = wire.unpack_model(model)
-        rounded = {name: wire.in_half_if_it_fits(tensors[name]) for name in halved}
+        rounded = {n: narrow(tensors[n], self.settings.transfer_precision) for n in halved}
         records = {wire.MODEL: ArrayRecord({**model, **wire.pack_model(rounded)})}
         if self.state.auxiliary:
             records[wire.AUXILIARY] = wire.pack_model(self.state.auxiliary)
@@ -118,7 +119,8 @@ class Federation:
             "seconds": seconds if math.isfinite(seconds) else None,
             "position": member.position,
             "version": record.version,
-            "keep": tuple(filter(None, states)),
+            "unconfirmed": tuple(t for t in record.unconfirmed if t > (record.version or "")),
+            "keep": (*filter(None, states), *record.unconfirmed),
         } | orders
         # A client with a state has its own private tensors. The final model goes whole, for export.
         if broadcast and record.version and not orders.get("final"):

@@ -37,12 +37,6 @@ class Round:
         self.row = RoundMetrics(round=number, lr=self._settings.rate(number))
         self.row.selected = sorted(self._selection.chosen, key=id_order)
 
-        self._exchanges = [exchange for exchange in algorithm.exchanges if exchange.occurs(number)]
-        # Without a share of its own, a straggler would leave no time for the later exchanges.
-        ends = list(itertools.accumulate(exchange.duration for exchange in self._exchanges))
-        self._deadlines = [federation.deadline(end / ends[-1]) for end in ends]
-        self.deadline = self._deadlines[0]
-
         first, model, memory = federation.roster.first, self.state.model, self.state.memory
         plain = (*first.buffers, *first.averaged)
         aggregator = PartsAggregator(algorithm, model, plain, memory, len(self._clients))
@@ -56,6 +50,7 @@ class Round:
             takes_masks=aggregator.takes_masks,
             takes_patches=aggregator.takes_patches,
             optional=frozenset(first.frozen),
+            precision=self._settings.transfer_precision,
         )
         untrained = {*first.buffers, *first.frozen}
         parameters = {name: t for name, t in shared.items() if name not in untrained}
@@ -66,6 +61,13 @@ class Round:
         self._auxiliary_sums = PartsAggregator(algorithm, expected, expected, {}, clients=1)
         self._reports: dict[str, TrainingReport] = {}
         self._accepted: list[str] = []
+        self._state_outlives_loss = algorithm.client_rule.outlives_lost_upload
+
+        self._exchanges = [each for each in algorithm.exchanges if each.occurs(self.auxiliary)]
+        # Without a share of its own, a straggler would leave no time for the later exchanges.
+        ends = list(itertools.accumulate(exchange.duration for exchange in self._exchanges))
+        self._deadlines = [federation.deadline(end / ends[-1]) for end in ends]
+        self.deadline = self._deadlines[0]
 
     def start(self, model: ArrayRecord, config: ConfigRecord) -> list[Message]:
         self._model, self._config = model, config
@@ -83,6 +85,8 @@ class Round:
                 federation.network.nodes()  # A SuperLink that is gone must not pass for dropout.
             self.row.dropped = {client: str(reason) for client, reason in self.dropped.items()}
             self._commit()
+        if self._state_outlives_loss:
+            self._note_unconfirmed()
         self._scoring.finish()
         self.state.progress.round, self.state.progress.pending = self.row.round, self.row
         return None if self.row.skipped else self.state.model
@@ -96,6 +100,21 @@ class Round:
     def remaining(self) -> list[str]:
         """Return the selected clients that have not been dropped, the largest first."""
         return [client for client in self._selection.chosen if client not in self.dropped]
+
+    def everyone(self) -> list[str]:
+        """Return the connected clients that have samples, selected or not, the largest first."""
+        return self._selection.largest_first(c for c in self.online if self.samples(c))
+
+    def samples(self, client: str) -> int:
+        return self._clients[client].samples
+
+    @property
+    def auxiliary(self) -> Tensors:
+        return self.state.auxiliary
+
+    @auxiliary.setter
+    def auxiliary(self, tensors: Tensors) -> None:
+        self.state.auxiliary = tensors
 
     def take_report(self, client: str, reply: Reply) -> None:
         training = reply.report.training
@@ -138,7 +157,8 @@ class Round:
             broadcast = federation.broadcast(self._model)
             lost = [c for c, why in self.dropped.items() if why.cause == Cause.SIMULATED]
             shared = federation.without_private(broadcast)
-            for client in [*kinds, *(lost if is_first else ())]:
+            is_last = exchange is [each for each in self._exchanges if each.sends_model][-1]
+            for client in [*kinds, *(lost if is_last else ())]:
                 sent, _ = federation.roster.frozen.for_client(client, shared)
                 self.row.bytes_down += payload_bytes(sent.values())
         scorers = self._scoring.wanted() & self.online.keys() if is_first else set()
@@ -207,6 +227,16 @@ class Round:
                 record.version = self._federation.stamp(row.round).token
         losses = {client: training.loss for client, training in reports.items()}
         row.train_loss = weighted_mean(losses, {c: own.samples for c, own in reports.items()})
+
+    def _note_unconfirmed(self) -> None:
+        """Let each client that may have trained in vain go on from there. It knows if it did."""
+        token = self._federation.stamp(self.row.round).token
+        for client in self._selection.chosen:
+            record, reason = self._clients[client], self.dropped.get(client)
+            # No checkpoint that is still kept names a state before the previous one.
+            kept = [old for old in record.unconfirmed if old > (record.previous_version or "")]
+            is_lost = reason is None or reason.cause in (Cause.SIMULATED, Cause.LATE, Cause.LOST)
+            record.unconfirmed = [*kept, token] if is_lost and record.version != token else kept
 
     def _count(self, cause: Cause) -> int:
         return sum(reason.cause == cause for reason in self.dropped.values())

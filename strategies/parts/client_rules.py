@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
 import numpy as np
 
@@ -33,6 +33,7 @@ class Update:
         details: Numbers for `metrics.jsonl` only.
         auxiliary: Tensors for the algorithm's `Auxiliary`.
         start: The weights that training began from, if they were not x.
+        residual: What an encoding has held back. It is kept as `state` is.
     """
 
     fit: Fit
@@ -42,6 +43,7 @@ class Update:
     details: Details = field(default_factory=dict)
     auxiliary: Tensors = field(default_factory=dict)
     start: Tensors | None = None
+    residual: Tensors = field(default_factory=dict)
 
 
 @dataclass
@@ -59,6 +61,10 @@ class ClientRule(ABC, Generic[SettingsT]):
     model: Tensors
     state: Tensors
     auxiliary: Tensors = field(default_factory=dict, init=False)
+    residual: Tensors = field(default_factory=dict, init=False)
+
+    outlives_lost_upload: ClassVar[bool] = False
+    """Whether a round's state counts even if its upload is lost."""
 
     @abstractmethod
     def train(self) -> Update:
@@ -112,6 +118,9 @@ class PartlyPrivate(ClientRule[SettingsT]):
 
     def train(self) -> Update:
         self.learner.load(self.personal_model())
-        fit = self.learner.fit(self.plan, self.rng("train"))
+        fit = self._fit()
         shared = self.learner.weights(name for name in self.model if name not in self.private)
         return Update(fit, shared, state=self.learner.weights(self.private))
+
+    def _fit(self) -> Fit:
+        return self.learner.fit(self.plan, self.rng("train"))

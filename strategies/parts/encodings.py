@@ -1,7 +1,8 @@
 """Encodings: what goes on the wire. `transfer-precision` then applies to whatever they give."""
 
+import math
 from abc import ABC, abstractmethod
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from strategies.parts.client_rules import ClientRule, Update
 from strategies.parts.part import Feature, Part
-from strategies.protocol.sparse import Masked, dense
+from strategies.protocol.sparse import Masked, SparseEntries, dense
 from task.common import Tensor
 
 
@@ -37,6 +38,36 @@ class Changes(Encoding):
         return replace(update, tensors=tensors)
 
 
+@dataclass(frozen=True)
+class TopK(Encoding):
+    """Top-k with error feedback (Stich et al., NeurIPS 2018), over all the changes as one vector.
+
+    u = c + e;  send the ⌈share · size⌉ largest entries of u, and zero for the rest;  e = u - sent
+    """
+
+    share: float
+    needs = (Feature.CHANGES,)
+    refuses = (Feature.MASKS,)
+    provides = (Feature.FEW_ENTRIES,)
+
+    def encode(self, update: Update, rule: ClientRule[Any]) -> Update:
+        whole = {*rule.learner.layout.buffers, *rule.learner.frozen, *rule.only_averaged}
+        changes = {n: dense(c) for n, c in sorted(update.tensors.items()) if n not in whole}
+        u = {name: np.asarray(c + rule.residual.get(name, 0)) for name, c in changes.items()}
+        sizes = np.abs(np.concatenate([np.zeros(0, np.float32), *map(np.ravel, u.values())]))
+        if not sizes.size or not np.isfinite(sizes).all():  # The server must get to see a NaN.
+            return update
+        count = math.ceil(Fraction(str(self.share)) * sizes.size)
+        kept = ~_smallest(sizes[None], sizes.size - count)[0] & (sizes > 0)
+        ends = np.cumsum([tensor.size for tensor in u.values()])
+        sent, residual = {}, {}
+        for (name, tensor), own in zip(u.items(), np.split(kept, ends[:-1]), strict=True):
+            is_sent = own.reshape(tensor.shape)
+            sent[name] = SparseEntries(is_sent, tensor[is_sent])
+            residual[name] = np.where(is_sent, 0, tensor)
+        return replace(update, tensors={**update.tensors, **sent}, residual=residual)
+
+
 def keep_most_changed(
     tensor: Tensor, before: Tensor, share: Fraction, group_size: int
 ) -> Tensor | Masked:
@@ -49,9 +80,16 @@ def keep_most_changed(
         return tensor
     left_out = min(max(round(group_size * (1 - share)), 1), group_size - 1)
     change = np.abs(tensor - before).reshape(-1, group_size)
-    # Partitioning finds the threshold in linear time, where a stable sort would not.
-    threshold = np.partition(change, left_out - 1, axis=1)[:, left_out - 1 : left_out]
-    below, tied = change < threshold, change == threshold
-    ties_to_drop = left_out - below.sum(axis=1, keepdims=True)
-    kept = ~(below | (tied & (tied.cumsum(axis=1) <= ties_to_drop))).reshape(tensor.shape)
+    kept = ~_smallest(change, left_out).reshape(tensor.shape)
     return Masked(kept, tensor[kept])
+
+
+def _smallest(rows: Tensor, count: int) -> Tensor:
+    """Mark the `count` smallest entries of each row. Among ties, the lower index goes first."""
+    if not count:
+        return np.zeros(rows.shape, bool)
+    # Partitioning finds the threshold in linear time, where a stable sort would not.
+    threshold = np.partition(rows, count - 1, axis=1)[:, count - 1 : count]
+    below, tied = rows < threshold, rows == threshold
+    ties_to_mark = count - below.sum(axis=1, keepdims=True)
+    return np.asarray(below | (tied & (tied.cumsum(axis=1) <= ties_to_mark)))

@@ -2,25 +2,35 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
+from strategies.parts.client_rules import ClientRule
 from strategies.parts.part import Feature, Part
 from strategies.protocol.messages import TRAIN, UPLOAD, TrainingReport
 from strategies.protocol.wire import Records, Reply
+from task.common import Tensors
 
 
 class ClientSide(Protocol):
     """What an exchange can ask of a client."""
 
+    @property
+    def rule(self) -> ClientRule[Any]: ...
     def train(self) -> tuple[TrainingReport, Records]: ...
     def hold(self, update: Records) -> None: ...
     def release(self) -> Records: ...
+    def release_figures(self, figures: Tensors, samples: int) -> Records:
+        """Pack auxiliary tensors that rest on so many `samples`, if the node lets them leave."""
 
 
 class ServerSide(Protocol):
     """What an exchange can ask of the round. `take_*` raise if the reply is to be dropped."""
 
+    auxiliary: Tensors
+
     def remaining(self) -> list[str]: ...
+    def everyone(self) -> list[str]: ...
+    def samples(self, client: str) -> int: ...
     def take_report(self, client: str, reply: Reply) -> None: ...
     def take_update(self, client: str, reply: Reply) -> None: ...
 
@@ -33,7 +43,8 @@ class Exchange(Part, ABC):
     duration: ClassVar[float] = 1
     """Its part of the round's time, relative to the other exchanges'."""
 
-    def occurs(self, round: int) -> bool:
+    def occurs(self, auxiliary: Tensors) -> bool:
+        """Tell whether a round that starts with these tensors at the server has this exchange."""
         return True
 
     def recipients(self, server: ServerSide) -> Iterable[str]:

@@ -10,6 +10,7 @@ class Feature(Enum):
     SGD = "the local optimiser Sgd"
     CHANGES = "uploads that are encoded as Changes"
     MASKS = "masked uploads"
+    FEW_ENTRIES = "uploads of only the largest entries"
     HELD_UPDATE = "an update that TrainAndHold has left at the client"
     UPLOAD = "an exchange that uploads the update"
 

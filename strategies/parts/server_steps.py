@@ -2,6 +2,9 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
 
 from strategies.parts.part import Part
 from task.common import Tensor, Tensors
@@ -49,16 +52,51 @@ class Plain(ServerStep):
 
 @dataclass(frozen=True)
 class Momentum(ServerStep):
-    """m = γ m + g;  x = x - m (Hsu et al., 2019). With γ = 0 it keeps no m."""
+    """m = γ m + g;  x = x - η m (Hsu et al., 2019). With γ = 0 it keeps no m."""
 
     gamma: float
+    lr: float = 1.0
 
     def apply(self, combined: Combined, memory: Tensors) -> tuple[Tensors, Tensors]:
-        if not self.gamma:
+        if not self.gamma and self.lr == 1:
             return Plain().apply(combined, memory)
         x = combined.parameters
         m = {name: self.gamma * memory.get(name, 0.0) + combined.gradient(name) for name in x}
-        return {name: x[name] - m[name] for name in x}, m
+        return {name: x[name] - self.lr * m[name] for name in x}, m if self.gamma else {}
+
+
+@dataclass(frozen=True)
+class Adaptive(ServerStep):
+    """Adam, Yogi or Adagrad on the server, without bias correction (Reddi et al., ICLR 2021).
+
+    With Δ = y - x:  m = β₁ m + (1 - β₁) Δ;  x = x + η m / (√v + τ), where v starts at 0 and
+    adam:     v = β₂ v + (1 - β₂) Δ²
+    yogi:     v = v - (1 - β₂) Δ² sign(v - Δ²)
+    adagrad:  v = v + Δ²
+    """
+
+    kind: Literal["adam", "yogi", "adagrad"]
+    lr: float
+    beta1: float = 0.9
+    beta2: float = 0.99
+    tau: float = 1e-6
+
+    def apply(self, combined: Combined, memory: Tensors) -> tuple[Tensors, Tensors]:
+        parameters, kept = {}, dict(memory)
+        for name, x in combined.parameters.items():
+            delta = -combined.gradient(name)
+            m = self.beta1 * memory.get(f"m/{name}", 0.0) + (1 - self.beta1) * delta
+            v = self._second_moment(memory.get(f"v/{name}", np.zeros(())), delta**2)
+            parameters[name] = x + self.lr * m / (np.sqrt(v) + self.tau)
+            kept |= {f"m/{name}": np.asarray(m), f"v/{name}": np.asarray(v)}
+        return parameters, kept
+
+    def _second_moment(self, v: Tensor, square: Tensor) -> Tensor:
+        if self.kind == "adam":
+            return self.beta2 * v + (1 - self.beta2) * square
+        if self.kind == "yogi":
+            return np.asarray(v - (1 - self.beta2) * square * np.sign(v - square))
+        return np.asarray(v + square)
 
 
 class Auxiliary(Part):

@@ -68,3 +68,7 @@ class Normalised(BySamples):
             s = plan.momentum * s + 1
             a = (1 - plan.lr * plan.prox_mu) * a + s
         return {"a": a}
+
+
+class EquallyNormalised(Equal, Normalised):
+    """FedNova's normalisation with w_i = 1."""

@@ -81,6 +81,8 @@ class Instruction(Header):
     """How long the handler may take."""
     version: Name | None = None
     """The client state to start from."""
+    unconfirmed: tuple[Name, ...] = ()
+    """Later states that the client may have, of which the newest is to start from instead."""
     keep: tuple[Name, ...] = ()
     """The client states that a checkpoint may still name."""
     of_weights: bool = False

@@ -40,14 +40,26 @@ class SparseRows:
         return tensor
 
 
+@dataclass(frozen=True, eq=False)
+class SparseEntries(Masked):
+    """As `Masked`, but the entries that are not kept are zero, and count as such."""
+
+    def whole(self) -> Tensor:
+        tensor = np.zeros(self.shape, self.values.dtype)
+        tensor[self.kept] = self.values
+        return tensor
+
+
 Upload = Mapping[str, Tensor | Masked | SparseRows]
 """A client's tensors by name. Each is an array, some entries of one, or some rows of one."""
 
 
 def dense(tensor: Tensor | Masked | SparseRows) -> Tensor:
+    if isinstance(tensor, SparseRows | SparseEntries):
+        return tensor.whole()
     if isinstance(tensor, Masked):
         raise TypeError("a masked tensor lacks some of its entries")
-    return tensor.whole() if isinstance(tensor, SparseRows) else tensor
+    return tensor
 
 
 def entries_sent(tensor: Tensor | Masked | SparseRows) -> int:

@@ -1,4 +1,4 @@
-"""How a client's tensors travel: masked, without unchanged rows, or in 16 bits."""
+"""How a client's tensors travel: masked, without zeros or unchanged rows, or in fewer bits."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -8,9 +8,10 @@ from flwr.app import Array, ArrayRecord, RecordDict
 
 from strategies.protocol import wire
 from strategies.protocol.messages import plain_text
+from strategies.protocol.precision import narrow, narrowed_form, widen
 from strategies.protocol.reasons import BadMessageError, Cause
-from strategies.protocol.sparse import Masked, SparseRows, Upload
-from strategies.protocol.wire import AUXILIARY, MASKS, ROWS, VALUES, Records, expect_array
+from strategies.protocol.sparse import Masked, SparseEntries, SparseRows, Upload
+from strategies.protocol.wire import AUXILIARY, MASKS, PLACES, ROWS, VALUES, Records, expect_array
 from task.common import Tensor, Tensors
 
 # Only an embedding has this many rows, most of which one client's words never touch.
@@ -24,20 +25,24 @@ class UploadCodec:
     weights: Collection[str] = ()
     """The tensors that are near `model`, as weights are, and not near zero, as changes are."""
     halved: Collection[str] = ()
-    """What may go in 16 bits. The change goes, so rounding cannot swallow a small update."""
+    """What may go in `precision`. The change goes, so rounding cannot swallow a small update."""
     takes_masks: bool = True
     takes_patches: bool = False
     optional: Collection[str] = ()
     """The frozen tensors, which an upload holds only if the model has changed them itself."""
+    precision: str = "float16"
 
     def pack(self, upload: Upload) -> Records:
         """Part of a tensor travels as its values, and one bit for each entry or row."""
-        parts: dict[str, dict[str, Tensor]] = {VALUES: {}, MASKS: {}, ROWS: {}}
+        parts: dict[str, dict[str, Tensor]] = {VALUES: {}, MASKS: {}, ROWS: {}, PLACES: {}}
         for name, given in upload.items():
             tensor = given.whole() if isinstance(given, SparseRows) else given
             changed = None if isinstance(tensor, Masked) else self._changed_rows(name, tensor)
             sent: Tensor | np.bool_
-            if isinstance(tensor, Masked):
+            if isinstance(tensor, SparseEntries):
+                values, sent = tensor.values, tensor.kept
+                parts[PLACES][name] = _pack_places(sent)
+            elif isinstance(tensor, Masked):
                 values, sent = tensor.values, tensor.kept
                 parts[MASKS][name] = np.packbits(sent)
             elif changed is not None:
@@ -46,7 +51,7 @@ class UploadCodec:
             else:
                 values, sent = tensor, np.True_
             if name in self.halved:
-                change = wire.in_half_if_it_fits(values - self._origin(name, sent))
+                change = narrow(values - self._origin(name, sent), self.precision)
                 values = change if change.dtype != values.dtype else values
             parts[VALUES][name] = values
         return {key: wire.pack_model(part) for key, part in parts.items() if part or key == VALUES}
@@ -56,14 +61,19 @@ class UploadCodec:
         records = content.array_records
         if VALUES not in records:
             raise BadMessageError("the reply holds no tensors")
-        values, masks, rows = (records.get(key, ArrayRecord()) for key in (VALUES, MASKS, ROWS))
+        values, masks, rows, places = (
+            records.get(key, ArrayRecord()) for key in (VALUES, MASKS, ROWS, PLACES)
+        )
         model = {n: t for n, t in self.model.items() if n in values or n not in self.optional}
-        _expect_names(model, values, [*masks, *rows])
+        _expect_names(model, values, [*masks, *rows, *places])
         if masks and not self.takes_masks:
             raise BadMessageError("this algorithm takes no masks")
         for name in rows:
             if name in masks or self.model[name].ndim != 2:
                 raise BadMessageError(f"{name} cannot be sent by rows")
+        for name in places:
+            if name in masks or name in rows or name in self.weights:
+                raise BadMessageError(f"{name} cannot be sent without its zeros")
 
         upload: dict[str, Tensor | Masked | SparseRows] = {}
         for name, like in model.items():
@@ -71,6 +81,10 @@ class UploadCodec:
                 kept = _unpack_bits(f"the mask of {name}", masks[name], like.size)
                 kept = kept.reshape(like.shape)
                 upload[name] = Masked(kept, self._values(name, values[name], kept))
+            elif name in places:
+                kept = _unpack_places(f"the places of {name}", places[name], like.size)
+                kept = kept.reshape(like.shape)
+                upload[name] = SparseEntries(kept, self._values(name, values[name], kept)).whole()
             elif name in rows:
                 changed = _unpack_bits(f"the rows of {name}", rows[name], len(like))
                 origin = like if name in self.weights else None
@@ -97,10 +111,12 @@ class UploadCodec:
         shape = like.shape
         if sent is not np.True_:
             shape = (int(np.count_nonzero(sent)), *shape[sent.ndim :])
-        is_half = name in self.halved and array.dtype == "float16" != like.dtype.name
-        values = expect_array(name, array, np.dtype(np.float16) if is_half else like.dtype, shape)
-        if is_half:
-            values = np.asarray(values.astype(like.dtype) + self._origin(name, sent))
+        form = narrowed_form(shape, self.precision)
+        if name in self.halved and array.dtype == form[0].name != like.dtype.name:
+            change = widen(expect_array(name, array, *form), like.dtype, shape)
+            values = np.asarray(change + self._origin(name, sent))
+        else:
+            values = expect_array(name, array, like.dtype, shape)
         if not is_finite_where(values, like if sent is np.True_ else None):
             raise BadMessageError(name, Cause.NOT_FINITE)
         return values
@@ -138,6 +154,23 @@ def _expect_names(known: Collection[str], whole: Collection[str], more: Collecti
 def _unpack_bits(what: str, array: Array, count: int) -> Tensor:
     bits = expect_array(what, array, np.dtype(np.uint8), (-(-count // 8),))
     return np.unpackbits(bits, count=count).view(bool)
+
+
+def _pack_places(kept: Tensor) -> Tensor:
+    """Return a bit for each entry, or the kept entries' numbers if those take fewer bytes."""
+    is_sparse = 32 * np.count_nonzero(kept) < kept.size <= 2**32
+    return np.flatnonzero(kept).astype(np.uint32) if is_sparse else np.packbits(kept)
+
+
+def _unpack_places(what: str, array: Array, count: int) -> Tensor:
+    if array.dtype != "uint32":
+        return _unpack_bits(what, array, count)
+    numbers = expect_array(what, array, np.dtype(np.uint32), (min([*array.shape[:1], count]),))
+    if (numbers >= count).any() or (numbers[1:] <= numbers[:-1]).any():
+        raise BadMessageError(f"{what} are out of range or out of order")
+    kept = np.zeros(count, bool)
+    kept[numbers] = True
+    return kept
 
 
 def _finite(name: str, tensor: Tensor) -> Tensor:

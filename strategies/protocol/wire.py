@@ -18,8 +18,8 @@ from task.common import Tensor, Tensors
 from task.common.storage import checksum
 
 HEADER, MODEL, CONFIG = "novalayer", "arrays", "config"
-VALUES, MASKS, ROWS, AUXILIARY = "values", "masks", "rows", "auxiliary"
-UPLOADED = {VALUES, MASKS, ROWS, AUXILIARY}
+VALUES, MASKS, ROWS, PLACES, AUXILIARY = "values", "masks", "rows", "places", "auxiliary"
+UPLOADED = {VALUES, MASKS, ROWS, PLACES, AUXILIARY}
 
 Records = dict[str, ArrayRecord]
 HeaderT = TypeVar("HeaderT", bound=Header)
@@ -85,11 +85,6 @@ def unflatten(tensors: Tensors) -> Records:
         key, _, name = path.partition("/")
         records.setdefault(key, ArrayRecord())[name] = Array(tensor)
     return records
-
-
-def in_half_if_it_fits(tensor: Tensor) -> Tensor:
-    fits = tensor.dtype.kind == "f" and np.abs(tensor).max(initial=0) <= np.finfo(np.float16).max
-    return np.asarray(tensor, np.float16 if fits else None)
 
 
 def payload_bytes(records: Iterable[ArrayRecord]) -> int:

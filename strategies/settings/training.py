@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
+from strategies.settings.parts import PartSettings
 from strategies.settings.schema import Section, flat_name, setting, split_list
 from strategies.settings.work import WORK_FORM, checked_work, parse_work
 from task.common import SettingsError, derive_rng
@@ -37,8 +38,8 @@ def _probability(help: str) -> Any:
 LocalWork = Annotated[int | str | None, BeforeValidator(checked_work)]
 
 
-class TrainingSettings(Section):
-    """The settings of every algorithm. A subclass adds its own, with `setting`."""
+class RoundSettings(Section):
+    """Who trains in a round, how much, and what goes wrong on the way."""
 
     alternatives = (
         ("local-epochs", "local-steps", "local-seconds"),
@@ -81,8 +82,8 @@ class TrainingSettings(Section):
     mixed_precision: Literal["none", "bfloat16"] = setting(
         "none", "Compute in 16 bits while training. It is meant for GPUs; the weights stay whole."
     )
-    transfer_precision: Literal["full", "float16"] = setting(
-        "full", "float16 halves the bytes that are sent, and rounds what they carry."
+    transfer_precision: Literal["full", "float16", "int8"] = setting(
+        "full", "float16 halves the bytes that are sent, and int8 quarters them. Both round."
     )
     fast_paths: Literal["on", "off"] = setting(
         "on", "off trains and scores through plain PyTorch alone. The last bits may differ."
@@ -187,7 +188,7 @@ class TrainingSettings(Section):
         )
 
     def halved(self, model: Collection[str], buffers: Collection[str]) -> set[str]:
-        """Return the tensors that travel in 16 bits. Buffers hold variances and counts."""
+        """Return the tensors that travel in fewer bits. Buffers hold variances and counts."""
         return set() if self.transfer_precision == "full" else set(model) - set(buffers)
 
     def drop_rates(self) -> dict[str, float]:
@@ -234,6 +235,10 @@ class TrainingSettings(Section):
         return parse_work(str(self.local_steps or self.local_epochs or 1))
 
 
+class TrainingSettings(PartSettings, RoundSettings):
+    """The settings of every algorithm. A subclass adds its own, with `setting`."""
+
+
 class MomentumSettings(TrainingSettings):
     """Adds the local momentum β of `Sgd`."""
 
@@ -261,10 +266,9 @@ class ProximalSettings(MomentumSettings):
         return replace(super().plan(round, client), prox_mu=self.prox_mu)
 
 
-class FedNovaSettings(ProximalSettings):
-    """Adds the settings of the parts `Momentum` and `SecondUpload`."""
+class SecondUploadSettings(TrainingSettings):
+    """Adds the setting of the exchange `SecondUpload`."""
 
-    server_momentum: float = setting(0.0, "The server's momentum γ.", ge=0, lt=1)
     drop_second_upload: float = _probability(
         "Simulated: the chance that the cumulative update is lost."
     )

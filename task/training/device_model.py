@@ -83,14 +83,16 @@ class DeviceModel:
             weights[name] = np.array(tensor.cpu().numpy(), order="C")
         return weights
 
+    def forms(self) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
+        """Return the dtype and the shape of each tensor of the model's state."""
+        state = self.model.state_dict().items()
+        return {n: (t.new_empty(0, device=CPU).numpy().dtype, tuple(t.shape)) for n, t in state}
+
     def completed(self, received: Tensors) -> Tensors:
         """Return `received` in the model's dtypes, and the model's own for any it lacks."""
-        state = self.model.state_dict()
-        weights = self.weights(name for name in state if name not in received)
-        for name, array in received.items():
-            dtype = state[name].new_empty(0, device=CPU).numpy().dtype
-            weights[name] = array.astype(dtype, copy=False)
-        return weights
+        forms = self.forms()
+        weights = self.weights(name for name in forms if name not in received)
+        return weights | {n: t.astype(forms[n][0], copy=False) for n, t in received.items()}
 
     def on_device(self, values: Tensor | torch.Tensor) -> torch.Tensor:
         """Move `values` to the device, and give real numbers the model's dtype."""

@@ -19,14 +19,21 @@ class Layout:
     buffers: tuple[str, ...]
     own_blocks: tuple[str, ...] = ()
     """The modules that the model names as its blocks, in the attribute `novalayer_blocks`."""
+    of_batch_norm: tuple[str, ...] = ()
+    """The parameters and buffers of the BatchNorm layers, whatever those are called."""
 
     @classmethod
     def of(cls, model: nn.Module) -> Layout:
+        from torch.nn.modules.batchnorm import _BatchNorm  # It has no public name.
+
         place = {id(parameter): j for j, parameter in enumerate(model.parameters())}
         state = model.state_dict(keep_vars=True)
         positions = {name: place[id(t)] for name, t in state.items() if id(t) in place}
         buffers = tuple(name for name in state if name not in positions)
-        return cls(positions, buffers, tuple(getattr(model, "novalayer_blocks", ())))
+        modules = model.named_modules(remove_duplicate=False)
+        norms = {name for name, module in modules if isinstance(module, _BatchNorm)}
+        of_norms = tuple(name for name in state if name.rpartition(".")[0] in norms)
+        return cls(positions, buffers, tuple(getattr(model, "novalayer_blocks", ())), of_norms)
 
     @property
     def layers(self) -> list[str]:

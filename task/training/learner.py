@@ -4,6 +4,7 @@ import copy
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +17,9 @@ from task.task import Task, count_of
 from task.training.autograd import Autograd, Forward
 from task.training.device_model import DeviceModel, seeded_torch
 from task.training.evaluator import Evaluator
+from task.training.fast.interface import Split
 from task.training.fast.paths import choose_paths
+from task.training.feature_bias import FeatureBias
 from task.training.gradients import Differentiate
 from task.training.loop import train
 from task.training.optimizers import LocalOptimizer, Sgd
@@ -24,6 +27,14 @@ from task.training.plan import Fit, Plan, RatePolicy, Score
 from task.training.streams import ArrayStream, Held, Stream, hold
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
+
+class Head(NamedTuple):
+    """A step on a frozen base, and its samples, which are features if there is a split."""
+
+    step: Autograd
+    samples: Held
+    split: Split | None
 
 
 class Learner(DeviceModel):
@@ -65,35 +76,55 @@ class Learner(DeviceModel):
         *,
         correction: Mapping[str, Tensor] | None = None,
         objective: Objective | None = None,
+        features: FeatureBias | None = None,
     ) -> Fit:
         """Train every parameter that is not frozen.
 
         The plan's proximal term pulls towards `anchor`, or else towards the present weights.
         `correction` is added to every step's gradients. `objective` replaces the task's, as for
-        an extra term in the loss.
+        an extra term in the loss. `features` stands in front of the last layer, and trains too.
         """
         self.start_training()
         model, augment = self.model, self.task.augment
         objective = objective or self.objective
-        trained = {n: p for n, p in model.named_parameters() if p.requires_grad}
+        trained: dict[str, torch.Tensor] = {n: p for n, p in model.named_parameters() if p.requires_grad}
         forward = (lambda first, *rest: model(augment(first), *rest)) if augment else model
+        trained |= features.parameters if features else {}
         plain = Autograd(self._mixed(forward), objective.loss, trained)
-        step = self._tuned(plain) or plain
-        optimizer = self._optimizer(trained, plan, anchor)
         shift = {name: self.on_device(tensor) for name, tensor in (correction or {}).items()}
-        with seeded_torch(rng, self.device), self._allowing_lone_samples(plan):
+        with ExitStack() as stack:
+            step = self._with(features, plain, stack) if features else self._tuned(plain) or plain
+            optimizer = self._optimizer(trained, plan, anchor)
+            stack.enter_context(seeded_torch(rng, self.device))
+            stack.enter_context(self._allowing_lone_samples(plan))
             return train(step, optimizer, self._train, objective.score, rng, rates, shift)
 
-    def fit_head(self, head: Collection[str], plan: Plan, rng: Rng) -> None:
-        """Train the parameters in `head` on a base that is frozen and in eval mode."""
+    def fit_head(
+        self, head: Collection[str], plan: Plan, rng: Rng, *, base_in_eval: bool = True
+    ) -> None:
+        """Train the parameters in `head` on a base that is frozen, and by default in eval mode."""
         parameters = dict(self.model.named_parameters())
         trained = {n: p for n, p in parameters.items() if n in head and p.requires_grad}
         if not trained or not self.samples:
             return
+        is_alike = base_in_eval or self._ignores_its_mode()
+        with self.frozen_base(trained, rng, cache=is_alike) as (step, samples, split):
+            modules = (self.model.get_submodule(name.rpartition(".")[0]) for name in head)
+            self.start_training(modules if is_alike else None)
+            with self._allowing_lone_samples(plan):
+                optimizer = self._optimizer(trained, plan, None)
+                if not (split and split.fit and split.fit(optimizer, self.objective, samples, rng)):
+                    train(step, optimizer, samples, self.objective.score, rng)
+
+    @contextmanager
+    def frozen_base(self, head: Collection[str], rng: Rng, *, cache: bool = True) -> Iterator[Head]:
+        """Put the model in eval mode, with gradients for the parameters in `head` alone."""
+        parameters = dict(self.model.named_parameters())
+        trained = {name: parameter for name, parameter in parameters.items() if name in head}
         self.model.eval()
         samples, split = self._train, None
         with seeded_torch(rng, self.device), ExitStack() as stack:
-            if not isinstance(samples, Stream):  # A stream's features might not fit in memory.
+            if cache and not isinstance(samples, Stream):  # A stream's might not fit in memory.
                 split = self._fast.split(self.model, trained, samples[1])
             for name, parameter in parameters.items():
                 if name not in trained and parameter.requires_grad:
@@ -102,13 +133,8 @@ class Learner(DeviceModel):
             if split and not isinstance(samples, Stream):
                 with self._autocast():
                     samples = [samples[0], *split.features(samples[1], self.forward_batch)]
-            self.start_training(self.model.get_submodule(n.rpartition(".")[0]) for n in head)
-            stack.enter_context(self._allowing_lone_samples(plan))
             forward = self._mixed(split.tail if split else self.model)
-            step = Autograd(forward, self.objective.loss, trained)
-            optimizer = self._optimizer(trained, plan, None)
-            if not (split and split.fit and split.fit(optimizer, self.objective, samples, rng)):
-                train(step, optimizer, samples, self.objective.score, rng)
+            yield Head(Autograd(forward, self.objective.loss, trained), samples, split)
 
     def score(self, rng: Rng) -> Score:
         """Score the model on every held-out sample. There must be one at least."""
@@ -123,13 +149,43 @@ class Learner(DeviceModel):
         return hold(self, self.task.train, self.task)
 
     def _tuned(self, plain: Autograd) -> Differentiate | None:
+        if not self._example:
+            return None
+        targets, inputs = self._example
+        return self._fast.differentiate(self.model, plain, self.task.augment, inputs, targets)
+
+    @cached_property
+    def _example(self) -> list[torch.Tensor] | None:
+        """All the targets and some inputs, unless the samples are a user's `Dataset`."""
         samples = self._train
         if isinstance(samples, ArrayStream) and len(samples):
-            samples = [samples.targets, samples.batch(np.arange(1))[1]]
-        if isinstance(samples, Stream):
-            return None
-        targets, inputs = samples
-        return self._fast.differentiate(self.model, plain, self.task.augment, inputs, targets)
+            return [samples.targets, samples.batch(np.arange(1))[1]]
+        return None if isinstance(samples, Stream) else samples
+
+    def _with(self, features: FeatureBias, plain: Autograd, stack: ExitStack) -> Differentiate:
+        def loss(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+            return plain.loss(outputs, targets) + features.penalty()
+
+        last = self.model.get_submodule(features.layer)
+        if self._example:
+            own = dict(last.named_parameters(features.layer)) | features.parameters
+            tail = Autograd(lambda z: last(features(z)), loss, own)
+            tuned = self._fast.with_tail(self.model, tail, self.task.augment, self._example[1])
+            if tuned:
+                return tuned
+        stack.enter_context(last.register_forward_pre_hook(lambda _, given: features(*given)))
+        return Autograd(plain.forward, loss, plain.parameters)
+
+    @torch.no_grad()
+    def _ignores_its_mode(self) -> bool:
+        """Tell whether the model computes the same while it trains, as it does without dropout."""
+        if not self._example or next(self.model.buffers(), None) is not None:
+            return False
+        probe = self._example[1][: self.forward_batch]
+        with seeded_torch(np.random.default_rng(0), self.device):
+            self.start_training()
+            one, other = self.model(probe.clone()), self.model.eval()(probe.clone())
+        return isinstance(one, torch.Tensor) and torch.equal(one, other)
 
     @cached_property
     def _evaluator(self) -> Evaluator:
@@ -137,7 +193,7 @@ class Learner(DeviceModel):
         return Evaluator(self, hold(self, self.task.test, self.task), self.task.metrics, self._fast)
 
     def _optimizer(
-        self, trained: Mapping[str, nn.Parameter], plan: Plan, anchor: Mapping[str, Tensor] | None
+        self, trained: Mapping[str, torch.Tensor], plan: Plan, anchor: Mapping[str, Tensor] | None
     ) -> LocalOptimizer:
         parameters = {name: parameter.detach() for name, parameter in trained.items()}
         if plan.prox_mu and anchor:

@@ -87,6 +87,14 @@ def hold(held: DeviceModel, samples: Samples, task: Task) -> Held:
     return [held.on_device(targets), held.on_device(inputs)]
 
 
+def batch_of(samples: Held, rows: Tensor) -> list[Any]:
+    """Return the targets and then the inputs of some rows."""
+    if isinstance(samples, Stream):
+        return samples.batch(rows)
+    places = torch.from_numpy(rows).to(samples[0].device)
+    return [tensor.index_select(0, places) for tensor in samples]
+
+
 @contextmanager
 def _seeded_like_torch() -> Iterator[None]:
     """Make a `Dataset` that draws from `random` or `np.random` repeatable too."""

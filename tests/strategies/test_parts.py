@@ -236,8 +236,8 @@ class WarmUp(Exchange):
     def __init__(self):
         self.figures = []
 
-    def occurs(self, round):
-        return round == 1
+    def occurs(self, auxiliary):
+        return not auxiliary["mean"].any()
 
     def recipients(self, server):
         return server.online

@@ -1,4 +1,4 @@
-"""The two questions that training and scoring ask of a tuned path."""
+"""The questions that training and scoring ask of a tuned path."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -37,6 +37,12 @@ class FastPath:
         self, model: nn.Module, plain: Autograd, augment: Augment, x: torch.Tensor, y: torch.Tensor
     ) -> Differentiate | None:
         """Return a stand-in for `plain`, for batches of the inputs `x` and the targets `y`."""
+        return None
+
+    def with_tail(
+        self, model: nn.Module, tail: Autograd, augment: Augment, x: torch.Tensor
+    ) -> Differentiate | None:
+        """Return a step in which `tail` takes the place of the last layer and the loss."""
         return None
 
     def split(self, model: nn.Module, head: Collection[str], inputs: torch.Tensor) -> Split | None:

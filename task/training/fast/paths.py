@@ -66,6 +66,17 @@ class CpuPaths(CachedFeatures):
             return FactoredAutograd(model, plain, has_maps=has_maps)
         return None
 
+    def with_tail(
+        self, model: nn.Module, tail: Autograd, augment: Augment, x: torch.Tensor
+    ) -> Differentiate | None:
+        if not (is_cnn(model, x) and is_transparent(model) and augment in (None, crop_and_flip)):
+            return None
+        if not all(parameter.requires_grad for parameter in model.parameters()):
+            return None
+        from task.training.fast.cnn.network import CnnKernels
+
+        return _augmented(CnnKernels(model, tail), augment)
+
     def split(self, model: nn.Module, head: Collection[str], inputs: torch.Tensor) -> Split | None:
         is_last_layer = all(name.startswith("fc.") for name in head)
         if is_last_layer and is_cnn(model, inputs) and is_transparent(model):

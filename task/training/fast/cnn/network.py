@@ -8,6 +8,7 @@ from torch import from_numpy
 from torch.nn import functional
 
 from task.common import Tensor
+from task.training.autograd import Autograd
 from task.training.fast.blocks import LANES, cleared, empty
 from task.training.fast.cnn import convolutions, linear, winograd
 from task.training.fast.cnn.convolutions import FIRST, SECOND, SIDE
@@ -19,7 +20,10 @@ _SMALL_BATCH = 16
 
 
 class CnnKernels:
-    def __init__(self, model: torch.nn.Module) -> None:
+    """Without a `tail`, the last layer is the model's, and the loss is the mean cross-entropy."""
+
+    def __init__(self, model: torch.nn.Module, tail: Autograd | None = None) -> None:
+        self._tail = tail
         self._names = [name for name, _ in model.named_parameters()]
         self._weights = [parameter.detach().numpy() for parameter in model.parameters()]
         # Arrays that never leave this class are used again, and their margins stay zero.
@@ -33,18 +37,11 @@ class CnnKernels:
 
     @np.errstate(all="ignore")  # Divergence is reported from the loss.
     def __call__(self, labels: torch.Tensor, images: torch.Tensor) -> Derivatives:
-        """Return the mean cross-entropy and its gradients."""
-        *_, fc1, _, fc, fc_bias = self._weights
-        pictures = images.contiguous().numpy()
+        fc1, pictures = self._weights[4], images.contiguous().numpy()
         self._read_kernels()
         first, second, flat, hidden = self._forward(pictures)
 
-        logits, d_logits = np.empty((2, len(flat), len(fc)), np.float32)
-        d_last = np.empty_like(fc), np.empty_like(fc_bias)
-        batch = hidden, np.arange(len(flat)), labels.contiguous().numpy()
-        loss = linear.classify(*batch, fc, fc_bias, logits, d_logits, *d_last)
-        d_hidden = np.zeros_like(hidden)
-        linear.add_sparse_product(d_hidden, d_logits, fc, 1.0, *_list(len(fc)))
+        (logits, loss, of_tail), d_hidden = self._last_layer(labels, hidden)
         d_hidden *= hidden > 0
         factors = from_numpy(d_hidden.T), from_numpy(flat)
         if len(flat) <= _SMALL_BATCH:
@@ -55,11 +52,30 @@ class CnnKernels:
         else:
             d_fc1, d_flat = Outer(*factors), (from_numpy(d_hidden) @ from_numpy(fc1)).numpy()
 
-        arrays = [*self._backward(pictures, first, second, d_flat), d_hidden.sum(0), *d_last]
+        arrays = [*self._backward(pictures, first, second, d_flat), d_hidden.sum(0)]
         gradients: list[Gradient] = [from_numpy(array) for array in arrays]
         gradients.insert(4, d_fc1)
-        named = dict(zip(self._names, gradients, strict=True))
-        return from_numpy(logits), from_numpy(np.array(loss, np.float32)), named
+        return logits, loss, dict(zip(self._names[:-2], gradients, strict=True)) | of_tail
+
+    def _last_layer(self, labels: torch.Tensor, hidden: Tensor) -> tuple[Derivatives, Tensor]:
+        """Also return the gradient with respect to `hidden`."""
+        if self._tail:
+            inputs = from_numpy(hidden).requires_grad_()
+            outputs = self._tail.forward(inputs)
+            mean = self._tail.loss(outputs, labels)
+            found = self._tail.gradients(mean, {**self._tail.parameters, None: inputs})
+            return (outputs, mean, found), found.pop(None).to_dense().contiguous().numpy()
+        *_, fc, fc_bias = self._weights
+        logits, d_logits = np.empty((2, len(hidden), len(fc)), np.float32)
+        d_last = np.empty_like(fc), np.empty_like(fc_bias)
+        batch = hidden, np.arange(len(hidden)), labels.contiguous().numpy()
+        loss = linear.classify(*batch, fc, fc_bias, logits, d_logits, *d_last)
+        d_hidden = np.zeros_like(hidden)
+        linear.add_sparse_product(d_hidden, d_logits, fc, 1.0, *_list(len(fc)))
+        named: dict[str, Gradient] = dict(
+            zip(self._names[-2:], map(from_numpy, d_last), strict=True)
+        )
+        return (from_numpy(logits), from_numpy(np.array(loss, np.float32)), named), d_hidden
 
     def _read_kernels(self) -> None:
         taps = self._weights[0].transpose(1, 2, 3, 0)
