@@ -30,7 +30,7 @@ def with_file(config: Path | None, flags: Mapping[str, object]) -> dict[str, obj
     if config is None:
         return dict(flags)
     from_file = resolve_paths(hyphenated(read_settings_file(config)), config.parent)
-    if from_file.keys() & {"algorithms", "variants", "sweep", "seeds"}:
+    if from_file.keys() & {"algorithms", "variants", "sweep", "seeds", "tune"}:
         raise SettingsError(f"{config} describes a comparison. Run it with `novalayer compare`.")
     displaced = _displaced(from_file, flags)
     if displaced:

@@ -58,6 +58,21 @@ def compare(
         list[str] | None,
         Option(metavar="SETTING=A,B", help="Try each of these values. It may be repeated."),
     ] = None,
+    tune: Annotated[
+        list[str] | None,
+        Option(
+            metavar="SETTING=A,B",
+            help="First choose among these values for each algorithm, on validation samples. "
+            "It may be repeated.",
+        ),
+    ] = None,
+    trials: Annotated[
+        str | None,
+        Option(metavar="N", help="Each algorithm's trials. Default: the fewest that one has."),
+    ] = None,
+    tune_seeds: Annotated[
+        str | None, Option(metavar="N", help="Seeds for each trial. Default: 1.")
+    ] = None,
     baseline: Annotated[
         str | None,
         Option(metavar="NAME", help="What to subtract. Default: fedavg, or else the first."),
@@ -66,9 +81,17 @@ def compare(
         str | None,
         Option(metavar="NAME", help="What to compare on, such as auc. Default: by objective."),
     ] = None,
+    target: Annotated[
+        str | None,
+        Option(
+            metavar="SCORE",
+            help="Count rounds and bytes to this value of the metric. Default: 95% of the "
+            "baseline's.",
+        ),
+    ] = None,
     target_accuracy: Annotated[
         str | None,
-        Option(metavar="SHARE", help="Count rounds to this. Default: 95% of the baseline's."),
+        Option(metavar="SHARE", help="Count them to this accuracy, whatever the metric is."),
     ] = None,
     out: Annotated[
         Path | None,
@@ -89,7 +112,11 @@ def compare(
         "algorithms": algorithms,
         "seeds": seeds,
         "folds": folds,
-        "sweep": _sweep(sweep) if sweep else None,
+        "sweep": _grid("sweep", sweep) if sweep else None,
+        "tune": _grid("tune", tune) if tune else None,
+        "trials": trials,
+        "tune-seeds": tune_seeds,
+        "target": target,
         "baseline": baseline,
         "metric": metric,
         "target-accuracy": target_accuracy,
@@ -172,12 +199,12 @@ def reset(
     say(f"If client {client} lacks the state that the server names next, it will start afresh.")
 
 
-def _sweep(flags: list[str]) -> dict[str, list[str]]:
-    sweep: dict[str, list[str]] = {}
+def _grid(option: str, flags: list[str]) -> dict[str, list[str]]:
+    grid: dict[str, list[str]] = {}
     for flag in flags:
         name, _, text = flag.partition("=")
         values = [value.strip() for value in text.split(";")] if ";" in text else split_list(text)
         if not any(values):
-            raise SettingsError(f"--sweep takes SETTING=A,B, such as lr=0.01,0.1; got {flag!r}.")
-        sweep.setdefault(name.strip().lstrip("-"), []).extend(filter(None, values))
-    return sweep
+            raise SettingsError(f"--{option} takes SETTING=A,B, such as lr=0.01,0.1; got {flag!r}.")
+        grid.setdefault(name.strip().lstrip("-"), []).extend(filter(None, values))
+    return grid

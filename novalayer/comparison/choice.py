@@ -33,3 +33,9 @@ def check_scored(design: Design, run: Run) -> None:
             "target-accuracy is given, and these runs have no accuracy. Repeat the comparison "
             "without it, with the same `out`: finished runs are kept."
         )
+    metric = Metric(design.metric) if design.metric else metrics_of(run)[0]
+    if (design.target or 0) > 1 and (metric.is_percentage or metric.is_up_to_one):
+        raise SettingsError(
+            f"target is {design.target:g}, and the {metric.label} is at most 1: write 90% as 0.9. "
+            "Repeat the comparison with the same `out`: finished runs are kept."
+        )

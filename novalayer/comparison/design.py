@@ -1,36 +1,49 @@
 """What a comparison is asked to run, and the runs that follow from it."""
 
 import itertools
-import re
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from novalayer.comparison.schedule import Cell, Schedule
 from novalayer.report.metric import BUILT_IN
 from novalayer.settings_file import hyphenated, overlaid
 from strategies.registry import find_algorithm
 from strategies.run_settings import RunSettings, all_declarations
+from strategies.settings.job import SplitSettings
 from strategies.settings.paths import resolve_paths
-from strategies.settings.schema import AUTO, flat_name, split_list
+from strategies.settings.schema import flat_name, split_list
 from task.common.errors import IgnoredSettingError, SettingsError, suggestion
 from task.data.holdout import MAX_FOLDS, Fold
 from task.data.spec import optional
 
-_MOST_RUNS = 10_000
+MOST_RUNS = 10_000
 _FORMS = {
     "algorithms": "names such as flayer,fedavg",
-    "seeds": f"a count from 1 to {_MOST_RUNS:,}, or a list such as 0,4,7",
+    "seeds": f"a count from 1 to {MOST_RUNS:,}, or a list such as 0,4,7",
     "folds": f"a count from 2 to {MAX_FOLDS}",
     "sweep": "a list of values for each setting, such as lr = [0.01, 0.1]",
     "variants": "a table of settings for each name, such as [variants.slow]",
     "baseline": "the name of an algorithm or a variant",
     "metric": "a metric's name, such as auc",
     "target-accuracy": "a number above 0 and at most 1",
+    "target": "a number, such as 0.9",
+    "tune": "a list of values for each setting, such as lr = [0.01, 0.1]",
+    "trials": f"a count from 2 to {MOST_RUNS:,}",
+    "tune-seeds": f"a count from 1 to {MOST_RUNS:,}",
 }
+_NOT_TUNED = {
+    "seed": "the runs are paired by seed",
+    "algorithm": "list the algorithms instead",
+} | dict.fromkeys(
+    (*SplitSettings.declarations(), "validation-fraction", "test-fraction", "task"),
+    "it changes the samples that are scored, so sweep it instead",
+)
+Grid = dict[str, Annotated[list[Any], Field(min_length=1)]]
 
 
 def _listed(value: object) -> object:
@@ -41,101 +54,27 @@ def _count_or_list(value: object) -> object:
     return _listed(value) if "," in str(value) else value
 
 
-class Split(NamedTuple):
-    """What the paired runs of all the cells have in common."""
-
-    seed: int
-    fold: str | None = None
-    """As the setting `fold`, such as 2/5."""
-
-    @property
-    def label(self) -> str:
-        return f"seed {self.seed}" + (f", fold {self.fold}" if self.fold else "")
-
-
-@dataclass(frozen=True)
-class Cell:
-    """One line of the table: an algorithm or a variant, at one point of the sweep."""
-
-    contestant: str
-    swept: dict[str, Any]
-    """The swept settings that it has a use for."""
-    settings: dict[str, Any]
-
-    @property
-    def label(self) -> str:
-        return " ".join([self.contestant, *(f"{n}={value}" for n, value in self.swept.items())])
-
-    @property
-    def algorithm(self) -> str:
-        return str(self.settings.get("algorithm", "flayer"))
-
-    @property
-    def rounds(self) -> int | None:
-        """`None` leaves them to the data's default."""
-        given = self.settings.get("rounds", AUTO)
-        return None if given == AUTO else int(float(given))
-
-    def in_fold(self, fold: str | None) -> "Cell":
-        return replace(self, settings=self.settings | {"fold": fold}) if fold else self
-
-    def run_name(self, seed: int) -> str:
-        fold = str(self.settings.get("fold", "")).replace("/", "of")
-        name = f"{self.label}-seed{seed}" + (f"-fold{fold}" if fold else "")
-        return re.sub(r"[^\w.=-]+", "_", name).lstrip(".")
-
-    def name_in(self, split: Split) -> str:
-        return self.in_fold(split.fold).run_name(split.seed)
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """The runs of a comparison, as plain data that can be read without anyone's code."""
-
-    cells: list[Cell]
-    seeds: list[int]
-    baseline: str
-    folds: int | None = None
-
-    @property
-    def splits(self) -> list[Split]:
-        count = self.folds or 0
-        folds: list[str | None] = [str(Fold(number, count)) for number in range(1, count + 1)]
-        return [Split(seed, fold) for seed in self.seeds for fold in folds or [None]]
-
-    @property
-    def jobs(self) -> list[tuple[Cell, int]]:
-        """Split by split, so that an interrupted comparison has whole pairs."""
-        return [(cell.in_fold(fold), seed) for seed, fold in self.splits for cell in self.cells]
-
-    @property
-    def has_one_contestant(self) -> bool:
-        return len({cell.contestant for cell in self.cells}) == 1
-
-    def counterpart(self, cell: Cell, contestant: str) -> Cell | None:
-        """Return the first cell of `contestant` at the same point of the sweep as `cell`."""
-        for other in self.cells:
-            same_point = all(cell.swept.get(n, value) == value for n, value in other.swept.items())
-            if other.contestant == contestant and (same_point or self.has_one_contestant):
-                return other
-        return None
-
-
 class Design(BaseModel):
     model_config = ConfigDict(frozen=True, alias_generator=flat_name, extra="forbid")
 
     settings: dict[str, Any] = {}
     algorithms: Annotated[list[str], BeforeValidator(_listed)] = []
     variants: dict[str, dict[str, Any]] = {}
-    sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
+    sweep: Grid = {}
     seeds: Annotated[
-        Annotated[int, Field(ge=1, le=_MOST_RUNS)] | Annotated[list[int], Field(min_length=1)],
+        Annotated[int, Field(ge=1, le=MOST_RUNS)] | Annotated[list[int], Field(min_length=1)],
         BeforeValidator(_count_or_list),
     ] = 3
     folds: Annotated[int, Field(ge=2, le=MAX_FOLDS)] | None = optional(None)
     baseline: str | None = None
     metric: Annotated[str, Field(min_length=1)] | None = optional(None)
     target_accuracy: float | None = Field(None, gt=0, le=1)
+    target: Annotated[float, Field(allow_inf_nan=False)] | None = optional(None)
+    tune: Grid = optional({})
+    trials: Annotated[int, Field(ge=2, le=MOST_RUNS)] | None = optional(None)
+    tune_seeds: Annotated[int, Field(ge=1, le=MOST_RUNS)] | None = optional(None)
+    withheld: dict[str, list[str]] = optional({})
+    """The shared settings that a contestant had no use for in the release that began its runs."""
 
     def overridden(self, given: Mapping[str, object], base: Path = Path()) -> "Design":
         """Apply a file's keys or the flags. Paths in them are relative to `base`."""
@@ -150,17 +89,25 @@ class Design(BaseModel):
         def anchor(name: str, value: object) -> Any:
             return resolve_paths({name: value}, base)[name]
 
-        sweep = {n: [anchor(n, v) for v in vs] for n, vs in hyphenated(new.sweep).items()}
-        for name in sorted(values):
-            if name in sweep or name not in overlaid(values, dict.fromkeys(sweep)):
-                raise SettingsError(f"{name} is given, but the sweep replaces it.")
-        kept = {n: vs for n, vs in overlaid(self.sweep, values).items() if n not in values}
-        changes = new.model_dump(exclude_unset=True) | {"sweep": kept | sweep}
+        def anchored(grid: Grid) -> Grid:
+            return {n: [anchor(n, v) for v in vs] for n, vs in hyphenated(grid).items()}
+
+        changes = new.model_dump(exclude_unset=True)
+        for key, what in (("sweep", "the sweep"), ("tune", "tuning")):
+            grid, old = anchored(getattr(new, key)), getattr(self, key)
+            for name in sorted(values):
+                if name in grid or name not in overlaid(values, dict.fromkeys(grid)):
+                    raise SettingsError(f"{name} is given, but {what} replaces it.")
+            changes[key] = {n: vs for n, vs in overlaid(old, values).items() if n not in values}
+            changes[key] |= grid
         changes["settings"] = overlaid(self.settings, resolve_paths(values, base))
         if "algorithms" in own:
             changes["algorithms"] = [anchor("algorithm", name) for name in new.algorithms]
         for name, variant in new.variants.items():
             changes["variants"][name] = resolve_paths(hyphenated(variant), base)
+            if "tune" in variant:
+                grid = Design().overridden({"tune": variant["tune"]}, base).tune
+                changes["variants"][name]["tune"] = grid
         return Design.model_validate(self.model_dump(by_alias=True) | hyphenated(changes))
 
     @property
@@ -174,15 +121,17 @@ class Design(BaseModel):
     def cells(self) -> list[Cell]:
         """Check every setting, and give each to the cells that have a use for it."""
         self._check_own_keys()
-        points = list(itertools.islice(itertools.product(*self.sweep.values()), _MOST_RUNS + 1))
+        points = list(itertools.islice(itertools.product(*self.sweep.values()), MOST_RUNS + 1))
         splits = len(self.seed_list) * (self.folds or 1)
-        if len(points) * len(self._contestants) * splits > _MOST_RUNS:
-            raise SettingsError(f"This comparison has more than {_MOST_RUNS:,} runs.")
+        if len(points) * len(self._contestants) * splits > MOST_RUNS:
+            raise SettingsError(f"This comparison has more than {MOST_RUNS:,} runs.")
         cells: dict[str, Cell] = {}
         ignored: dict[str, str] = {}
         for values, (name, own) in itertools.product(points, self._contestants.items()):
             point = dict(zip(self.sweep, values, strict=True))
-            settings = self._fitted(overlaid(self.settings, point), own, ignored)
+            shared = overlaid(self.settings, point)
+            shared = {n: v for n, v in shared.items() if n not in self.withheld.get(name, ())}
+            settings = self._fitted(shared, own, ignored)
             swept = {n: value for n, value in point.items() if n in settings and n not in own}
             cell = Cell(name, swept, settings)
             cells.setdefault(cell.label, cell)
@@ -192,6 +141,29 @@ class Design(BaseModel):
         if len({cell.run_name(0).casefold() for cell in cells.values()}) < len(cells):
             raise SettingsError("Two runs would share a folder: make their names differ by more.")
         return list(cells.values())
+
+    def grid(self, cell: Cell) -> list[dict[str, Any]]:
+        """Return each combination of the values to tune, of those that `cell` has a use for."""
+        own = self._contestants[cell.contestant]
+        grid = {n: self.tune[n] for n in overlaid(self.tune, own) if n not in own}
+        grid |= self.variants.get(cell.contestant, {}).get("tune", {})
+        for name in sorted(grid.keys() & {*self.sweep, *own, *_NOT_TUNED}):
+            why = "it is given another value" if name in own else "it is swept"
+            raise SettingsError(f"{name} cannot be tuned: {_NOT_TUNED.get(name, why)}.")
+        if math.prod(map(len, grid.values())) > MOST_RUNS:
+            raise SettingsError(f"The values to tune make more than {MOST_RUNS:,} combinations.")
+        points = {}
+        for values in itertools.product(*grid.values()):
+            point = dict(zip(grid, values, strict=True))
+            settings = self._fitted(overlaid(cell.settings, point), own, {})
+            used = {name: value for name, value in point.items() if name in settings}
+            points[cell.with_tuned(used).label] = used
+        return list(points.values())
+
+    @property
+    def tuned_names(self) -> list[str]:
+        own = (name for variant in self.variants.values() for name in variant.get("tune", ()))
+        return list(dict.fromkeys([*self.tune, *own]))
 
     @property
     def schedule(self) -> Schedule:
@@ -205,10 +177,15 @@ class Design(BaseModel):
     @cached_property
     def _contestants(self) -> dict[str, dict[str, Any]]:
         listed = self.algorithms
-        if not listed and not self.variants and self.sweep:
+        if (
+            not listed
+            and not self.variants
+            and (self.sweep or self.tune or "algorithm" in self.settings)
+        ):
             listed = [str(self.settings.get("algorithm", "flayer"))]
         named = [(name.rpartition(":")[2], {"algorithm": name}) for name in listed]
-        for name, own in self.variants.items():
+        for name, variant in self.variants.items():
+            own = {key: value for key, value in variant.items() if key != "tune"}
             if len(listed) > 1 and "algorithm" not in own:
                 raise SettingsError(f"The variant {name} must say which algorithm it is of.")
             named.append((name, {"algorithm": listed[0], **own} if listed else own))
@@ -233,6 +210,11 @@ class Design(BaseModel):
         given = (self.settings, self.sweep, *self.variants.values())
         if self.folds and any(own.get("fold") for own in given):
             raise SettingsError("fold would be ignored: folds runs every one of them.")
+        if self.target is not None and self.target_accuracy:
+            raise SettingsError("Give only one of target and target-accuracy.")
+        for name, value in (("trials", self.trials), ("tune-seeds", self.tune_seeds)):
+            if value and not self.tuned_names:
+                raise IgnoredSettingError(name, "nothing is tuned")
         has_task = any(own.get("task") for own in given)
         if self.metric not in (None, *BUILT_IN) and not has_task:
             raise SettingsError(

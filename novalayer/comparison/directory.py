@@ -12,7 +12,9 @@ from typing import Any, Self
 import filelock
 from pydantic import BaseModel
 
-from novalayer.comparison.design import Cell, Design, Schedule
+from novalayer.comparison.design import Design
+from novalayer.comparison.schedule import Cell, Schedule
+from novalayer.comparison.tuning import Tuning
 from server_app.resuming import CHANGEABLE
 from server_app.run.directory import RunDirectory, refuse_if_used
 from strategies.run_settings import RunSettings
@@ -20,6 +22,7 @@ from strategies.settings.paths import CODE_SETTINGS, is_path
 from task.common.errors import DamagedFileError, NovalayerError, SettingsError
 from task.common.plugins import file_of
 from task.common.storage import write_json
+from task.data.spec import optional
 
 FORMAT = 1
 MANIFEST = "comparison.json"
@@ -32,6 +35,7 @@ class Manifest(BaseModel):
     begun: dict[str, dict[str, Any]] = {}
     """What each run that has begun learns from: its settings, with digests for its files."""
     failures: dict[str, str] = {}
+    tuning: Tuning | None = optional(None)
 
 
 @dataclass
@@ -51,7 +55,7 @@ class ComparisonDirectory:
             raise DamagedFileError(f"{file} is damaged: it cannot be parsed.") from error
 
     @classmethod
-    def for_design(cls, path: Path, design: Design) -> Self:
+    def for_design(cls, path: Path, design: Design, *, may_leave_out: bool = False) -> Self:
         """Start a comparison, or take over one whose runs `design` continues. Writes nothing."""
         path = path.expanduser().resolve()
         if not (path / MANIFEST).exists():
@@ -61,11 +65,28 @@ class ComparisonDirectory:
         rounds = directory.manifest.design.settings.get("rounds")
         if rounds and "rounds" not in design.settings | design.sweep:
             design = design.overridden({"rounds": rounds})  # New runs go as far as the others.
-        directory._check_keeps_its_runs(design.schedule)
+        design = directory._with_withheld(design)
+        if not may_leave_out:
+            directory._check_keeps_its_runs(design.schedule)
         directory.manifest.design = design
-        directory.manifest.schedule = design.schedule
-        directory._check_unchanged()
+        directory.adopt(directory.manifest.tuning if design.tuned_names else None)
         return directory
+
+    def adopt(self, tuning: Tuning | None) -> None:
+        """Schedule the runs with what `tuning` chose. An earlier choice's keep their folders."""
+        self.manifest.tuning = tuning
+        chosen = tuning.chosen if tuning else {}
+        self.manifest.schedule = self.manifest.design.schedule.with_tuned(chosen)
+        self._check_unchanged()
+
+    def _with_withheld(self, design: Design) -> Design:
+        """Release 0.1.0 gave server-momentum to FedNova alone, and its comparisons go on so."""
+        name, old = "server-momentum", self.manifest.design
+        withheld = dict(old.withheld)
+        if name in old.settings | old.sweep and name not in old.tuned_names:
+            begun = self.manifest.schedule.cells
+            withheld |= {cell.contestant: [name] for cell in begun if name not in cell.settings}
+        return Design.model_validate(design.model_dump(by_alias=True) | {"withheld": withheld})
 
     def run_path(self, cell: Cell, seed: int) -> Path:
         return self.path / "runs" / cell.run_name(seed)
@@ -79,13 +100,14 @@ class ComparisonDirectory:
             name = cell.run_name(seed)
             if not self.has_begun(cell, seed) or name in self.manifest.failures:
                 continue
-            if name not in wanted:
+            line = cell.untuned.run_name(seed)
+            if line not in wanted:
                 raise SettingsError(
                     f"{self.path} holds the run {name}, which this comparison leaves out. "
                     "Ask for it as well, delete its folder, or choose another `out`."
                 )
             done = len(RunDirectory(self.run_path(cell, seed)).rows())
-            if (wanted[name].rounds or done) < done:
+            if (wanted[line].rounds or done) < done:
                 raise SettingsError(f"rounds must be at least {done}, which {name} has done.")
 
     def _check_unchanged(self) -> None:

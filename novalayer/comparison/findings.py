@@ -8,7 +8,7 @@ from novalayer.comparison.sheets import write_sheets
 from novalayer.comparison.site_tables import site_tables
 from novalayer.comparison.sites import SiteScores, site_scores
 from novalayer.comparison.summary import Summary
-from novalayer.comparison.tables import table_of
+from novalayer.comparison.tables import table_of, tuning_table
 from novalayer.comparison.verdict import Verdict, verdict_of
 from novalayer.launch.display import one_line, say
 from server_app.run.caveats import invented_clients_note
@@ -36,7 +36,13 @@ class Findings:
         sites = site_tables(summary, scores, _MOST_CLIENTS)
         return cls(summary, table_of(summary), scores, sites, caveats, verdict_of(summary))
 
+    @property
+    def tuning(self) -> Table | None:
+        return tuning_table(self.summary.tuning) if self.summary.tuning else None
+
     def show(self) -> None:
+        if self.tuning:
+            say(f"\n{self.tuning.plain()}\n")
         say(self.table.plain())
         for table in self.sites[:_MOST_PRINTED_TABLES]:
             say(f"\n{table.plain()}")
@@ -49,7 +55,7 @@ class Findings:
     def write(self, folder: Path) -> None:
         sentences = [self.verdict.sentence, *self.caveats]
         markdown = [self.table.markdown(), *(f"{markdown_text(text)}\n" for text in sentences)]
-        markdown += [table.markdown() for table in self.sites]
+        markdown += [table.markdown() for table in (self.tuning, *self.sites) if table]
         files = {
             "summary.md": "\n".join(markdown),
             "summary.tex": self.table.latex() + "".join(map(latex_comment, sentences)),

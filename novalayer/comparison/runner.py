@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from novalayer.comparison.choice import check_scored
-from novalayer.comparison.design import Cell, Design, Split
+from novalayer.comparison.design import Design
 from novalayer.comparison.directory import ComparisonDirectory
+from novalayer.comparison.schedule import Cell, Split
+from novalayer.comparison.tuning import Trial, Tuning, design_of_trials, mean_of_all, trial_cells
 from novalayer.launch.display import say
 from novalayer.launch.runs import resume_simulation, start_simulation
 from novalayer.launch.simulation import Simulator
@@ -25,22 +27,20 @@ def run_comparison(design: Design, out: Path, ray_address: str | None = None) ->
         find_model(RunSettings.resolve(cell.settings).job.model)
     directory = ComparisonDirectory.for_design(out, design)
     path = directory.path
-    jobs = directory.manifest.schedule.jobs
+    trial_directory = _for_trials(directory) if design.tuned_names else None
     with directory.locked():
         directory.save()
         say(f"Writing the comparison to {path}")
         try:
             with Simulator(ray_address, many=True) as simulator:
-                for number, (cell, seed) in enumerate(jobs, start=1):
-                    split = Split(seed, cell.settings.get("fold"))
-                    title = f"Run {number} of {len(jobs)}: {cell.label}, {split.label}"
-                    _attempt(directory, cell, seed, title, simulator)
-                    if number == 1 and cell.run_name(seed) not in directory.manifest.failures:
-                        check_scored(design, load_run(directory.run_path(cell, seed)))
+                if trial_directory:
+                    _tune(directory, trial_directory, simulator)
+                _run_all(directory, "Run", simulator)
         except KeyboardInterrupt:
             say(f"`novalayer resume {path}` continues the whole comparison.")
             raise
         sum_up(directory)
+    jobs = directory.manifest.schedule.jobs
     failed = sum(cell.run_name(seed) in directory.manifest.failures for cell, seed in jobs)
     if failed:
         raise NovalayerError(
@@ -51,7 +51,7 @@ def run_comparison(design: Design, out: Path, ray_address: str | None = None) ->
 def resume_comparison(out: Path, changes: Mapping[str, object], ray_address: str | None) -> None:
     design = ComparisonDirectory.open(out).manifest.design
     for name in changes:
-        if name not in CHANGEABLE or name in design.sweep:
+        if name not in CHANGEABLE or name in (*design.sweep, *design.tuned_names):
             raise SettingsError(f"{name} cannot change on resuming this comparison.")
     run_comparison(design.overridden(changes), out, ray_address)
 
@@ -67,6 +67,46 @@ def sum_up(directory: ComparisonDirectory, figure_format: str = "svg") -> None:
     report = write_comparison_report(findings, directory.path, figure_format)
     findings.show()
     say(f"Report: {report}")
+
+
+def _for_trials(directory: ComparisonDirectory) -> ComparisonDirectory:
+    design = directory.manifest.design
+    trials = design_of_trials(design, trial_cells(design))
+    return ComparisonDirectory.for_design(directory.path / "tuning", trials, may_leave_out=True)
+
+
+def _tune(
+    directory: ComparisonDirectory, of_trials: ComparisonDirectory, simulator: Simulator
+) -> None:
+    from novalayer.comparison.summary import summarise  # SciPy is slow to import.
+
+    _run_all(of_trials, "Trial", simulator)
+    summary, design = summarise(of_trials), directory.manifest.design
+    seeds, trials = summary.schedule.seeds, []
+    for cell, line in zip(trial_cells(design), summary.lines, strict=True):
+        score = mean_of_all(line.validation_scores(summary.metric), len(seeds))
+        problems = (summary.problems.get(line.cell.run_name(seed)) for seed in seeds)
+        problem = next(filter(None, problems), "")
+        trials.append(
+            Trial(line=cell.untuned.label, values=cell.tuned, score=score, problem=problem)
+        )
+    tuning = Tuning(metric=summary.metric.name, seeds=seeds, trials=trials)
+    for trial in trials:
+        if trial.line not in tuning.best:
+            why = trial.problem or f"Its {summary.metric.label} is not defined."
+            raise NovalayerError(f"No trial of {trial.line} has a score. The first: {why}")
+    directory.adopt(tuning)
+    directory.save()
+
+
+def _run_all(directory: ComparisonDirectory, noun: str, simulator: Simulator) -> None:
+    jobs = directory.manifest.schedule.jobs
+    for number, (cell, seed) in enumerate(jobs, start=1):
+        split = Split(seed, cell.settings.get("fold"))
+        title = f"{noun} {number} of {len(jobs)}: {cell.label}, {split.label}"
+        _attempt(directory, cell, seed, title, simulator)
+        if number == 1 and cell.run_name(seed) not in directory.manifest.failures:
+            check_scored(directory.manifest.design, load_run(directory.run_path(cell, seed)))
 
 
 def _attempt(

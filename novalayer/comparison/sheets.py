@@ -5,8 +5,8 @@ import io
 import itertools
 from pathlib import Path
 
-from novalayer.comparison.design import Split
 from novalayer.comparison.intervals import Estimate
+from novalayer.comparison.schedule import Split
 from novalayer.comparison.sites import SiteScore, SiteScores
 from novalayer.comparison.summary import Figures, Line, Summary
 from novalayer.comparison.verdict import Contest, Verdict
@@ -23,7 +23,16 @@ _MEASURES = (
 _LATER_MEASURES = ("client_mean", "validation", "kept_round")
 _OTHER_COLUMNS = (
     *("name", "algorithm", "seed", "seeds", "run", "problem"),
-    *("metric", "target", "target_accuracy", "seeds_at_target", "fold", "runs", "trivial"),
+    *(
+        "bytes_to_target",
+        "metric",
+        "target",
+        "target_accuracy",
+        "seeds_at_target",
+        "fold",
+        "runs",
+        "trivial",
+    ),
 )
 
 
@@ -44,7 +53,8 @@ class _Sheets:
 
     def __init__(self, summary: Summary) -> None:
         self._summary = summary
-        self._swept = list(dict.fromkeys(n for line in summary.lines for n in line.cell.swept))
+        cells = [line.cell for line in summary.lines]
+        self._swept = list(dict.fromkeys(n for cell in cells for n in cell.swept | cell.tuned))
         taken = {*_MEASURES, *_LATER_MEASURES, *_OTHER_COLUMNS, *self._swept}
         self._scores: dict[str, tuple[Metric, str]] = {}
         for metric in summary.metrics:
@@ -69,6 +79,8 @@ class _Sheets:
             record |= _with_intervals({"trivial": line.estimate("trivial")})
         if self._summary.schedule.folds:
             record["runs"] = len(line.figures)
+        if self._has_more:
+            record |= _with_intervals({"bytes_to_target": line.estimate("bytes_to_target")})
         return record
 
     def of_run(self, line: Line, split: Split) -> dict[str, object]:
@@ -86,6 +98,8 @@ class _Sheets:
             record["trivial"] = figures.get("trivial")
         if split.fold:  # A spreadsheet takes 2/5 for a date.
             record["fold"] = Fold.parse(split.fold).number
+        if self._has_more:
+            record["bytes_to_target"] = figures.get("bytes_to_target")
         return record
 
     def of_site(self, line: Line, site: SiteScore) -> dict[str, object]:
@@ -104,7 +118,7 @@ class _Sheets:
     def _identity(self, line: Line) -> dict[str, object]:
         cell = line.cell
         algorithm = cell.algorithm.rpartition(":")[2]
-        swept = {name: cell.swept.get(name) for name in self._swept}
+        swept = {name: (cell.swept | cell.tuned).get(name) for name in self._swept}
         return {"name": cell.contestant, "algorithm": algorithm, **swept}
 
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from novalayer.comparison import held_out
 from novalayer.comparison.choice import choose_metric
-from novalayer.comparison.design import Cell, Schedule, Split
 from novalayer.comparison.directory import ComparisonDirectory
 from novalayer.comparison.intervals import Estimate
+from novalayer.comparison.schedule import Cell, Schedule, Split
+from novalayer.comparison.tuning import Tuning
 from novalayer.report.baseline import baseline_of
 from novalayer.report.metric import ACCURACY, Metric, is_pooled, metrics_of
 from novalayer.results import Run, final_held_out_name, final_row, load_run
@@ -48,6 +49,10 @@ class Line:
         values = (metric.of(self.runs[split], kind) for split in self.figures)
         return Estimate.of(values, self.overlap)
 
+    def validation_scores(self, metric: Metric) -> list[float | None]:
+        """With patience, a run's last score is on the test samples, and must choose nothing."""
+        return [_on_scored_rounds(self.runs[split], metric) for split in self.figures]
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -59,6 +64,7 @@ class Summary:
     """What the differences and the figures about clients are of."""
     target_metric: Metric
     spec: DataSpec | None
+    tuning: Tuning | None = None
 
     @property
     def counted(self) -> list[Run]:
@@ -98,20 +104,24 @@ def summarise(directory: ComparisonDirectory) -> Summary:
     for cell in schedule.cells:
         baseline = finished(schedule.counterpart(cell, schedule.baseline))
         alone = finished(schedule.counterpart(cell, "local"))
-        target = design.target_accuracy or _default_target(metric, baseline.values())
+        target = design.target_accuracy or design.target
+        if target is None:
+            target = _default_target(metric, baseline.values())
         figures = {
             split: _figures(run, baseline.get(split), alone.get(split), metric)
-            | {"rounds_to_target": _first_round_at(run, target_metric, target)}
+            | _cost_of_target(run, target_metric, target)
             for split, run in finished(cell).items()
         }
         lines.append(Line(cell, begun[cell.label], figures, target, overlap))
     spec = next(filter(None, (RunDirectory(run.path).info().spec for run in every)), None)
-    return Summary(schedule, lines, problems, metric, target_metric, spec)
+    return Summary(
+        schedule, lines, problems, metric, target_metric, spec, directory.manifest.tuning
+    )
 
 
 def _default_target(metric: Metric, baseline: Iterable[Run]) -> float | None:
     """Return what is 5% worse than the baseline, on the samples that the rounds are scored on."""
-    reached = Estimate.of(_on_validation(r, metric) if r.kept else metric.of(r) for r in baseline)
+    reached = Estimate.of(_on_scored_rounds(run, metric) for run in baseline)
     if reached is None:
         return None
     if metric.is_percentage:
@@ -147,12 +157,19 @@ def _on_validation(run: Run, metric: Metric) -> float | None:
     return next((metric.at(row) for row in run.metrics if row["round"] == run.kept_round), None)
 
 
-def _first_round_at(run: Run, metric: Metric, target: float | None) -> int | None:
+def _on_scored_rounds(run: Run, metric: Metric) -> float | None:
+    return _on_validation(run, metric) if run.kept else metric.of(run)
+
+
+def _cost_of_target(run: Run, metric: Metric, target: float | None) -> Figures:
+    """Return the first scored round that reaches `target`, and the bytes sent until its end."""
+    sent = 0
     for row in run.metrics:
-        score = metric.at(row)
+        score, sent = metric.at(row), sent + row["bytes_up"] + row["bytes_down"]
         if target is not None and score is not None and metric.sign * (score - target) >= 0:
-            return int(row["round"])
-    return None
+            traffic = None if is_pooled(run) else sent
+            return {"rounds_to_target": row["round"], "bytes_to_target": traffic}
+    return {"rounds_to_target": None, "bytes_to_target": None}
 
 
 def _share_better(run: Run, alone: Run, metric: Metric) -> float | None:

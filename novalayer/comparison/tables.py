@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from novalayer.comparison.intervals import Estimate
 from novalayer.comparison.markup import NOTHING, Table
 from novalayer.comparison.summary import Line, Summary
+from novalayer.comparison.tuning import Tuning
 from novalayer.launch.display import one_line
 from novalayer.report.metric import ACCURACY, Metric, leading
 from novalayer.report.wording import pooling_note
@@ -40,12 +41,32 @@ def table_of(summary: Summary) -> Table:
     columns += [
         ("Kept round", [_amount(line.estimate("kept_round")) for line in lines]),
         (f"Rounds to {_target(summary)}", [_rounds(line) for line in lines]),
+        ("MB to that", [_amount(line.estimate("bytes_to_target"), unit=1e6) for line in lines]),
         ("MB sent", [_amount(line.estimate("bytes"), unit=1e6) for line in lines]),
         ("Seconds", [_amount(line.estimate("seconds")) for line in lines]),
     ]
     filled = [[title, *cells] for title, cells in columns if set(cells) != {NOTHING}]
     header, *rows = map(list, zip(*filled, strict=True))
     return Table(header, rows, _note(summary, [metric, *beside]))
+
+
+def tuning_table(tuning: Tuning) -> Table:
+    metric, best = Metric(tuning.metric), tuning.best
+    rows = [
+        [
+            one_line(trial.line),
+            one_line(" ".join(f"{name}={value}" for name, value in trial.values.items())),
+            "failed" if trial.problem else metric.text(trial.score),
+            "chosen" if best.get(trial.line) is trial else "",
+        ]
+        for trial in tuning.trials
+    ]
+    seeds = f"seed{'s' if len(tuning.seeds) > 1 else ''} {list_few(tuning.seeds)}"
+    note = f"Tuning: {len(rows) // len(best)} trials for each, on validation samples, with {seeds}."
+    ends = tuning.at_an_end()
+    if ends:
+        note += f" The best {list_few(ends)} is at an end of the values tried: add more."
+    return Table(["Algorithm", "Trial", one_line(metric.title), "Choice"], rows, one_line(note))
 
 
 def _note(summary: Summary, shown: list[Metric]) -> str:

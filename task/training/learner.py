@@ -87,7 +87,9 @@ class Learner(DeviceModel):
         self.start_training()
         model, augment = self.model, self.task.augment
         objective = objective or self.objective
-        trained: dict[str, torch.Tensor] = {n: p for n, p in model.named_parameters() if p.requires_grad}
+        trained: dict[str, torch.Tensor] = {
+            n: p for n, p in model.named_parameters() if p.requires_grad
+        }
         forward = (lambda first, *rest: model(augment(first), *rest)) if augment else model
         trained |= features.parameters if features else {}
         plain = Autograd(self._mixed(forward), objective.loss, trained)
