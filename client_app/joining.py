@@ -30,6 +30,7 @@ def client_info(rule: ClientRule[Any], **known: Any) -> ClientInfo:
         private=rule.private,
         frozen=learner.frozen,
         note=rule.describe(),
+        blocks=rule.block_names(),
         averaged=rule.only_averaged,
     )
 

@@ -138,6 +138,8 @@ class Job:
         strategy = find_algorithm(job.algorithm)(select=None, **training.flat())
         federation = Federation(self._network, training, state, info.attempts)
         federation.join(self._for_clients(job.algorithm), config, self._settings.machine)
+        if federation.roster.first.blocks != info.blocks:
+            info = directory.update_info(blocks=federation.roster.first.blocks)
         withholding = sorted(c.name for c in progress.clients.values() if not c.shares_histograms)
         if withholding and self._spec:
             log.info("%s", withheld_histograms_note(withholding, self._spec.objective))

@@ -17,6 +17,7 @@ from novalayer.launch.display import say
 from novalayer.launch.runs import resume_simulation, start_simulation
 from novalayer.launch.simulation import Simulator
 from novalayer.report import write_report
+from novalayer.results import load_run
 from novalayer.settings_file import take_out, with_file
 from server_app.run.directory import RunDirectory, default_path, read_settings_file
 from strategies.settings.schema import split_list
@@ -157,13 +158,19 @@ def report(
     figures: Annotated[
         Literal["svg", "pdf", "png"], Option(help="The format of the files in figures/.")
     ] = "svg",
+    alone: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="A run of local on the same samples, to show who gained."),
+    ] = None,
 ) -> None:
     """Write report.html and its figures for a run or a comparison, finished or not."""
     if (folder / MANIFEST).exists():
+        if alone:
+            raise SettingsError("--alone is for one run. Add local to a comparison's algorithms.")
         sum_up(ComparisonDirectory.open(folder), figures)
         return
     directory = RunDirectory.open(folder)
-    write_report(directory, figures)
+    write_report(directory, figures, load_run(alone) if alone else None)
     say(f"Report: {directory.report}")
 
 

@@ -6,6 +6,7 @@ from operator import itemgetter
 from pathlib import Path
 
 from novalayer.comparison.findings import Findings
+from novalayer.comparison.leader import gains_at_clients, leader_of
 from novalayer.comparison.site_tables import site_tables
 from novalayer.comparison.summary import Summary
 from novalayer.report import wording
@@ -25,6 +26,8 @@ def write_comparison_report(findings: Findings, folder: Path, figure_format: str
     first = settings[0] if settings else summary.lines[0].cell.settings
     shared = {n: value for n, value in first.items() if all(s.get(n) == value for s in settings)}
     shared.pop("seed", None)
+    leader = leader_of(summary)
+    algorithms = dict.fromkeys(line.cell.algorithm for line in summary.lines)
     report = folder / "report.html"
     write_page(
         report,
@@ -34,6 +37,9 @@ def write_comparison_report(findings: Findings, folder: Path, figure_format: str
         sites=site_tables(summary, findings.scores, _MOST_CLIENTS),
         panels=save(_panels(summary), folder, figure_format),
         settings=shared,
+        methods={name.rpartition(":")[2]: wording.method(name) for name in algorithms},
+        leader=leader,
+        gains=gains_at_clients(leader, summary, findings.scores) if leader else "",
         goal=wording.goal(summary.spec),
         meaning=wording.meaning(summary.metric, summary.metrics, summary.spec)
         if summary.spec
@@ -63,13 +69,16 @@ def _panels(summary: Summary) -> Iterator[Panel]:
         caption += f" Bands span the {'runs' if summary.schedule.folds else 'seeds'}."
         if any(run.stopped_early for run in every):
             caption += " A curve ends where its first seed stopped."
-    yield Panel(stem, metric.title, caption, curves(series(metric.at), metric))
+    has_curves = any(sum(bool(row["evaluated"]) for row in run.metrics) > 1 for run in every)
+    if has_curves:
+        yield Panel(stem, metric.title, caption, curves(series(metric.at), metric))
     caption = f"{summary.when.capitalize()}. The left end is the clients that do worst."
     yield Panel("clients", f"Each client's {metric.label}", caption, score_spread(runs, metric))
     yield from by_cost(series(metric.at, with_pooled=False), series(metric.at), metric)
-    caption = f"On all the clients' {samples}, for the algorithms that have one."
-    figure = curves(series(partial(metric.at, kind="global")), metric)
-    yield Panel(f"global-{stem}", "The global model", caption, figure)
+    if has_curves and any(metric.of(run, "global") != metric.of(run) for run in every):
+        caption = f"On all the clients' {samples}, for the algorithms that have one."
+        figure = curves(series(partial(metric.at, kind="global")), metric)
+        yield Panel(f"global-{stem}", "The global model", caption, figure)
     figure = curves(series(itemgetter("train_loss")), LOSS)
     yield Panel("loss", "Training loss", "During local training.", figure)
     first = next((run for run in every if not is_pooled(run)), None)

@@ -1,7 +1,7 @@
 """Figures of what FedNova and FLAYER did in each round."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,10 @@ from novalayer.results import Run
 _MOST_DOTS = 1500
 
 
-def algorithm_panels(run: Run) -> Iterator[Panel]:
+def algorithm_panels(run: Run, blocks: Sequence[str]) -> Iterator[Panel]:
+    """A quantity that never differs, as under equal work or uniform rates, gets no panel."""
     work = _reported(run, "a")
-    if work:
+    if _differs(work):
         axes = _spread(work, "Clients' aᵢ")
         rows = [row for row in run.metrics if "tau_eff" in row["server"]]
         taus = [(row["round"], row["server"]["tau_eff"]) for row in rows]
@@ -27,23 +28,26 @@ def algorithm_panels(run: Run) -> Iterator[Panel]:
         caption = "aᵢ measures a client's work. Each update is divided by it, and scaled to τ_eff."
         yield _panel(axes, "fednova-work", "FedNova's local work", caption, "Effective steps")
     weights = _reported(run, "mixing_weight")
-    if weights:
+    if _differs(weights):
         axes = _shares(weights)
         caption = "How much of its own head a client keeps at the start of a round."
         yield _panel(axes, "flayer-mixing", "FLAYER's mixing weights", caption, "Own head's weight")
     rates = _reported(run, "block_rates")
-    if rates:
-        caption = (
-            "The median over clients, in a band from the 10th to the 90th percentile. "
-            "Blocks are numbered in the model's order."
-        )
-        yield _panel(_block_rates(rates), "flayer-rates", "FLAYER's block rates", caption, "Rate")
+    if any(len(set(own)) > 1 for clients in rates.values() for own in clients):
+        caption = "The median over clients, in a band from the 10th to the 90th percentile."
+        axes = _block_rates(rates, blocks)
+        yield _panel(axes, "flayer-rates", "FLAYER's block rates", caption, "Rate")
+
+
+def upload_share(run: Run) -> float | None:
+    """Return the share of the model's entries that a client's mask lets through, if not all."""
     shares = _reported(run, "upload_share")
-    if shares:
-        last = np.median(shares[max(shares)])
-        caption = f"The share of the model's entries that a client sends: {last:.1%} at the end."
-        axes = _shares(shares)
-        yield _panel(axes, "flayer-upload", "FLAYER's upload shares", caption, "Entries sent")
+    last = float(np.median(shares[max(shares)])) if shares else 1
+    return last if last < 1 else None
+
+
+def _differs(by_round: dict[int, list[float]]) -> bool:
+    return len({value for values in by_round.values() for value in values}) > 1
 
 
 def _reported(run: Run, detail: str) -> dict[int, list[Any]]:
@@ -76,7 +80,7 @@ def _shares(by_round: dict[int, list[float]]) -> Axes:
     return axes
 
 
-def _block_rates(by_round: dict[int, list[list[float]]]) -> Axes:
+def _block_rates(by_round: dict[int, list[list[float]]], names: Sequence[str]) -> Axes:
     axes = new_axes()
     blocks = min(len(rates) for clients in by_round.values() for rates in clients)
     for block in range(blocks):
@@ -84,7 +88,8 @@ def _block_rates(by_round: dict[int, list[list[float]]]) -> Axes:
         low, middle, high = np.array([np.percentile(v, (10, 50, 90)) for v in values]).T
         colour = COLOURS[block] if blocks <= len(COLOURS) else colormaps["viridis"](block / blocks)
         in_legend = block % math.ceil(blocks / 12) == 0 or block == blocks - 1
-        label = f"Block {block}" if in_legend else None
+        name = names[block] if len(names) == blocks else f"Block {block}"  # As in older runs.
+        label = name if in_legend else None
         axes.plot(list(by_round), middle, color=colour, marker=".", label=label)
         axes.fill_between(list(by_round), low, high, color=colour, alpha=0.15, lw=0)
     axes.set_yscale("log")

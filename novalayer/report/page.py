@@ -7,11 +7,13 @@ from datetime import timedelta
 from functools import partial
 from operator import itemgetter
 
+from novalayer.comparison.directory import MANIFEST
 from novalayer.report import wording
 from novalayer.report.baseline import baseline_of, baseline_rule, shortfalls
 from novalayer.report.clients import label_distribution, participation, scores_by_client
-from novalayer.report.curves import Series, by_cost, curves, file_stem
-from novalayer.report.internals import algorithm_panels
+from novalayer.report.curves import Series, curves, file_stem
+from novalayer.report.headline import against_alone, interval_of
+from novalayer.report.internals import algorithm_panels, upload_share
 from novalayer.report.metric import KINDS, LOSS, Metric, is_pooled, leading, metrics_of
 from novalayer.report.panels import MODEL_NAMES, Panel, save
 from novalayer.report.predictions import prediction_panels
@@ -23,7 +25,10 @@ from strategies.engine.state import id_order
 from task.data.checks.findings import percent
 
 
-def write_report(directory: RunDirectory, figure_format: str = "svg") -> None:
+def write_report(
+    directory: RunDirectory, figure_format: str = "svg", alone: Run | None = None
+) -> None:
+    """`alone` is a run of `local` on the same samples, to set each client's score beside."""
     run = load_run(directory.path)
     info = directory.info()
     metrics, scored = metrics_of(run), final_row(run)
@@ -40,6 +45,11 @@ def write_report(directory: RunDirectory, figure_format: str = "svg") -> None:
             scored["clients"][c]["test_samples"] for c in scored.get("evaluated", ())
         ),
         goal=wording.goal(info.spec),
+        method=wording.method(run.settings.get("algorithm", "flayer")),
+        upload_share=upload_share(run),
+        interval=partial(interval_of, run),
+        against_alone=against_alone(run, alone, metrics[0]) if alone else "",
+        is_compared=(directory.path.parent.parent / MANIFEST).exists(),
         has_classes=bool(info.spec and info.spec.objective == "classes" and run.classes),
         is_pooled=is_pooled(run),
         metrics=metrics,
@@ -97,19 +107,24 @@ def _panels(run: Run, info: RunInfo, metric: Metric) -> Iterator[Panel]:
     figure = scores_by_client(run, metric, kinds)
     yield Panel("clients", f"Each client's {metric.label}", caption, figure)
     samples = f"{held_out_name(run)} samples"
-    if metric != LOSS:
+    if metric != LOSS and sum(bool(row["evaluated"]) for row in run.metrics) > 1:
         figure = curves(series(metric), metric, kept=run.kept_round)
         caption = f"Over all the clients' {samples}, round by round."
         yield Panel(file_stem(metric), metric.title, caption, figure)
     training = Series("During training", [run.metrics], itemgetter("train_loss"), 7)
-    figure = curves([*series(LOSS), training], LOSS, kept=run.kept_round)
-    yield Panel("loss", "Loss", f"On the {samples}, and during training.", figure)
+    if len(run.metrics) > 1:
+        figure = curves([*series(LOSS), training], LOSS, kept=run.kept_round)
+        yield Panel("loss", "Loss", f"On the {samples}, and during training.", figure)
     if not is_pooled(run):
-        yield from by_cost(series(metric), series(metric), metric)
-        caption = "Whose update counted in each round, and why the others' did not."
-        yield Panel("participation", "Who took part", caption, participation(run))
+        if _is_uneven(run):
+            caption = "Whose update counted in each round, and why the others' did not."
+            yield Panel("participation", "Who took part", caption, participation(run))
         yield _labels(run, info)
-    yield from algorithm_panels(run)
+    yield from algorithm_panels(run, info.blocks)
+
+
+def _is_uneven(run: Run) -> bool:
+    return any(len(row["aggregated"]) != len(run.clients) for row in run.metrics)
 
 
 def _labels(run: Run, info: RunInfo) -> Panel:

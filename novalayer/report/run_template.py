@@ -6,11 +6,13 @@ RUN = """{% extends "base" %}{% set settings = run.settings %}{% set rows = run.
 {%- endmacro %}
 
 {% block top %}
-<h1>{{ settings.get("algorithm", "flayer").rpartition(":")[2] }} on
-{{ "your own task" if settings.get("task")
+{% set algorithm = settings.get("algorithm", "flayer").rpartition(":")[2] %}
+<h1>{{ algorithm }} on {{ "your own task" if settings.get("task")
    else settings.get("dataset", "the sites' data").rpartition("/")[2] }}</h1>
 <p>{{ name }}: {{ run.clients | length }} clients, {{ rows | length }} of
-{{ settings.get("rounds", "?") }} rounds.
+{{ settings.get("rounds", "?") }} rounds
+{%- if settings.get("model") %}, the model {{ settings.model.rpartition("/")[2] }}{% endif %}.
+<b>{{ algorithm }}</b> {{ method }}.
 {% if run.stopped_early %}It stopped early, as the validation loss no longer fell.{% endif %}
 {% if run.kept %}The models of round {{ run.kept_round }} had the lowest validation loss. They
 were kept, and scored once on the test samples.{% endif %}
@@ -24,14 +26,26 @@ sharing the data would give.{% endif %}
 {% for metric in leading %}{% for kind in kinds | reverse if metric.at(scored, kind) is not none %}
 <div><b>{{ metric.text(metric.at(scored, kind)) }}</b>
 {{ kind }} {{ "validation" if held_out == "validation" }} {{ metric.label }}
+{% if interval(metric, kind) %}<small>{{ interval(metric, kind) }}</small>{% endif %}
 {% if baseline(metric) is not none %}<small>baseline {{ metric.text(baseline(metric)) }}</small>
 {% endif %}</div>
 {% endfor %}{% endfor %}
 {% if not is_pooled %}
-<div><b>{{ rows | sum(attribute="bytes_up") | filesizeformat }}</b>sent by clients</div>
+<div><b>{{ rows | sum(attribute="bytes_up") | filesizeformat }}</b>sent by clients
+{% if upload_share %}<small>{{ "{:.0%}".format(upload_share) }} of the model's entries</small>
+{% endif %}</div>
 <div><b>{{ rows | sum(attribute="bytes_down") | filesizeformat }}</b>sent to clients</div>
 {% endif %}<div><b>{{ duration }}</b>for all rounds</div>
 </div>
+
+{% if scored %}{% if against_alone %}<p class="goal">{{ against_alone }}</p>
+{% elif is_compared %}<p>The comparison's own report sets this run beside the others.</p>
+{% elif algorithm != "local" %}<p>One run cannot show who gained against training alone
+{{- ", or an interval for its " ~ leading[0].label if not interval(leading[0], "personal") }}.
+{% if settings.get("expected-sites") %}Submit the same job with <code>--algorithm local</code>, and
+then run <code>novalayer report DIR --alone LOCAL-DIR</code>.
+{% else %}For that, run <code>novalayer compare DIR/config.toml --algorithms
+{{ settings.get("algorithm", "flayer") }},local</code>.{% endif %}</p>{% endif %}{% endif %}
 
 {% set warnings = findings | selectattr("level", "eq", "warning") | list %}
 {% if shortfalls or warnings %}<div class="notice">

@@ -37,6 +37,32 @@ _OF_POSITIVE = {
     "sensitivity": "Of the samples that are {it}, the share that the model finds.",
     "specificity": "Of the samples that are not {it}, the share that the model rightly rules out.",
 }
+_SHARED = "trains one model for all clients"
+_ADAPTIVE = f"{_SHARED}, and the server adapts the size of each weight's step"
+_METHODS = {
+    "fednova": f"{_SHARED}, and corrects for those that do more work than others",
+    "flayer": "gives each client a personal model, on layers that all of them train together",
+    "flayer-nova": "gives each client a personal model, and corrects for unequal work",
+    "fedavg": f"{_SHARED}, by averaging what each has learned",
+    "fedprox": f"{_SHARED}, and holds each one near it",
+    **dict.fromkeys(("fedadam", "fedyogi", "fedadagrad"), _ADAPTIVE),
+    **dict.fromkeys(("scaffold", "feddyn"), f"{_SHARED}, and corrects each one's drift from it"),
+    "fedavg-ft": f"{_SHARED}, which each then fine-tunes",
+    "ditto": f"{_SHARED}, and beside it a personal one for each",
+    **dict.fromkeys(
+        ("fedper", "fedrep"), "shares all but the last layers, which each client keeps"
+    ),
+    "fedbn": "shares all but the BatchNorm layers, which each client keeps",
+    "fedala": "lets each client learn how much of the shared model to take into its own",
+    "feddbe": f"{_SHARED}, to which each adds a bias of its own",
+    "local": "lets each client train alone, and shares nothing",
+    "pooled": "trains on all the samples in one place, as if they could be shared",
+}
+
+
+def method(algorithm: str) -> str:
+    """Complete a sentence that starts with the algorithm's name."""
+    return _METHODS.get(algorithm, "is your own algorithm")
 
 
 def goal(spec: DataSpec | None) -> str:

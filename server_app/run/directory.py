@@ -22,7 +22,7 @@ from task.common.names import CLIENTS_FOLDER, SAMPLES_FOLDER
 from task.common.plugins import file_of, with_place
 from task.common.storage import write_atomically, write_json, writing
 from task.data.checks import Checks
-from task.data.spec import DataSpec
+from task.data.spec import DataSpec, optional
 
 FORMAT = 1
 
@@ -49,6 +49,8 @@ class RunInfo(BaseModel):
     clients: dict[str, ClientFacts] = {}
     names: dict[str, str] = {}
     """The clients' names as the data spells them, by id, where the two differ."""
+    blocks: tuple[str, ...] = optional(())
+    """The modules that FLAYER gives a rate each."""
 
 
 class RunDirectory:

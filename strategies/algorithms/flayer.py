@@ -89,8 +89,11 @@ class FlayerRule(ClientRule[FlayerSettings]):
         if self.settings.flayer_mixing == "test-accuracy" and not self.learner.test_samples:
             raise RefusalError("flayer-mixing is test-accuracy, but no samples are held out")
         prior = "".join(f" Its class shares shift {name}." for name in self._prior)
-        blocks = ", ".join(block or "(the model itself)" for block in self._blocks)
+        blocks = ", ".join(self.block_names())
         return f"FLAYER's blocks: {blocks}. Its head: {', '.join(self._head)}.{prior}"
+
+    def block_names(self) -> tuple[str, ...]:
+        return tuple(block or "(the model itself)" for block in self._blocks)
 
     def personal_model(self) -> Tensors:
         return self._personal

@@ -78,6 +78,10 @@ class ClientRule(ABC, Generic[SettingsT]):
         """Say how the rule sees the model, or raise `RefusalError`. Called on joining."""
         return ""
 
+    def block_names(self) -> tuple[str, ...]:
+        """Name the entries of the detail `block_rates`, for the report."""
+        return ()
+
     @cached_property
     def private(self) -> tuple[str, ...]:
         """The tensors that never travel. With any, the clients share no whole global model."""

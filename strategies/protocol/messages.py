@@ -153,6 +153,7 @@ class ClientInfo(Identity):
     frozen_digest: Text = ""
     """Of the values that the client has for those, without being sent any."""
     note: Text = ""
+    blocks: tuple[Text, ...] = ()
     label_counts: tuple[Count, ...] | None = None
     checksum: Text = ""
     """Of a site's samples, as KEY-ID:DIGEST."""

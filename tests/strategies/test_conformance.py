@@ -1,4 +1,4 @@
-"""What every algorithm must do: the registered ones, and the example of a new one."""
+"""What every algorithm must do."""
 
 import copy
 
@@ -9,8 +9,18 @@ from flwr.app import Array
 from flwr.serverapp.strategy import Strategy
 from torch import nn
 
-from examples.scaffold import Scaffold
-from novalayer import FedPer, Local, NovalayerError, Task
+from novalayer import (
+    FedALA,
+    FedBN,
+    FedDBE,
+    FedDyn,
+    FedPer,
+    FedRep,
+    Local,
+    NovalayerError,
+    Scaffold,
+    Task,
+)
 from strategies.engine.state import ServerState
 from task.common.storage import load_tensors
 from tests.support.grid import lost, round_of
@@ -32,9 +42,10 @@ from tests.support.toys import (
 )
 
 TASKS = blob_tasks((30, 20, 25, 20), batch_norm_mlp)
+KEEP_STATISTICS = (Local, FedBN, FedRep, FedALA, FedDBE)
 
 
-@pytest.fixture(params=[*FEDERATED.values(), Scaffold], ids=lambda algorithm: algorithm.name)
+@pytest.fixture(params=FEDERATED.values(), ids=lambda algorithm: algorithm.name)
 def algorithm(request):
     return request.param
 
@@ -101,7 +112,8 @@ def test_accuracy_counts_every_held_out_sample_once(algorithm, tmp_path):
     personal = [correct(outcome.model | w, task) for w, task in zip(own, TASKS, strict=True)]
     assert row.personal_accuracy == pytest.approx(np.concatenate(personal).mean())
     shared = np.concatenate([correct(outcome.model, task) for task in TASKS]).mean()
-    assert row.global_accuracy == (None if algorithm in (FedPer, Local) else pytest.approx(shared))
+    has_global_model = algorithm not in (FedPer, *KEEP_STATISTICS)
+    assert row.global_accuracy == (pytest.approx(shared) if has_global_model else None)
 
 
 def test_a_lost_reply_leaves_no_trace(algorithm, tmp_path):
@@ -116,7 +128,9 @@ def test_a_lost_reply_leaves_no_trace(algorithm, tmp_path):
         return train(algorithm(), TASKS, tmp_path, 4, network=network)
 
     outcome = losing(trains_first=True)
-    assert same_bytes(outcome.learned, losing(trains_first=False).learned)
+    # By their definitions, c_i and g_i move all the same. The reference vectors show how.
+    leaves_none = algorithm not in (Scaffold, FedDyn)
+    assert same_bytes(outcome.learned, losing(trains_first=False).learned) == leaves_none
     assert outcome.rows[1].aggregated == ["0", "2", "3"]
 
 
@@ -135,7 +149,7 @@ def test_names_shapes_and_dtypes_survive(algorithm, tmp_path):
     ]
     counter = model["1.num_batches_tracked"]
     assert (counter.shape, counter.dtype) == ((), np.int64)
-    assert (counter > 0) == (algorithm is not Local)
+    assert (counter > 0) == (algorithm not in KEEP_STATISTICS)
 
 
 def test_one_client_with_nan_is_named_and_left_out(algorithm, tmp_path):
@@ -166,7 +180,7 @@ def test_tiny_clients_with_batch_norm(algorithm, tmp_path):
     outcome = train(algorithm(batch_size=32), blob_tasks((1, 5, 33), batch_norm_mlp), tmp_path)
     row = outcome.rows[-1]
     assert row.aggregated == ["0", "1", "2"]
-    a = 1 if algorithm.name == "fednova" else None
+    a = 1 if algorithm.name in ("fednova", "flayer-nova") else None
     assert [(c["steps"], c.get("a")) for c in row.clients.values()] == [(1, a)] * 3
 
     # A lone sample has no batch statistics: it trains on the running ones, and leaves them.
@@ -201,15 +215,16 @@ def test_a_list_of_work_that_misses_a_client_is_an_error(algorithm, tmp_path):
         train(algorithm(local_steps={0: 1, 1: 2}), blob_tasks(), tmp_path)
 
 
-def test_16_bit_transfers_send_half_and_learn_nearly_the_same(algorithm, tmp_path):
+@pytest.mark.parametrize(("narrow", "share"), [("float16", 1 / 2), ("int8", 1 / 4 + 1 / 100)])
+def test_narrow_transfers_send_less_and_learn_nearly_the_same(algorithm, narrow, share, tmp_path):
     def wide():
         return nn.Sequential(nn.Linear(4, 200), nn.Tanh(), nn.Linear(200, 99), nn.Linear(99, 3))
 
     full, half = (
         train(algorithm(transfer_precision=precision), blob_tasks(model=wide), tmp_path, 3)
-        for precision in ("full", "float16")
+        for precision in ("full", narrow)
     )
-    share = 3 / 4 if algorithm is Scaffold else 1 / 2  # Auxiliary tensors go whole.
+    share = (1 + share) / 2 if algorithm is Scaffold else share  # Auxiliary tensors go whole.
     for field in ("bytes_up", "bytes_down"):
         expected = getattr(full.rows[-1], field) * share
         assert getattr(half.rows[-1], field) == pytest.approx(expected, 0.03)
