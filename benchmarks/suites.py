@@ -61,7 +61,7 @@ def comparison(bench: Bench) -> None:
     command = [
         "compare",
         "--algorithms",
-        ",".join(list(ALGORITHMS)[:8]),
+        "fednova,flayer,fedavg,fedprox,fedavg-ft,fedper,ditto,local",
         "--seeds",
         3,
         "--rounds",

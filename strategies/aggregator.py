@@ -40,6 +40,8 @@ class Aggregator(ABC, Generic[SettingsT]):
 
     scalars: tuple[str, ...] = ()
     takes_masks = takes_patches = takes_weights = False
+    _all_clients = 1
+    _only_averaged: Collection[str] = ()
 
     def __init__(
         self, settings: SettingsT, model: Tensors, buffers: Collection[str], memory: Tensors
@@ -49,6 +51,10 @@ class Aggregator(ABC, Generic[SettingsT]):
 
     def check(self, scalars: Mapping[str, float], plan: Plan, steps: int) -> None:
         """Raise `ValueError` if a client that took `steps` cannot have sent `scalars`."""
+
+    def _place(self, clients: int, only_averaged: Collection[str]) -> None:
+        """Learn what the constructor, whose arguments are fixed, does not say."""
+        self._all_clients, self._only_averaged = clients, only_averaged
 
     @abstractmethod
     def add(self, samples: int, tensors: Upload, scalars: Mapping[str, float]) -> None:

@@ -31,7 +31,8 @@ class MeanAggregator(Aggregator[TrainingSettings]):
     @cached_property
     def _sums(self) -> PartsAggregator:
         parts = parts_of(self._derived_from, self.settings) if self._derived_from else Algorithm()
-        return PartsAggregator(parts, self.model, self.buffers, self.memory, clients=1)
+        plain = (*self.buffers, *self._only_averaged)
+        return PartsAggregator(parts, self.model, plain, self.memory, self._all_clients)
 
     def check(self, scalars: Mapping[str, float], plan: Plan, steps: int) -> None:
         self._sums.check(scalars, plan, steps)

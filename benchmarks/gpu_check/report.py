@@ -1,5 +1,6 @@
 """Runs the parts of the check, and prints their tables and the verdict."""
 
+import math
 import time
 import traceback
 from collections.abc import Collection, Iterator
@@ -62,20 +63,20 @@ def check(
 def _compare(device: torch.device, models: Collection[str], failures: list[str]) -> None:
     print("\nTwo rounds of each client against plain PyTorch on the CPU, without TF32 or dropout.")
     print("The largest difference, as a share of what training changed (! is over the limit):")
-    _row("", "limit", *ALGORITHMS)
+    _row("", "limit", "largest", "algorithm")
     for model in models:
         for dtype in [torch.float64] if model in _DEEP else LIMITS:
             case, limit = f"{model}, {str(dtype).removeprefix('torch.')}", LIMITS[dtype]
-            cells = dict.fromkeys(ALGORITHMS, "-")
+            found = {}
             for algorithm in [PAPERS[model][0]] if model in _DEEP else ALGORITHMS:
-                cells[algorithm] = "error!"
+                found[algorithm] = math.inf
                 with _noting(f"{algorithm} with {case}", failures):
                     apart, what = difference(Client(algorithm, model, device, dtype))
-                    cells[algorithm] = f"{apart:.0e}"
+                    found[algorithm] = apart
                     if apart > limit:
-                        cells[algorithm] += "!"
                         failures.append(f"{algorithm} with {case}: {what} is off by {apart:.1e}.")
-            _row(case, f"{limit:.0e}", *cells.values())
+            worst = max(found, key=found.__getitem__)
+            _row(case, f"{limit:.0e}", f"{found[worst]:.0e}" + "!" * (found[worst] > limit), worst)
 
 
 def _time(device: torch.device, models: list[str], seconds: float, failures: list[str]) -> None:

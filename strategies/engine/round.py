@@ -42,6 +42,7 @@ class Round:
         aggregator = PartsAggregator(algorithm, model, plain, memory, len(self._clients))
         if own_type:
             aggregator = own_type(self._settings, model, first.buffers, memory)
+            aggregator._place(len(self._clients), first.averaged)
         shared = {n: t for n, t in model.items() if n not in first.private}
         self._codec = UploadCodec(
             shared,

@@ -7,9 +7,12 @@ from pydantic import model_validator
 
 from strategies.settings.schema import Section, setting
 
-ADAPTIVE = {"server-lr": 0.01, "server-momentum": 0.9}
-"""The defaults of the server's Adam, Yogi and Adagrad."""
 SERVER_STEP = ("server-optimizer", "server-lr", "server-momentum", "server-beta2", "server-tau")
+ALL_PARTS = (*SERVER_STEP, "weighting", "top-k")
+
+# Adagrad's √v starts ten times as large as the others', so this gives all three one first step.
+_ADAPTIVE_LR = {"adam": 0.01, "yogi": 0.01, "adagrad": 0.1}
+_BETA1 = 0.9
 
 
 def server_optimizer(default: str) -> Any:
@@ -24,13 +27,13 @@ class PartSettings(Section):
     server_lr: float = setting(
         1.0,
         "The server's learning rate.",
-        auto=f"1 with sgd, else {ADAPTIVE['server-lr']}.",
+        auto="1 with sgd, 0.01 with adam and yogi, and 0.1 with adagrad.",
         gt=0,
     )
     server_momentum: float = setting(
         0.0,
         "The server's momentum: γ of sgd, and β₁ of the others.",
-        auto=f"0 with sgd, else {ADAPTIVE['server-momentum']}.",
+        auto=f"0 with sgd, else {_BETA1}.",
         ge=0,
         lt=1,
     )
@@ -69,9 +72,10 @@ class PartSettings(Section):
     @classmethod
     def _with_the_optimizers_defaults(cls, values: Any) -> Any:
         chosen = values.get("server-optimizer", cls.model_fields["server_optimizer"].default)
-        if chosen == "sgd" or not cls.swaps_a_part("server-optimizer"):
+        if str(chosen) not in _ADAPTIVE_LR or not cls.swaps_a_part("server-optimizer"):
             return values
-        return {n: value for n, value in ADAPTIVE.items() if cls.swaps_a_part(n)} | values
+        implied = {"server-lr": _ADAPTIVE_LR[chosen], "server-momentum": _BETA1}
+        return {name: value for name, value in implied.items() if cls.swaps_a_part(name)} | values
 
     def unused(self) -> dict[str, str]:
         chosen = self.part_choice("server-optimizer")
@@ -81,6 +85,3 @@ class PartSettings(Section):
     def idle_parts(self, reason: str, *names: str) -> dict[str, str]:
         """Give the `reason` for those of the `names` that swap a part."""
         return {name: reason for name in names if self.swaps_a_part(name)}
-
-
-ALL_PARTS = tuple(PartSettings.declarations())

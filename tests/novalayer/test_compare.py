@@ -91,6 +91,17 @@ def test_the_baseline_is_taken_at_the_same_point_of_the_sweep():
         ("--algorithms fedavg --sweep local-epochs=1,2 --local-steps 3", "the sweep replaces it"),
         ("--algorithms fedavg --baseline local", "baseline must be one of fedavg"),
         ("--algorithms fedavg --target-accuracy 90", "at most 1"),
+        ("--algorithms fedavg --target 0.9 --target-accuracy 0.9", "only one of target and"),
+        ("--algorithms fedavg --tune lr", "--tune takes SETTING=A,B"),
+        ("--algorithms fedavg --tune lr=0.1,-1", "lr must be a number, above 0"),
+        ("--algorithms fedavg --tune rl=1,2", "Unknown setting rl"),
+        ("--algorithms fedavg --tune lr=1,2 --lr 3", "tuning replaces it"),
+        ("--algorithms fedavg --tune lr=1,2 --sweep lr=3,4", "lr cannot be tuned: it is swept"),
+        ("--algorithms fedavg --tune alpha=1,2", "changes the samples that are scored"),
+        ("--algorithms fedavg --tune lr=1,2 --tune flayer-gain=1,2", "no algorithm has a use"),
+        ("--algorithms fedavg,flayer --tune flayer-gain=1,2", "fedavg has only 1 to choose"),
+        ("--algorithms fedavg --tune lr=1,2 --trials 3", "gets 3 trials, and fedavg has only 2"),
+        ("--algorithms fedavg --trials 3", "nothing is tuned"),
         ("--algorithms fedavg --metric AUC", "Did you mean auc?"),
         ("--algorithms fedavg,fednova --optimizer adam", "FedNova's a_i is derived for SGD"),
         ("--algorithms pooled --fraction 0.5", "pooled trains in one place"),
@@ -154,6 +165,12 @@ def test_the_tables_follow_from_the_runs(cli, comparison):
         "worst_tenth": own.min(axis=1).mean(),
         "better_than_alone": (own > alone).mean(),
         "rounds_to_target": np.mean(reached) + 1,
+        "bytes_to_target": np.mean(
+            [
+                sum(row["bytes_up"] + row["bytes_down"] for row in r[: last_row + 1])
+                for r, last_row in zip(rows["flayer"], reached, strict=True)
+            ]
+        ),
         "bytes": sum(row["bytes_up"] + row["bytes_down"] for r in rows["flayer"] for row in r) / 2,
     }
     flayer, fedavg, local = csv.DictReader((comparison / "summary.csv").read_text().splitlines())
@@ -164,6 +181,9 @@ def test_the_tables_follow_from_the_runs(cli, comparison):
     markdown, latex, page = ((comparison / name).read_text() for name in files)
     assert all(f"{100 * gain.mean():+.2f}" in text for text in (output, markdown, latex, page))
     assert re.search(r"^flayer .* [\d.]+ ± [\d.]+ +[+-][\d.]+ ± [\d.]+ ", output, re.M)
+    best = max(("flayer", "fedavg"), key=lambda name: last[name].mean())
+    assert f"<b>{last[best].mean():.1%}</b>accuracy of\n{best}" in page
+    assert f"With {best}, in seed 0: against training alone, " in page
     assert latex.isascii()
     assert r"Accuracy \%" in latex
     assert page.count("<svg") == len(list(comparison.glob("figures/*.svg"))) == 7

@@ -21,7 +21,7 @@ from task.models import mlp
 from task.objectives.catalog import objective_named
 from tests.server_app.test_resume import assert_same_run, stop_after
 from tests.support.hospitals import LABELS, run_at_sites, settings_for, write_hospitals, write_table
-from tests.support.jobs import FEDERATED, flower_config, resume_job, rows_of, run_job, untimed_rows
+from tests.support.jobs import FEDERATED, for_few_rounds, flower_config, resume_job, rows_of, run_job, untimed_rows
 from tests.support.toys import same_bytes
 
 HEADLINES = {"classes": "auc", "regression": "r2", "multi-label": "auc", "survival": "c_index"}
@@ -150,6 +150,8 @@ def test_export_predict_adapt_and_report(trained, cli, tmp_path):
 @pytest.mark.parametrize("objective", ["regression", "multi-label", "survival"])
 def test_every_algorithm_learns_it(objective, algorithm, hospitals, tmp_path):
     job = settings_for(objective) | {"dataset": str(hospitals), "model": "linear", "lr": 0.1}
+    job |= for_few_rounds(algorithm)
+    job |= {"model": "mlp"} if algorithm == "fedrep" else {}  # It needs a base.
     run = run_job(tmp_path, 3, algorithm=algorithm, rounds=2, local_epochs=3, eval_every=0, **job)
     assert rows_of(run.path)[-1]["personal_metrics"][HEADLINES[objective]] > 0.7
 

@@ -15,7 +15,7 @@ from task.common.plugins import bundled_module, load_reference
 from task.own_task import Client
 from tests.server_app.test_resume import assert_same_run, stop_after
 from tests.support.hospitals import run_at_sites
-from tests.support.jobs import FEDERATED, resume_job, rows_of, run_job, untimed_rows
+from tests.support.jobs import FEDERATED, for_few_rounds, resume_job, rows_of, run_job, untimed_rows
 from tests.support.processes import REPOSITORY
 from tests.support.toys import same_bytes
 
@@ -160,7 +160,7 @@ def test_a_batch_may_have_any_structure(algorithm, tasks, tmp_path):
         "rounds": 2,
         "lr": 1.0,
         "local_epochs": 2,
-    }
+    } | for_few_rounds(algorithm)
     run = run_job(tmp_path / "run", 2, **job)
     assert rows_of(run.path)[-1]["personal_accuracy"] > 0.9
     assert run.info().clients["0"].samples == (60 if algorithm == "pooled" else 30)

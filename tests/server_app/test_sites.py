@@ -61,7 +61,7 @@ def test_every_algorithm_gives_the_simulations_models_at_sites(algorithm, sites,
     simulated = run_job(tmp_path / "simulated", 3, rounds=2, local_steps=2, algorithm=algorithm)
     at_site, expected = open_model(tmp_path / "c/state", "2"), open_model(simulated.path, "2")
     assert same_bytes(at_site.weights, expected.weights)
-    if algorithm in ("fedper", "local"):
+    if algorithm in ("fedper", "fedrep", "local"):
         for folder in (tmp_path / "c/state", simulated.path):
             with pytest.raises(NovalayerError, match="no global model"):
                 open_model(folder)

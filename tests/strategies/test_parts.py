@@ -10,7 +10,7 @@ from flwr.app import Array, ArrayRecord
 
 import novalayer
 from examples.scaffold import Scaffold
-from novalayer import FLAYER, FedAvg, FedNova, SettingsError, parts, provisional
+from novalayer import FLAYER, FedAvg, FedNova, FlayerNova, SettingsError, parts, provisional
 from novalayer.parts import (
     Algorithm,
     Auxiliary,
@@ -54,23 +54,11 @@ def weight_after(strategy, folder, rounds=1, tasks=TASKS):
     return train(strategy, tasks, folder, rounds, start=ZERO).model["weight"].item()
 
 
-class FlayerWithFedNovasParts(FLAYER):
-    @classmethod
-    def parts(cls, settings):
-        flayer = super().parts(settings)
-        return replace(
-            flayer,
-            encodings=[*flayer.encodings, Changes()],
-            exchanges=[TrainAndHold(), SecondUpload()],
-            weighing=Normalised(),
-        )
-
-
-@pytest.mark.parametrize("precision", ["full", "float16"])
+@pytest.mark.parametrize("precision", ["full", "float16", "int8"])
 def test_fednovas_normalisation_joins_flayers_client(precision, tmp_path):
     def models(**settings):
         settings |= {"flayer_mask": "all", "transfer_precision": precision}
-        tasks, kinds = blob_tasks(model=batch_norm_mlp), (FLAYER, FlayerWithFedNovasParts)
+        tasks, kinds = blob_tasks(model=batch_norm_mlp), (FLAYER, FlayerNova)
         return (train(kind(**settings), tasks, tmp_path, 1).model for kind in kinds)
 
     plain, joined = models(local_steps=3)

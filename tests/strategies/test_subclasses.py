@@ -48,7 +48,11 @@ def test_a_subclass_with_a_name_of_its_own_runs_as_its_base(algorithm, tmp_path)
     assert same_bytes(ours.learned, theirs.learned)
 
 
-@pytest.mark.parametrize("algorithm", FEDERATED.values(), ids=FEDERATED)
+# The three classes have no room for auxiliary tensors, or for a step that a setting chooses.
+CLOSED = sorted(FEDERATED.keys() - {"scaffold", "feddbe", "fedadam", "fedyogi", "fedadagrad"})
+
+
+@pytest.mark.parametrize("algorithm", [FEDERATED[name] for name in CLOSED], ids=CLOSED)
 def test_a_built_in_can_be_put_together_from_its_three_classes(algorithm, tmp_path, monkeypatch):
     class Rebuilt(FederatedStrategy):
         settings_type, two_uploads = algorithm.settings_type, algorithm.two_uploads

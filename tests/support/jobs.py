@@ -13,6 +13,12 @@ FEDERATED = {name: found for name, found in ALGORITHMS.items() if not found.pool
 """The algorithms that leave the data where it is. test_pooled.py has the other."""
 
 
+def for_few_rounds(algorithm):
+    """An adaptive server moves a weight by about `server-lr` a round, whatever the clients do."""
+    rates = {"fedadam": 0.3, "fedyogi": 0.3, "fedadagrad": 3.0}
+    return {"server_lr": rates[algorithm]} if algorithm in rates else {}
+
+
 def flower_config(settings):
     return {name.replace("_", "-"): value for name, value in settings.items()}
 

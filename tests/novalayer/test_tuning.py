@@ -1,0 +1,127 @@
+"""Tuning in `compare`. Its runs take place in this process."""
+
+import csv
+import json
+from contextlib import nullcontext
+
+import pytest
+
+from novalayer import load_run
+from novalayer.comparison import runner
+from novalayer.comparison.design import Design
+from novalayer.comparison.directory import ComparisonDirectory
+from novalayer.comparison.tuning import Trial, Tuning, design_of_trials, trial_cells
+from tests.support.jobs import run_job
+
+JOB = ["--model", "mlp", "--rounds", 2, "--max-samples", 300, "--partition", "iid", "--out", "out"]
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """The names of the runs that were started, in order."""
+    names = []
+
+    def start(settings, path, _simulator):
+        names.append(path.name)
+        run_job(path, 2, **settings)
+
+    monkeypatch.setattr(runner, "Simulator", lambda *_, **__: nullcontext())
+    monkeypatch.setattr(runner, "start_simulation", start)
+    monkeypatch.setattr(runner, "resume_simulation", lambda *_: pytest.fail("nothing stopped"))
+    monkeypatch.setattr(runner, "write_report", lambda _: None)
+    return names
+
+
+def trials_of(**given):
+    return [cell.label for cell in trial_cells(Design().overridden(given))]
+
+
+def test_every_algorithm_gets_as_many_trials():
+    tune = {"lr": [1, 2, 3], "ditto-lambda": [4, 5]}
+    labels = trials_of(algorithms="fedavg,ditto", tune=tune)
+    assert labels[:3] == ["fedavg lr=1", "fedavg lr=2", "fedavg lr=3"]
+    assert len(set(labels[3:])) == len(labels[3:]) == 3
+    assert all(label.startswith("ditto lr=") and "ditto-lambda=" in label for label in labels[3:])
+    assert len(trials_of(algorithms="fedavg,ditto", tune=tune, trials=2)) == 4
+
+
+def test_a_variant_has_values_of_its_own_and_each_point_of_a_sweep_is_tuned():
+    variants = {"a": {"tune": {"lr": [3, 4]}}, "b": {}}
+    assert trials_of(variants=variants, tune={"lr": [1, 2]}, sweep={"alpha": [7]}) == [
+        *("a alpha=7 lr=3", "a alpha=7 lr=4"),
+        *("b alpha=7 lr=1", "b alpha=7 lr=2"),
+    ]
+
+
+def test_the_trials_have_validation_samples_and_seeds_of_their_own():
+    given = {"algorithms": "fedavg", "tune": {"lr": [1, 2]}, "seeds": [0, 1000], "tune-seeds": 2}
+    design = Design().overridden(given)
+    trials = design_of_trials(design, trial_cells(design))
+    assert trials.seed_list == [1001, 1002]
+    assert [cell.settings["validation-fraction"] for cell in trials.cells] == [0.2, 0.2]
+
+
+def test_the_best_is_the_lowest_error_and_an_end_of_the_values_is_named():
+    scores = {"0.1": 3.0, "0.3": 2.0, "1": None}
+    trials = [Trial(line="a", values={"lr": lr}, score=score) for lr, score in scores.items()]
+    lowest, highest = (Tuning(metric=name, seeds=[0], trials=trials) for name in ("mae", "r2"))
+    assert (lowest.chosen, lowest.at_an_end()) == ({"a": {"lr": "0.3"}}, [])
+    assert (highest.chosen, highest.at_an_end()) == ({"a": {"lr": "0.1"}}, ["lr of a"])
+
+
+def test_the_seeds_run_with_the_best_trial_and_more_values_can_follow(cli, started, tmp_path):
+    command = ["compare", "--algorithms", "fedavg", "--seeds", 1, *JOB]
+    output = cli(*command, "--tune", "lr=0.0001,0.02")
+    assert started == ["fedavg_lr=0.0001-seed1000", "fedavg_lr=0.02-seed1000", "fedavg_lr=0.02-seed0"]
+    trial, final = (load_run(next(tmp_path.rglob(name))) for name in started[1:])
+    assert (trial.settings["validation-fraction"], trial.settings["lr"]) == (0.2, 0.02)
+    assert (final.settings["validation-fraction"], final.settings["lr"]) == (0, 0.02)
+    assert f"{trial.personal_accuracy:.1%}" in output
+    assert "The best lr of fedavg is at an end" in " ".join(output.split())
+
+    started.clear()
+    output = cli(*command, "--tune", "lr=0.0001,0.02,0.2,1e30")
+    assert started == ["fedavg_lr=0.2-seed1000", "fedavg_lr=1e30-seed1000", "fedavg_lr=0.2-seed0"]
+    assert "at an end" not in output
+    assert "failed" in (tmp_path / "out/summary.md").read_text()
+    assert "<h2>Tuning</h2>" in (tmp_path / "out/report.html").read_text()
+    [line] = csv.DictReader((tmp_path / "out/summary.csv").read_text().splitlines())
+    assert (line["name"], line["lr"]) == ("fedavg", "0.2")
+    assert "which this comparison leaves out" in cli(*command[:2], "local", *command[3:], expect=2)
+
+
+def test_with_patience_the_test_samples_choose_nothing(cli, started, tmp_path):
+    cli("compare", "--tune", "lr=0.02,0.2", "--patience", 1, "--seeds", 1, *JOB)
+    found = ComparisonDirectory.open(tmp_path / "out").manifest.tuning.trials
+    runs = [load_run(tmp_path / "out/tuning/runs" / name) for name in started[:2]]
+    on_validation = [run.metrics[run.kept_round - 1]["personal_accuracy"] for run in runs]
+    assert [trial.score for trial in found] == on_validation
+    assert on_validation != [run.personal_accuracy for run in runs]
+
+
+def test_without_a_trial_that_works_no_seed_is_run(cli, started):
+    output = cli("compare", "--algorithms", "fedavg", "--tune", "lr=1e29,1e30", *JOB, expect=1)
+    assert "No trial of fedavg has a score. The first: Training diverged" in output
+    assert len(started) == 2
+
+
+def test_a_target_is_of_the_metric(cli, started, tmp_path):
+    command = ["compare", "--algorithms", "fedavg", "--seeds", 1, "--metric", "loss", *JOB]
+    cli(*command, "--target", 100)
+    [line] = csv.DictReader((tmp_path / "out/summary.csv").read_text().splitlines())
+    assert float(line["rounds_to_target"]) == 1
+    assert float(line["bytes_to_target"]) == float(line["bytes"]) / 2
+    assert "write 90% as 0.9" in cli(*command, "--metric", "f1", "--target", 90, expect=2)
+
+
+def test_a_released_comparison_keeps_server_momentum_from_fedavg(tmp_path):
+    design = Design().overridden({"algorithms": "fednova,fedavg", "server-momentum": 0.5})
+    ComparisonDirectory.for_design(tmp_path, design).save()
+    manifest = json.loads((tmp_path / "comparison.json").read_text())
+    del manifest["schedule"]["cells"][1]["settings"]["server-momentum"]  # As 0.1.0 wrote it.
+    (tmp_path / "comparison.json").write_text(json.dumps(manifest))
+    for _ in range(2):
+        directory = ComparisonDirectory.for_design(tmp_path, design)
+        cells = directory.manifest.schedule.cells
+        assert ["server-momentum" in cell.settings for cell in cells] == [True, False]
+        directory.save()
