@@ -21,7 +21,15 @@ from task.models import mlp
 from task.objectives.catalog import objective_named
 from tests.server_app.test_resume import assert_same_run, stop_after
 from tests.support.hospitals import LABELS, run_at_sites, settings_for, write_hospitals, write_table
-from tests.support.jobs import FEDERATED, for_few_rounds, flower_config, resume_job, rows_of, run_job, untimed_rows
+from tests.support.jobs import (
+    FEDERATED,
+    flower_config,
+    for_few_rounds,
+    resume_job,
+    rows_of,
+    run_job,
+    untimed_rows,
+)
 from tests.support.toys import same_bytes
 
 HEADLINES = {"classes": "auc", "regression": "r2", "multi-label": "auc", "survival": "c_index"}

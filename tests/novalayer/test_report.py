@@ -3,14 +3,14 @@ from operator import itemgetter
 
 import numpy as np
 import pytest
+from scipy.stats import binomtest
 
 from novalayer.report.curves import Series, curves
 from novalayer.report.headline import winners_and_losers
 from novalayer.report.metric import ACCURACY, Metric
 from novalayer.report.wording import method
-from strategies.registry import ALGORITHMS
-from scipy.stats import binomtest
 from server_app.run.directory import RunDirectory
+from strategies.registry import ALGORITHMS
 from tests.support.jobs import run_job
 
 
@@ -26,7 +26,7 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(cli, tmp_path):
     cli("report", "run")
 
     page = directory.report.read_text()
-    assert page.count("<svg") == 8
+    assert page.count("<svg") == 9
     assert f"{directory.rows()[-1]['personal_accuracy']:.1%}" in page
     assert "<script" not in page
     assert "not finished" not in page
@@ -77,7 +77,9 @@ def test_the_first_screen_says_what_was_run_and_how_sure_the_score_is(cli, tmp_p
     page = directory.report.read_text()
     first, row = " ".join(page.partition("<h2")[0].split()), directory.rows()[-1]
     count = sum(own["test_samples"] for own in row["clients"].values())
-    low, high = binomtest(round(row["personal_accuracy"] * count), count).proportion_ci(0.95, "wilson")
+    low, high = binomtest(round(row["personal_accuracy"] * count), count).proportion_ci(
+        0.95, "wilson"
+    )
     assert "the model cnn. <b>flayer</b> gives each client a personal model" in first
     assert f"95% interval {low:.1%} to {high:.1%}" in first
     assert "--algorithms flayer,local" in first
@@ -116,4 +118,6 @@ def test_a_run_of_local_shows_who_gained(cli, tmp_path):
 
 def test_a_lower_error_is_a_gain():
     sentence = winners_and_losers([("a", 1, 3), ("b", 2.5, 2), ("c", 1, 1)], Metric("mae"))
-    assert "1 of 3 clients gained and 1 lost. Gains, in MAE: a (-2.000). Losses: b (+0.5" in sentence
+    assert (
+        "1 of 3 clients gained and 1 lost. Gains, in MAE: a (-2.000). Losses: b (+0.5" in sentence
+    )

@@ -72,7 +72,11 @@ def test_the_best_is_the_lowest_error_and_an_end_of_the_values_is_named():
 def test_the_seeds_run_with_the_best_trial_and_more_values_can_follow(cli, started, tmp_path):
     command = ["compare", "--algorithms", "fedavg", "--seeds", 1, *JOB]
     output = cli(*command, "--tune", "lr=0.0001,0.02")
-    assert started == ["fedavg_lr=0.0001-seed1000", "fedavg_lr=0.02-seed1000", "fedavg_lr=0.02-seed0"]
+    assert started == [
+        "fedavg_lr=0.0001-seed1000",
+        "fedavg_lr=0.02-seed1000",
+        "fedavg_lr=0.02-seed0",
+    ]
     trial, final = (load_run(next(tmp_path.rglob(name))) for name in started[1:])
     assert (trial.settings["validation-fraction"], trial.settings["lr"]) == (0.2, 0.02)
     assert (final.settings["validation-fraction"], final.settings["lr"]) == (0, 0.02)

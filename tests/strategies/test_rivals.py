@@ -71,7 +71,7 @@ def test_flayer_nova_follows_its_equation_under_masks(tmp_path):
 
 @pytest.mark.parametrize("mask", ["kernels", "all", "none"])
 def test_with_equal_steps_flayer_nova_is_flayer(mask, tmp_path):
-    tasks = blob_tasks(model=lambda: batch_norm_mlp()[1:].insert(0, nn.Linear(4, 8, False)).double())
+    tasks = blob_tasks(model=lambda: mlp().double())
     one, other = (
         train(kind(flayer_mask=mask, local_steps=3, lr=0.1), tasks, tmp_path, 4).model
         for kind in (FLAYER, FlayerNova)
@@ -173,7 +173,9 @@ def test_the_cnns_loops_train_a_feature_bias_as_autograd_does(monkeypatch):
     def trained(fast):
         learner = Learner(task, CPU, np.random.default_rng(1), fast=fast)
         features = FeatureBias(learner, 0.3, np.full(512, 0.1, "f4"), (np.ones(512, "f4"), 50))
-        fit = learner.fit(Plan(lr=0.05, batch_size=10, epochs=1), np.random.default_rng(2), features=features)
+        fit = learner.fit(
+            Plan(lr=0.05, batch_size=10, epochs=1), np.random.default_rng(2), features=features
+        )
         return learner.weights() | {"b": features.bias(), "r": features.mean(), "loss": fit.loss}
 
     tuned, plain = trained(fast=True), trained(fast=False)

@@ -170,7 +170,9 @@ def test_wrong_places_are_refused(numbers):
 
 
 @given(
-    arrays("f4", array_shapes(min_dims=0, min_side=0, max_side=9), elements=st.floats(-8, 8, width=32))
+    arrays(
+        "f4", array_shapes(min_dims=0, min_side=0, max_side=9), elements=st.floats(-8, 8, width=32)
+    )
 )
 def test_int8_is_within_half_a_step(tensor):
     sent = narrow(tensor, "int8")
