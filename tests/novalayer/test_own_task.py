@@ -152,7 +152,8 @@ def test_predict_and_adapt(segmented, scans, cli, tmp_path):
     assert "dice on 6 held-out samples" in said.lower()
 
 
-@pytest.mark.parametrize("algorithm", [*FEDERATED, "pooled"])
+# FedRep refuses this model, which is all head.
+@pytest.mark.parametrize("algorithm", sorted({*FEDERATED, "pooled"} - {"fedrep"}))
 def test_a_batch_may_have_any_structure(algorithm, tasks, tmp_path):
     job = {
         "task": f"{tasks}:bags",

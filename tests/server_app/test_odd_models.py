@@ -33,7 +33,8 @@ def saved(model, path):
 def test_a_frozen_base_is_neither_sent_nor_stored(algorithm, tmp_path):
     run = run_job(tmp_path, 2, **job("wide_base", algorithm=algorithm))
     trained_bytes = 4 * (50 * 20 + 20 + 20 * 10 + 10)
-    copies = 2 if algorithm == "scaffold" else 1  # Its control variate is as large.
+    # SCAFFOLD's control variate is as large, and FedDBE's warm-up sends the model too.
+    copies = 2 if algorithm in ("scaffold", "feddbe") else 1
     for row in rows_of(run.path):
         assert max(row["bytes_up"], row["bytes_down"]) < 2 * copies * (trained_bytes + 1000)
     assert all(p.stat().st_size < trained_bytes + 2000 for p in run.clients.glob("*/*"))

@@ -220,8 +220,10 @@ def test_narrow_transfers_send_less_and_learn_nearly_the_same(algorithm, narrow,
     def wide():
         return nn.Sequential(nn.Linear(4, 200), nn.Tanh(), nn.Linear(200, 99), nn.Linear(99, 3))
 
+    # With a τ near 0, an adaptive server takes a whole step for a change that int8 rounds away.
+    own = {"server_tau": 1e-3} if algorithm().settings.server_optimizer != "sgd" else {}
     full, half = (
-        train(algorithm(transfer_precision=precision), blob_tasks(model=wide), tmp_path, 3)
+        train(algorithm(transfer_precision=precision, **own), blob_tasks(model=wide), tmp_path, 3)
         for precision in ("full", narrow)
     )
     share = (1 + share) / 2 if algorithm is Scaffold else share  # Auxiliary tensors go whole.

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from novalayer import FLAYER, Candidate, FedAvg, FedNova, SettingsError, Task
+from strategies.algorithms.fednova import FedNovaSettings
 from strategies.engine.selection import SELECTORS, Faults
-from strategies.settings.training import FedNovaSettings
 from tests.support.grid import lost, round_of
 from tests.support.toys import blob_tasks, mlp, same_bytes, train
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from flwr.app import Array, ArrayRecord
+from flwr.serverapp import Grid
 
 import novalayer
 from examples.scaffold import Scaffold
@@ -279,5 +280,6 @@ def test_everything_public_is_documented(module):
 def test_only_the_engines_network_calls_flowers_grid():
     packages = ("novalayer", "task", "strategies", "client_app", "server_app")
     sources = [path for package in packages for path in (REPOSITORY / package).rglob("*.py")]
-    calling = [path.name for path in sources if re.search(r"grid\.\w+\(", path.read_text())]
+    call = re.compile(rf"grid\.({'|'.join(n for n in dir(Grid) if not n.startswith('_'))})\(")
+    calling = [path.name for path in sources if call.search(path.read_text())]
     assert calling == ["network.py"]

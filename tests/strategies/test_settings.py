@@ -30,7 +30,10 @@ def resolved(**given):
         ({"local-steps": "a=1,a=2"}, "one number per client"),
         ({"local-epochs": 1, "local-steps": 2}, "only one of local-epochs and local-steps"),
         ({"fraction": 1, "clients-per-round": 2}, "only one of fraction and clients-per-round"),
-        ({"server-momentum": 0.9}, "it is a setting of fednova, and algorithm is flayer"),
+        (
+            {"drop-second-upload": 0.1},
+            "of fednova, flayer-nova, and algorithm is flayer",
+        ),
         ({"algorithm": "fedavg", "flayer-mask": "all"}, "flayer-mask would be ignored"),
         ({"partition": "iid", "alpha": 1}, "alpha would be ignored"),
         ({"lr-decay": 0.5}, "no lr-milestones"),

@@ -64,7 +64,7 @@ def test_a_built_in_can_be_put_together_from_its_three_classes(algorithm, tmp_pa
     settings = {"local_epochs": "1..3"} | ({"server_momentum": 0.5} if algorithm is FedNova else {})
     ours, theirs = (train(kind(**settings), TASKS, tmp_path, 3) for kind in (Rebuilt, algorithm))
     assert same_bytes(ours.learned, theirs.learned)
-    assert Rebuilt.two_uploads == (algorithm is FedNova)
+    assert Rebuilt.two_uploads == algorithm.name.endswith("nova")
 
 
 class ChangesByHand(ClientRule):
