@@ -23,7 +23,7 @@ from benchmarks.loading import (
     write_table,
 )
 from benchmarks.measure import Contender
-from strategies.registry import ALGORITHMS
+from benchmarks.privacy import dp, secure
 
 _REPEATS = 3
 
@@ -200,5 +200,17 @@ def loading(bench: Bench) -> None:
 
 SUITES: dict[str, Callable[[Bench], None]] = {
     suite.__name__: suite
-    for suite in (start, comparison, personal, peers, exchange, text, memory, scale, loading)
+    for suite in (
+        start,
+        comparison,
+        personal,
+        peers,
+        exchange,
+        text,
+        memory,
+        scale,
+        loading,
+        secure,
+        dp,
+    )
 }

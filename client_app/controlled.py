@@ -1,8 +1,8 @@
 """A site that holds every message to its own policy."""
 
+import hashlib
 import re
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 from flwr.app import Context, Message
@@ -10,25 +10,28 @@ from flwr.app import Context, Message
 from client_app.allowed_data import check_named_columns, check_table, own_options
 from client_app.approved_code import require_approved
 from client_app.data_nodes import SiteNode
+from client_app.ledger import Ledger
 from client_app.node import Figures
-from client_app.policy import APPROVED_FOLDER, RUN_ID, Policy, PolicyError
-from strategies.protocol.messages import DESCRIBE, ClientInfo, Instruction, Scores
+from client_app.policy import APPROVED_FOLDER, RUN_ID, SIGNING_KEY, Policy, PolicyError
+from client_app.scores import without_histograms
+from strategies.protocol.messages import DESCRIBE, ClientInfo, Instruction
 from strategies.protocol.reasons import BadMessageError
 from strategies.protocol.wire import unpack_header
+from strategies.secure.member import Trust
+from strategies.secure.session import Session
+from strategies.settings.training import TrainingSettings
 from task.common import write_atomically
 from task.common.plugins import is_reference
 from task.data.holdout import Division
 from task.data.samples import Samples
-from task.objectives.tallies import Tally, site_metrics
-from task.objectives.tallies.labels import LabelTally
 from task.task import Task
-from task.training.plan import Score
 
 
 class ControlledSite(SiteNode):
     def __init__(self, message: Message, context: Context, simulated: bool) -> None:
         super().__init__(message, context, simulated)
         self.policy = Policy.of(context)
+        self.budget = self.policy.budget
         if not self.task.model:
             if message.metadata.message_type != DESCRIBE:
                 raise BadMessageError("the run names no model")
@@ -48,13 +51,50 @@ class ControlledSite(SiteNode):
         return super().folder(run)
 
     def load_task(self) -> Task:
-        """Samples that were encoded under other rules than today's are encoded again."""
+        """Samples that were encoded under other rules than this message's are encoded again."""
+        reading = self.task.model_dump_json(include={"spec", "reading"})
+        if self.policy.needs_dp:
+            self._count_reading(reading)
         rules = self.policy.model_dump_json(include={"allowed_columns", "fewest_samples"})
+        rules = f"[{rules}, {reading}, {self.task.seed}, {self.task.test_fraction}]"
         record = self._encoded.with_name("encoded-under.json")
         if not record.exists() or record.read_text(encoding="utf-8") != rules:
             shutil.rmtree(self._encoded, ignore_errors=True)
             write_atomically(record, rules.encode(), durable=False)
         return super().load_task()
+
+    def _count_reading(self, reading: str) -> None:
+        """Whether its rows fit an encoding is an exact answer to a question of the server's."""
+        run = unpack_header(self.message.content, Instruction).stamp.run
+        digest, most = hashlib.sha256(reading.encode()).hexdigest(), self.policy.dp_readings
+        if not Ledger(self.ledger_folder(run)).allows_reading(digest, most):
+            reason = f"it has tried {most} other ways to read its data. Use one of those"
+            raise PolicyError("dp-readings", reason)
+
+    def check_settings(self, settings: TrainingSettings) -> None:
+        policy = self.policy
+        if policy.require_secure_sum and not settings.sums_securely:
+            raise PolicyError("require-secure-sum", "the run needs combine = secure-sum")
+        if policy.require_secure_scores and not settings.sums_scores:
+            raise PolicyError("require-secure-scores", "the run needs secure-scores")
+        if policy.needs_dp and not settings.is_private:
+            rule = "require-dp" if policy.require_dp else "dp-budget"
+            raise PolicyError(rule, "the run needs dp-epsilon")
+        if settings.sums_securely and not policy.roster:
+            how = "`novalayer deploy roster` there pins them"
+            raise PolicyError("roster", f"a secure sum needs the other sites' signing keys. {how}")
+        super().check_settings(settings)
+
+    def check_sum(self, session: Session) -> None:
+        """Once its vector has left, the others decide. So the threshold itself must be enough."""
+        fewest = self.policy.fewest_sites
+        if session.threshold < fewest:
+            reason = f"the sum could be over {session.threshold} sites. Set min-clients to {fewest}"
+            raise PolicyError("fewest-sites", reason)
+
+    def trust(self) -> Trust:
+        roster = set(map(bytes.fromhex, self.policy.roster.values()))
+        return Trust(bytes.fromhex(str(self.config[SIGNING_KEY])), roster)
 
     def check_training(self, samples: int) -> None:
         fewest = self.policy.fewest_samples
@@ -79,28 +119,11 @@ class ControlledSite(SiteNode):
             return figures.model_copy(update=told)
         if figures is None or figures.samples < fewest:
             return None
-        if self.policy.share_histograms:
-            return figures
-        return Scores(
-            samples=figures.samples,
-            of_global=self._aggregates(figures.of_global),
-            of_personal=self._aggregates(figures.of_personal),
-            of_baseline=self._baseline(figures.of_baseline),
-        )
+        return figures if self.policy.share_histograms else without_histograms(figures, fewest)
 
-    def _aggregates(self, score: Score | None) -> Score | None:
-        if score is None or score.tally is None:
-            return score
-        return replace(score, tally=score.tally.aggregates(self.policy.fewest_samples))
-
-    def _baseline(self, tally: Tally | None) -> Tally | None:
-        """A constant's accuracy is the share of one class, and so tells how rare the rest are."""
-        fewest = self.policy.fewest_samples
-        if isinstance(tally, LabelTally):
-            hits = round((site_metrics(tally)["accuracy"] or 0) * tally.samples, 6)
-            if any(0 < count < fewest for count in (hits, tally.samples - hits)):
-                return None
-        return tally and tally.aggregates(fewest)
+    @property
+    def _withholds_summary(self) -> bool:
+        return self.policy.needs_dp or super()._withholds_summary
 
     def _read(self) -> tuple[Samples, Division]:
         samples, rows = super()._read()

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from flwr.app import Context, Message
 
-from client_app.checksums import CHECKSUM_KEY, fingerprint_of, keyed_checksum
+from client_app.checksums import CHECKSUM_KEY, keyed_checksum
+from client_app.ledger import LEDGER_FOLDER
 from client_app.node import Node
 from client_app.process import PROCESS
 from client_app.store import FROZEN
@@ -74,6 +75,9 @@ class DataNode(Node):
         may_leave = self.simulated or self.config.get("share-label-counts") is True
         return label_counts(task, self.spec) if may_leave else None
 
+    def fingerprint(self, task: Task) -> str:
+        return super().fingerprint(task) if self.spec.kind == "task" else self.data.fingerprint()
+
     def _pooled(self, task: Task, settings: TrainingSettings) -> Task:
         raise RefusalError("pooled training needs a simulation")
 
@@ -119,6 +123,9 @@ class SimulatedNode(DataNode):
 
     def folder(self, run: str) -> Path:
         return self._root / CLIENTS_FOLDER / self.client
+
+    def ledger_folder(self, run: str) -> Path:
+        return self.folder(run) / LEDGER_FOLDER
 
     def frozen_file(self, run: str) -> Path:
         return self._root / FROZEN  # One for all the clients.
@@ -178,10 +185,23 @@ class SiteNode(DataNode):
 
     def checksum(self, task: Task) -> str:
         key = str(self.config.get(CHECKSUM_KEY, "")).encode()
-        content = fingerprint_of(task) if self.spec.kind == "task" else self.data.fingerprint()
+        content = self.fingerprint(task)
         return keyed_checksum(key, content) if content else ""
 
+    def check_settings(self, settings: TrainingSettings) -> None:
+        if not settings.is_private:
+            return
+        if self._prepared and not self._prepared.spec.name:
+            raise RefusalError("its data was encoded by its own statistics, which DP cannot cover")
+        options = self._options
+        if self.task.class_weights != "none" or options.group_column or options.order_column:
+            raise RefusalError("DP cannot cover class-weights, group-column or order-column")
+
     def summarise(self) -> Summary:
+        if self._withholds_summary and not (self._prepared and self._prepared.spec.name):
+            raise RefusalError(
+                "with DP it gives no summary of its data, so the run needs public-data"
+            )
         if self._prepared:
             if self._options.group_column or self._options.order_column:
                 raise RefusalError("its data is split already, so drop group- and order-column")
@@ -207,6 +227,10 @@ class SiteNode(DataNode):
         shutil.rmtree(self._encoded, ignore_errors=True)
         spec = self.spec.model_dump(mode="json")
         return {**self.task.export_facts, "label_column": self._options.label_column, "spec": spec}
+
+    @property
+    def _withholds_summary(self) -> bool:
+        return self.task.is_private
 
     @property
     def _encoded(self) -> Path:

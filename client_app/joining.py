@@ -46,6 +46,7 @@ def introduce(
     from task.models import model_for
     from task.training.device_model import CPU
     from task.training.learner import Learner
+    from task.training.private.learner import check_private
 
     job, training = settings.job, settings.training
     strategy = find_algorithm(job.algorithm)
@@ -75,6 +76,8 @@ def introduce(
                 "frozen_digest": digest(weights, learner.frozen),
             }
         try:
+            if training.is_private:
+                check_private(learner.for_task(task))
             rule = algorithm.client_rule(training, learner.for_task(task), client, 0, {}, {})
             yield client_info(rule, **same, name=client, label_counts=label_counts(task, spec))
         except Exception as error:  # The user's own rule may fail in any way.

@@ -8,9 +8,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from flwr.app import Context, Message
 
+from client_app.checksums import fingerprint_of
+from client_app.ledger import LEDGER_FOLDER
+from client_app.policy import Budget
 from client_app.store import FROZEN
 from client_app.tasks import as_scored
 from strategies.protocol.messages import ClientInfo, Scores
+from strategies.protocol.wire import CONFIG
+from strategies.secure.member import Trust
+from strategies.secure.session import Session
 from strategies.settings.training import TrainingSettings
 from task.common import RefusalError
 from task.common.names import NAME_PATTERN
@@ -26,6 +32,7 @@ class Node(ABC):
     default_state_dir: str | Path | None = None
     default_device = "auto"
     threads: int | None = None
+    budget: Budget | None = None
 
     def __init__(self, message: Message, context: Context, simulated: bool) -> None:
         self.message, self.context, self.simulated = message, context, simulated
@@ -65,6 +72,18 @@ class Node(ABC):
         root = self.config.get("state-dir") or self.default_state_dir or home
         return Path(str(root)).expanduser() / run / self.client
 
+    def ledger_folder(self, run: str) -> Path:
+        """The ledger is of the node's data, and so lies beside the folders of the runs."""
+        return self.folder(run).parent.parent / LEDGER_FOLDER / self.name
+
+    def sent_config(self) -> str:
+        """Return all that the message says of the task and how its data is read."""
+        return repr(sorted(self.message.content.config_records.get(CONFIG, {}).items()))
+
+    def fingerprint(self, task: Task) -> str:
+        """Return a digest of its samples, or nothing if they cannot be told from others."""
+        return fingerprint_of(task)
+
     def label_counts(self, task: Task) -> tuple[int, ...] | None:
         """Given only where the counts may leave the node."""
         return None
@@ -79,6 +98,15 @@ class Node(ABC):
 
     def check_training(self, samples: int) -> None:  # noqa: B027
         """Refuse to give an update that rests on so few samples."""
+
+    def check_settings(self, settings: TrainingSettings) -> None:  # noqa: B027
+        """Refuse a run that protects less than this node requires."""
+
+    def check_sum(self, session: Session) -> None:  # noqa: B027
+        """Refuse to join this secure sum."""
+
+    def trust(self) -> Trust:
+        return Trust()
 
     def finish(self) -> dict[str, Any]:
         """Tidy up after a run, and return what a site stores in order to rebuild the model."""

@@ -1,23 +1,29 @@
 """What a site allows. It is in the site's own file, and nothing in a message changes it."""
 
 from pathlib import Path
-from typing import Self
+from typing import Annotated, NamedTuple, Self
 
 from flwr.app import Context
 from pydantic import BaseModel, ConfigDict, Field
 
+from strategies.settings.privacy import FEWEST_MEMBERS
 from strategies.settings.schema import flat_name
 from task.common import RefusalError
 from task.data.summary import FEWEST_ROWS
 
-POLICY, APPROVED_FOLDER = "policy", "approved-dir"
-"""The node config's keys, for the policy as JSON and for the copies of approved files."""
+POLICY, APPROVED_FOLDER, SIGNING_KEY = "policy", "approved-dir", "signing-key"
+"""The node config's keys: the policy as JSON, the copies of approved files, and a secret."""
 RUN_ID = "[0-9a-f]{16}"
 
 
 class PolicyError(RefusalError):
     def __init__(self, rule: str, reason: str) -> None:
         super().__init__(f"the rule `{rule}` of its policy refuses this: {reason}")
+
+
+class Budget(NamedTuple):
+    epsilon: float
+    delta: float
 
 
 class Policy(BaseModel):
@@ -41,6 +47,27 @@ class Policy(BaseModel):
     max_memory_gb: float | None = Field(None, gt=0)
     max_disk_gb: float | None = Field(None, gt=0)
     max_minutes: float | None = Field(None, gt=0)
+    require_secure_sum: bool = False
+    require_secure_scores: bool = False
+    fewest_sites: int = Field(FEWEST_MEMBERS, ge=FEWEST_MEMBERS)
+    """In any secure sum that it joins."""
+    roster: dict[str, Annotated[str, Field(pattern="^[0-9a-f]{64}$")]] = {}
+    """The other sites' public signing keys, by name."""
+    require_dp: bool = False
+    dp_budget: float | None = Field(None, gt=0)
+    """The ε of all its runs together, at `dp_delta`."""
+    dp_delta: float = Field(1e-5, ge=1e-12, lt=1)
+    dp_readings: int = Field(3, ge=1)
+    """How many encodings and ways to read its data it tries, where it requires DP."""
+
+    @property
+    def needs_dp(self) -> bool:
+        """One run without DP would make a budget meaningless."""
+        return self.require_dp or self.dp_budget is not None
+
+    @property
+    def budget(self) -> Budget | None:
+        return None if self.dp_budget is None else Budget(self.dp_budget, self.dp_delta)
 
     @classmethod
     def of(cls, context: Context) -> Self:

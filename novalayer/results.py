@@ -94,6 +94,12 @@ class Run:
         return metrics_in(final_row(self), "personal")
 
     @property
+    def epsilon(self) -> float | None:
+        """With `dp-epsilon`, the most that the run has spent at any client, at `dp-delta`."""
+        spent: float | None = self.metrics[-1].get("epsilon") if self.metrics else None
+        return spent
+
+    @property
     def kept_round(self) -> int | None:
         """The round whose models `patience` kept. `None` without it, and until the run finishes."""
         return int(self.kept["round"]) if self.kept else None

@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from strategies.run_settings import RunSettings
 from task.common import SettingsError, derive_rng
 from task.common.plugins import is_pretrained, is_reference
 from task.data.agreement import Summary, agree
+from task.data.disclosure import summary_of
 from task.data.spec import DataSpec
 
 
@@ -35,6 +38,17 @@ def settle(
         if _takes_ids(model, as_ids):
             return as_ids
     return spec
+
+
+def declared_encoding(settings: RunSettings, *, chose_model: bool) -> DataSpec:
+    """Return the encoding that fits `public-data`, so that no client's data has a part in it."""
+    from task.data.readers.own import read_one  # Its libraries are slow to import.
+
+    path, options = settings.job.public_data, settings.reading.options()
+    samples = read_one(path, options)
+    rows = np.arange(len(samples.labels.codes))
+    summary = summary_of(samples, rows, rows[:0], options)
+    return settle({path: summary}, settings, chose_model=chose_model)
 
 
 def _takes_ids(model: str, spec: DataSpec) -> bool:

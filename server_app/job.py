@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from server_app import simulated_data
-from server_app.encoding import settle
+from server_app.encoding import declared_encoding, settle
 from server_app.initial_model import initial_model
 from server_app.resuming import check_continues, first_checkpoint
 from server_app.run import checkpoints
@@ -18,6 +18,7 @@ from server_app.run.events import Event, emit
 from server_app.run.tracking import Track, tracking
 from strategies.engine.failures import RunError
 from strategies.engine.federation import Federation
+from strategies.engine.journal import Journal
 from strategies.engine.network import Network
 from strategies.engine.query import Survey
 from strategies.engine.state import ClientFacts, RoundMetrics, id_order
@@ -79,6 +80,8 @@ class Job:
         settings = self._settings
         if settings.job.task:
             spec = find_task(settings.job.task).spec()
+        elif settings.job.public_data:
+            spec = declared_encoding(settings, chose_model=is_given(self._values, "model"))
         else:
             summaries = Survey(self._network, self._task_config(), settings.training).summaries()
             spec = settle(summaries, settings, chose_model=is_given(self._values, "model"))
@@ -124,6 +127,7 @@ class Job:
             run_directory=str(self._directory.path) if settings.machine else None,
             clients=settings.split.clients if settings.split else 0,
             device=settings.machine.device if settings.machine else AUTO,
+            is_private=settings.training.is_private,
         )
 
     def _for_clients(self, code: str) -> str:
@@ -137,6 +141,7 @@ class Job:
         config = pack_header(self._task_config())
         strategy = find_algorithm(job.algorithm)(select=None, **training.flat())
         federation = Federation(self._network, training, state, info.attempts)
+        journal = federation.journal = Journal(directory.checkpoints)
         federation.join(self._for_clients(job.algorithm), config, self._settings.machine)
         if federation.roster.first.blocks != info.blocks:
             info = directory.update_info(blocks=federation.roster.first.blocks)
@@ -171,6 +176,7 @@ class Job:
             if progress.pending and progress.pending.skipped:
                 checkpoints.append_rows(directory, [progress.pending])
             raise
+        journal.clear()
 
     def _introduce(self, spec: DataSpec, done: int) -> None:
         job, split = self._settings.job, self._settings.split

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from server_app.data_source import DataSource
-from server_app.encoding import settle
+from server_app.encoding import declared_encoding, settle
 from server_app.shares import Share, dealt_shares, natural_shares, split_of
 from server_app.split_checks import check_split, summarise
 from strategies.run_settings import RunSettings, is_given
@@ -63,6 +63,8 @@ class SplitData:
             shares, moved = dealt_shares(found, RunSettings.resolve(values))
 
         summaries = {}
+        if spec is None and settings.job.public_data:
+            spec = declared_encoding(settings, chose_model=is_given(values, "model"))
         if spec is None:
             summaries = summarise(holders, shares, settings)
             spec = settle(summaries, settings, chose_model=is_given(values, "model"))

@@ -12,6 +12,7 @@ import numpy as np
 from strategies.algorithm import Algorithm
 from strategies.parts.client_rules import SettingsT
 from strategies.parts.part import Feature
+from strategies.parts.robust import ByRank
 from strategies.parts.server_steps import Combined
 from strategies.protocol.messages import Details
 from strategies.protocol.sparse import Upload
@@ -83,6 +84,7 @@ class PartsAggregator(Aggregator[Any]):
         self._plain, self._clients = frozenset(plain), clients
         self._received: set[str] = set()
         self._count = self._sum_w = self._sum_wa = 0.0
+        self._normalisers: list[float] = []
 
     def check(self, scalars: Mapping[str, float], plan: Plan, steps: int) -> None:
         self._parts.weighing.normaliser(scalars)
@@ -92,17 +94,31 @@ class PartsAggregator(Aggregator[Any]):
                 raise ValueError(f"{given}, but {steps} steps give {expected:g}")
 
     def add(self, samples: int, tensors: Upload, scalars: Mapping[str, float]) -> None:
-        w = self._parts.weighing.weight(samples, scalars)
-        a = self._parts.weighing.normaliser(scalars)
+        w, a = self._count_in(samples, scalars)
         for name, tensor in tensors.items():
             self._combiner.add(name, tensor, w, 1.0 if name in self._plain else a)
         self._received.update(tensors)
+
+    def add_sums(self, clients: Iterable[tuple[int, Mapping[str, float]]], sums: Tensors) -> None:
+        """Take Σ w_i u_i / a_i in place of the updates. `clients` are their samples and scalars."""
+        total = sum(self._count_in(samples, scalars)[0] for samples, scalars in clients)
+        for name, tensor in sums.items():
+            self._combiner.add(name, tensor, total, total)
+        self._received.update(sums)
+
+    def _count_in(self, samples: int, scalars: Mapping[str, float]) -> tuple[float, float]:
+        w = self._parts.weighing.weight(samples, scalars)
+        a = self._parts.weighing.normaliser(scalars)
         self._count += 1
         self._sum_w += w
         self._sum_wa += w * a
+        self._normalisers.append(a)
+        return w, a
 
     def finish(self) -> Aggregate:
         tau = self._sum_wa / self._sum_w if self._sum_w else 1.0
+        if isinstance(self._combiner, ByRank) and self._normalisers:  # A liar chooses its a_i too.
+            tau = float(self._combiner.middle(np.array(self._normalisers)))
         are_changes = not self.takes_weights
         means, values = {}, {}
         for name, x in self.model.items():

@@ -15,7 +15,7 @@ from strategies.algorithm import Algorithm
 from strategies.parts.exchanges import SecondUpload, Train, TrainAndHold
 from strategies.parts.weighings import BySamples
 from strategies.protocol.sparse import Upload
-from strategies.settings.parts import ALL_PARTS, PartSettings
+from strategies.settings.parts import ALL_PARTS
 from strategies.settings.training import SecondUploadSettings, TrainingSettings
 from strategies.swaps import with_chosen_parts
 from task.common import SettingsError
@@ -88,12 +88,12 @@ def algorithm_of(strategy: type, settings: TrainingSettings, at_client: bool = F
     two_uploads, rule_type = declared(strategy, "two_uploads"), declared(strategy, "rule_type")
     own_aggregator = declared(strategy, "aggregator_type")
     if rule_type is not None:
-        _refuse_swaps(settings, "rule_type", ("top-k",))
+        _refuse_swaps(settings, "rule_type", ("top-k", "combine", "dp-epsilon"))
     if own_aggregator is not None:
         # The aggregators that FedNova's subclasses write have always read server-momentum.
         reads = ("server-momentum",) if isinstance(settings, SecondUploadSettings) else ()
         _refuse_swaps(settings, "aggregator_type", tuple(n for n in ALL_PARTS if n not in reads))
-    if two_uploads is not None:
+    if two_uploads is not None and not settings.sums_securely:
         exchanges = [TrainAndHold(), SecondUpload()] if two_uploads else [Train()]
         algorithm = replace(algorithm, exchanges=exchanges)
     if rule_type is not None and at_client:  # Such a rule encodes its update itself.
@@ -103,7 +103,7 @@ def algorithm_of(strategy: type, settings: TrainingSettings, at_client: bool = F
 
 def _refuse_swaps(settings: TrainingSettings, attribute: str, names: tuple[str, ...]) -> None:
     """A whole class stands in for the parts that these settings would swap."""
-    usual = PartSettings.model_construct()
+    usual = TrainingSettings.model_construct()
     for name in names:
         if settings.part_choice(name) != usual.part_choice(name):
             raise SettingsError(f"{name} cannot be used: this algorithm sets {attribute}.")

@@ -10,8 +10,9 @@ from strategies.registry import ALGORITHMS, find_algorithm
 from strategies.settings.job import JobSettings, MachineSettings, ReadingSettings, SplitSettings
 from strategies.settings.paths import is_path
 from strategies.settings.presets import default_model, presets_for
+from strategies.settings.rounds import SITE_ROUND_TIMEOUT
 from strategies.settings.schema import AUTO, Declaration, Scalar, Section, flat_name
-from strategies.settings.training import SITE_ROUND_TIMEOUT, TrainingSettings
+from strategies.settings.training import TrainingSettings
 from task.common.errors import IgnoredSettingError, SettingsError, suggestion
 from task.common.plugins import is_pretrained
 from task.data.named.catalog import DATASETS, HUB_PREFIX
@@ -29,7 +30,7 @@ _OWN_FILES_ONLY = (
 _NOT_FOR_A_TASK = (
     *("model", "freeze", "lora-rank", "class-weights", "augment", "max-samples", "data-dir"),
     *("alpha", "classes-per-client", "client-column", "test-set", "positive-class", "image-size"),
-    "fold",
+    *("fold", "public-data"),
     *_TABLE_ONLY,
     *_OWN_FILES_ONLY,
 )
@@ -113,12 +114,15 @@ class RunSettings:
         algorithm_of(strategy, training)  # These two refuse what cannot work together.
         reading.options()
         _check_fold(split, reading)
+        _check_privacy(chosen, training, reading, is_own_data=bool(split) and not dataset)
         idle = _idle(dataset, spec, split)
         if is_pretrained(model):  # A named data set's images are resized for it.
             idle = {n: why for n, why in idle.items() if n != "image-size" or not dataset}
         if dataset and reading.objective == "classes":
             del idle["objective"]
         changed = {*reading.model_dump(by_alias=True, exclude_defaults=True)}
+        if dataset and chosen.public_data and not at_sites:
+            ignored["public-data"] = f"{dataset} has a fixed form"
         if chosen.task:
             idle = dict.fromkeys(_NOT_FOR_A_TASK, "the task brings its own data, model and loss")
             changed = {name for name in without_defaults(values) if is_given(values, name)}
@@ -158,6 +162,25 @@ def _check_fold(split: SplitSettings | None, reading: ReadingSettings) -> None:
         raise SettingsError("Folds divide each client's own samples, so test-set must be clients.")
     if split and split.fold and reading.order_column:
         raise SettingsError("Folds would train on later rows than they score: drop order-column.")
+
+
+def _check_privacy(
+    job: JobSettings, training: TrainingSettings, reading: ReadingSettings, *, is_own_data: bool
+) -> None:
+    if not training.is_private:
+        return
+    if job.class_weights != "none":
+        raise SettingsError("class-weights cannot go with dp-epsilon: clipping would undo them.")
+    if reading.group_column or reading.order_column:
+        raise SettingsError(
+            "group-column and order-column cannot go with dp-epsilon, which protects single rows. "
+            "Give each person one row."
+        )
+    if is_own_data and not job.task and not job.public_data:
+        raise SettingsError(
+            "dp-epsilon needs public-data: classes, categories and scales that were taken from "
+            "the clients' data would be in the model without noise."
+        )
 
 
 def _has_momentum(values: Mapping[str, object], own: type[Section]) -> bool:

@@ -16,6 +16,7 @@ from strategies.engine.federation import Federation
 from strategies.engine.network import Network
 from strategies.engine.patience import Contender, has_run_out
 from strategies.engine.round import Round
+from strategies.engine.secure_round import SecureRound
 from strategies.engine.selection import SELECTORS, Selection, Selector, largest
 from strategies.engine.state import RoundMetrics, ServerState
 from strategies.protocol.wire import pack_model, unpack_model
@@ -126,6 +127,11 @@ class FederatedStrategy(Strategy):
         """
         self._federation, federation.last_round = federation, last_round
         state, progress, grid = federation.state, federation.state.progress, federation.network.grid
+        if federation.settings.is_private:
+            planned = progress.planned_rounds = progress.planned_rounds or last_round
+            if last_round > planned:
+                more = "Going on spends more than dp-epsilon"
+                log.warning("The noise was set for %d rounds. %s.", planned, more)
         patience, every = federation.settings.patience, federation.settings.eval_every
         watchdog = Watchdog(federation.settings.max_skipped_rounds, federation.roster.simulated)
         try:
@@ -170,14 +176,16 @@ class FederatedStrategy(Strategy):
         if federation is None or (server_round == 1 and federation.last_round is None):
             # Another loop than `run` has started to call the hooks.
             self.settings.refuse_overrides(config)
-            if self.settings.patience:
-                raise SettingsError("patience needs this strategy's own start().")
+            if self.settings.patience or self.settings.is_private:
+                name = "patience" if self.settings.patience else "dp-epsilon"
+                raise SettingsError(f"{name} needs this strategy's own start().")
             federation = Federation(Network(grid), self.settings, ServerState(model))
             self._federation = federation.join(self.reference(), config)
         federation.state.model = model
         selection = Selection(federation, server_round, self._select)
         algorithm = provisional.algorithm_of(type(self), federation.settings)
-        self._round = Round(selection, algorithm, provisional.declared(self, "aggregator_type"))
+        kind = SecureRound if federation.settings.sums_securely else Round
+        self._round = kind(selection, algorithm, provisional.declared(self, "aggregator_type"))
         return self._round.start(arrays, config)
 
     def aggregate_train(

@@ -3,9 +3,13 @@
 from dataclasses import replace
 
 from strategies.algorithm import Algorithm
+from strategies.parts.combiners import Mean
 from strategies.parts.encodings import Changes, TopK
+from strategies.parts.exchanges import SecondUpload, Train, TrainAndHold
 from strategies.parts.part import Feature
-from strategies.parts.server_steps import Adaptive, Momentum, Plain, ServerStep
+from strategies.parts.robust import Median, TrimmedMean
+from strategies.parts.server_steps import Adaptive, Auxiliary, Momentum, Plain, ServerStep
+from strategies.parts.warm_up import WarmUp
 from strategies.parts.weighings import BySamples, Equal, EquallyNormalised, Normalised
 from strategies.settings.training import TrainingSettings
 from task.common import SettingsError
@@ -19,7 +23,7 @@ _WEIGHINGS = (
 
 def with_chosen_parts(algorithm: Algorithm, settings: TrainingSettings) -> Algorithm:
     """Raises `SettingsError`, with the reason, if a choice does not fit the algorithm."""
-    for swap in (_optimizer, _top_k, _weighing, _server_step):
+    for swap in (_optimizer, _top_k, _weighing, _server_step, _combiner, _secure_sum, _dp):
         algorithm = swap(algorithm, settings)
     return algorithm
 
@@ -83,3 +87,48 @@ def _server_step(algorithm: Algorithm, settings: TrainingSettings) -> Algorithm:
         beta2, tau = map(settings.part_choice, ("server-beta2", "server-tau"))
         step = Adaptive(kind, lr, momentum, beta2, tau)
     return replace(algorithm, server_step=step)
+
+
+def _combiner(algorithm: Algorithm, settings: TrainingSettings) -> Algorithm:
+    name = settings.part_choice("combine")
+    is_robust = name in ("trimmed-mean", "median")
+    if is_robust or settings.part_choice("clip-norm"):
+        what = f"combine cannot be {name}" if is_robust else "clip-norm cannot be used"
+        if type(algorithm.auxiliary) is not Auxiliary or algorithm.client_rule.outlives_lost_upload:
+            raise SettingsError(
+                f"{what}: this algorithm's server also keeps a plain mean of what the clients send."
+            )
+    if name == "mean":
+        return algorithm
+    if type(algorithm.combiner) is not Mean:
+        raise SettingsError(f"combine cannot be {name}: this algorithm has a combiner of its own.")
+    if algorithm.encodes(Feature.MASKS) or algorithm.encodes(Feature.FEW_ENTRIES):
+        effect = "decide" if is_robust else "show"
+        raise SettingsError(
+            f"combine cannot be {name} with masks or top-k: a client would {effect} the entries "
+            "that it alone sends. Leave out flayer-mask and top-k."
+        )
+    if not is_robust:
+        return algorithm
+    combiner = Median() if name == "median" else TrimmedMean(settings.part_choice("trim"))
+    return replace(algorithm, combiner=combiner)
+
+
+def _secure_sum(algorithm: Algorithm, settings: TrainingSettings) -> Algorithm:
+    """The sum has a second upload of its own, so FedNova's two exchanges become one."""
+    if not settings.sums_securely:
+        return algorithm
+    if not {*map(type, algorithm.exchanges)} <= {WarmUp, Train, TrainAndHold, SecondUpload}:
+        raise SettingsError("combine cannot be secure-sum: this algorithm has its own exchanges.")
+    warm_up = [exchange for exchange in algorithm.exchanges if isinstance(exchange, WarmUp)]
+    return replace(algorithm, exchanges=[*warm_up, Train()])
+
+
+def _dp(algorithm: Algorithm, settings: TrainingSettings) -> Algorithm:
+    rule = algorithm.client_rule
+    if settings.is_private and not vars(rule).get("allows_dp"):
+        raise SettingsError(
+            f"dp-epsilon cannot be used: the client rule {rule.__name__} may read its samples "
+            "without noise. Only a rule that sets allows_dp can run with it."
+        )
+    return algorithm

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Argument, Context, Option, Typer, confirm, echo
 
-from novalayer.cli import site
+from novalayer.cli import privacy, site
 from novalayer.cli.options import ConfigArgument, OutOption, flag_values, with_settings
 from novalayer.cli.site import InsecureOption
 from novalayer.deploy import enrolment, renewal
@@ -212,7 +212,9 @@ at_site()(site.join)
 at_site(cls=with_settings(site.CHECK_SETTINGS))(site.check)
 at_site()(site.site)
 at_site()(site.approve)
+at_site()(privacy.roster)
 at_site()(site.audit)
+at_site()(privacy.ledger)
 at_site()(site.clean)
 
 

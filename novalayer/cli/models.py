@@ -74,6 +74,8 @@ def export(
         (write_adapter if form == "peft" else write_folder)(trained, out, code)
     whose = "the global model" if client is None else f"the model of client {client}"
     say(f"Wrote {whose} after round {trained.card.round} to {out}")
+    if trained.card.epsilon is not None:
+        say(f"It was trained with DP: ε {trained.card.epsilon:.2f} at δ {trained.card.delta:g}.")
 
 
 def predict(

@@ -39,10 +39,17 @@ def with_settings(names: Collection[str]) -> type[TyperCommand]:
             arguments = {param.name for param in self.params if isinstance(param, click.Argument)}
             # A user's own algorithm may declare more. Resolving the settings refuses the rest.
             is_open = any(is_reference(arg) or arg.endswith(".toml") for arg in args)
+            switches = {
+                f"--{n}" for n, declared in all_declarations().items() if declared.is_switch
+            }
             words, own = list(args), {}
             for place, word in enumerate(takewhile("--".__ne__, args)):
                 option = word.partition("=")[0]
-                is_value = place > 0 and args[place - 1] in known and args[place - 1][0] == "-"
+                following = args[place + 1] if place + 1 < len(args) else "--"
+                is_bare = word == option and following.startswith("--")  # A bool needs no value.
+                if is_bare and option in switches:
+                    words[place] = f"{option}=true"
+                is_value = place > 0 and words[place - 1] in known and words[place - 1][0] == "-"
                 if is_value or option in known or not re.fullmatch(r"--\w[\w-]*", option):
                     continue
                 name = option.removeprefix("--")
@@ -54,8 +61,7 @@ def with_settings(names: Collection[str]) -> type[TyperCommand]:
                     hint = suggestion(name, [o.lstrip("-") for o in known if o.startswith("-")])
                     raise SettingsError(f"Unknown setting {name}.{hint}")
                 own[name] = _flag(Declaration(name, AUTO, "", "", {}, True), hidden=True)
-                following = args[place + 1] if place + 1 < len(args) else "--"
-                if word == option and following.startswith("--"):  # A bool needs no value.
+                if is_bare:
                     words[place] = f"{option}=true"
             self.params += own.values()
             return super().parse_args(ctx, words)

@@ -79,7 +79,7 @@ def site(
     from novalayer.deploy.site import run_site
 
     flags = {"device": device, "label_column": label_column}
-    kit = _opened(folder, data, state_dir, share_label_counts=share_label_counts, **flags)
+    kit = opened(folder, data, state_dir, share_label_counts=share_label_counts, **flags)
     kit.config.check_security(insecure)
     run_site(kit, local_port)
 
@@ -122,7 +122,7 @@ def check(
     # A file's other settings are not even read, since they may name code.
     settings = {n: value for n, value in with_file(config, flags).items() if n in CHECK_SETTINGS}
     failed = []
-    for finding in check_site(_opened(folder, data, state_dir), settings):
+    for finding in check_site(opened(folder, data, state_dir), settings):
         say(f"{finding.verdict:<8} {finding.topic:<12} {finding.text}")
         for line in outline(finding.disclosed or {}, indent=2):
             say(one_line(line))
@@ -143,7 +143,7 @@ def audit(
     state_dir: StateOption = None,
 ) -> None:
     """Show what the server has asked of this site, and what has left it."""
-    kit = _opened(folder, None, state_dir)
+    kit = opened(folder, None, state_dir)
     with showing_log(on_stderr=True):
         entries = read_audit(kit.state_dir)
         if run is not None:
@@ -177,7 +177,7 @@ def clean(
     """List this site's runs, or remove their state. Such a run can no longer be resumed."""
     from novalayer.deploy import cleaning
 
-    kit = _opened(folder, None, state_dir)
+    kit = opened(folder, None, state_dir)
     lines = cleaning.list_runs(kit)
     if run is not None or older_than is not None:
         lines = cleaning.remove_runs(kit, run, older_than, models=models)
@@ -185,7 +185,7 @@ def clean(
         say(line)
 
 
-def _opened(folder: Path, data: Path | None, state_dir: Path | None, **flags: object) -> SiteKit:
+def opened(folder: Path, data: Path | None, state_dir: Path | None, **flags: object) -> SiteKit:
     kit = SiteKit.open(folder)
     paths = {"data": data, "state_dir": state_dir}
     flags |= {name: str(path.expanduser().resolve()) for name, path in paths.items() if path}

@@ -239,6 +239,10 @@ class Design(BaseModel):
         resolved = RunSettings.read(settings | first_fold)
         if resolved.machine is None:
             raise SettingsError("expected-sites is for sites; a comparison is a simulation.")
+        if resolved.training.sums_scores:
+            raise SettingsError(
+                "secure-scores hides each client's score, which a comparison needs."
+            )
         for name in sorted(resolved.ignored.keys() & {*own, "fold"}):
             raise IgnoredSettingError(name, resolved.ignored[name])
         ignored |= resolved.ignored

@@ -3,7 +3,8 @@
 import hashlib
 import re
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -30,6 +31,8 @@ share-histograms = false  # For the report's plots. A bin may hold a single samp
 # max-memory-gb = 8
 # max-disk-gb = 50
 # max-minutes = 60  # For one message.
+# require-secure-sum = true  # `novalayer deploy roster` pins the other sites for it.
+# dp-budget = 8  # Requires DP, and limits the ε of all runs together.
 """
 
 _DOTTED = r"[^\W\d]\w*(\.[^\W\d]\w*)*"
@@ -58,22 +61,25 @@ def without_policy(kit: SiteKit) -> str:
 def approve(kit: SiteKit, names: Sequence[str]) -> list[Approval]:
     """Approve all of `names` or none. A site that has no policy gets one. Nothing is run."""
     approvals = list(map(_approval, names))
+    with editing_policy(kit) as policy:
+        listed = policy.setdefault("approved", [])
+        for approval in approvals:
+            if approval.source is not None:
+                write_atomically(copy_path(kit.approved_dir, approval.digest), approval.source)
+            if approval.entry not in listed:
+                comment = None if approval.source is None else one_line(Path(approval.given).name)
+                listed.add_line(approval.entry, comment=comment)
+                listed.multiline(True)
+    return approvals
+
+
+@contextmanager
+def editing_policy(kit: SiteKit) -> Iterator[Any]:
     text = kit.file.read_text(encoding="utf-8-sig")
     document = tomlkit.parse(text if kit.config.policy else text.rstrip("\n") + "\n" + POLICY_TABLE)
-    policy: Any = document["policy"]
-    if "approved" not in policy:
-        policy["approved"] = []
-    listed = policy["approved"]
-    for approval in approvals:
-        if approval.source is not None:
-            write_atomically(copy_path(kit.approved_dir, approval.digest), approval.source)
-        if approval.entry not in listed:
-            comment = None if approval.source is None else one_line(Path(approval.given).name)
-            listed.add_line(approval.entry, comment=comment)
-            listed.multiline(True)
+    yield document["policy"]
     mode = stat.S_IMODE(kit.file.stat().st_mode)
     write_atomically(kit.file, tomlkit.dumps(document).encode(), mode=mode)
-    return approvals
 
 
 def _approval(given: str) -> Approval:

@@ -42,7 +42,9 @@ def check_site(kit: SiteKit, settings: Mapping[str, object]) -> Iterator[Finding
     yield _tried("device", lambda: _device(kit))
     data = _tried("data", lambda: f"It {describe_data(kit)}.")
     yield data
-    if data.verdict == "ok":
+    if kit.config.policy and kit.config.policy.needs_dp:
+        yield Finding("summary", "ok", "None leaves, because the policy requires DP.")
+    elif data.verdict == "ok":
         yield _summary(kit, question)
 
 
@@ -58,12 +60,20 @@ def _policy(kit: SiteKit) -> Finding:
     if policy is None:
         return Finding("policy", "warning", without_policy(kit))
     columns = policy.allowed_columns
+    rules = {
+        "secure sums": policy.require_secure_sum,
+        "secure scores": policy.require_secure_scores,
+    }
+    required = [name for name, applies in (rules | {"DP": policy.needs_dp}).items() if applies]
+    if any(rules.values()) and not policy.roster:
+        return Finding("policy", "FAILED", "It requires secure sums, but its roster is empty.")
     return Finding(
         "policy",
         "ok",
         f"Approved code: {', '.join(policy.approved) or 'none'}. "
         f"Columns: {'all' if columns is None else ', '.join(columns) or 'none'}. "
-        f"Fewest samples: {policy.fewest_samples}.",
+        f"Fewest samples: {policy.fewest_samples}. "
+        f"Required: {', '.join(required) or 'neither secure sums nor DP'}.",
     )
 
 

@@ -19,7 +19,12 @@ from novalayer.report.panels import MODEL_NAMES, Panel, save
 from novalayer.report.predictions import prediction_panels
 from novalayer.report.template import write_page
 from novalayer.results import Run, final_held_out_name, final_row, held_out_name, load_run
-from server_app.run.caveats import INVENTED, invented_clients_note, withheld_histograms_note
+from server_app.run.caveats import (
+    INVENTED,
+    invented_clients_note,
+    privacy_note,
+    withheld_histograms_note,
+)
 from server_app.run.directory import RunDirectory, RunInfo
 from strategies.engine.state import id_order
 from task.data.checks.findings import percent
@@ -63,6 +68,7 @@ def write_report(
         baseline_rule=baseline_rule(info.spec),
         shortfalls=list(shortfalls(run, info.spec)),
         invented=invented_clients_note(run.settings),
+        privacy=privacy_note(run.settings, run.epsilon),
         findings=[finding for finding in checks.findings if finding.topic != INVENTED],
         columns=checks.columns,
         percent=percent,

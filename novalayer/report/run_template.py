@@ -21,6 +21,7 @@ sharing the data would give.{% endif %}
 {% if "local-seconds" in settings %}It trains by the clock, so it is not repeatable.{% endif %}</p>
 <p class="goal">{{ goal }}</p>
 {% if invented %}<p>{{ invented }}</p>{% endif %}
+{% if privacy %}<p>{{ privacy }}</p>{% endif %}
 
 <div class="tiles">
 {% for metric in leading %}{% for kind in kinds | reverse if metric.at(scored, kind) is not none %}
@@ -30,6 +31,8 @@ sharing the data would give.{% endif %}
 {% if baseline(metric) is not none %}<small>baseline {{ metric.text(baseline(metric)) }}</small>
 {% endif %}</div>
 {% endfor %}{% endfor %}
+{% if run.epsilon is not none %}<div><b>{{ "{:.2f}".format(run.epsilon) }}</b>ε spent
+<small>at δ = {{ "{:g}".format(settings["dp-delta"]) }}</small></div>{% endif %}
 {% if not is_pooled %}
 <div><b>{{ rows | sum(attribute="bytes_up") | filesizeformat }}</b>sent by clients
 {% if upload_share %}<small>{{ "{:.0%}".format(upload_share) }} of the model's entries</small>
@@ -40,7 +43,8 @@ sharing the data would give.{% endif %}
 
 {% if scored %}{% if against_alone %}<p class="goal">{{ against_alone }}</p>
 {% elif is_compared %}<p>The comparison's own report sets this run beside the others.</p>
-{% elif algorithm != "local" %}<p>One run cannot show who gained against training alone
+{% elif algorithm != "local" and not settings.get("secure-scores") %}
+<p>One run cannot show who gained against training alone
 {{- ", or an interval for its " ~ leading[0].label if not interval(leading[0], "personal") }}.
 {% if settings.get("expected-sites") %}Submit the same job with <code>--algorithm local</code>, and
 then run <code>novalayer report DIR --alone LOCAL-DIR</code>.
@@ -83,6 +87,7 @@ samples.{% endif %}
 {% endfor %}</table>
 {% for note in notes if note %}<p>{{ note }}</p>{% endfor %}
 
+{% if not settings.get("secure-scores") %}
 <details{{ " open" if scored.evaluated | length <= 20 }}><summary>At each client</summary>
 <p>A figure from few samples is uncertain. One that the client's samples cannot give, for example
 because they lack a class or an event, is not defined, and is left out of the mean.</p>
@@ -103,7 +108,7 @@ because they lack a class or an event, is not defined, and is left out of the me
 {%- endfor %}{% endfor %}</tr>{% endfor %}
 <tfoot><tr><td colspan="{{ 4 if run.baseline else 3 }}">Mean over clients</td>
 {%- for metric in metrics %}{% for kind in kinds %}{{ cell(metric, client_mean(metric, kind)) }}
-{%- endfor %}{% endfor %}</tr></tfoot></table></div></details>{% endif %}
+{%- endfor %}{% endfor %}</tr></tfoot></table></div></details>{% endif %}{% endif %}
 
 {% if findings or columns %}<h2 id="checks">Data checks</h2>
 <p>Made before training, from each site's summary of its rows.

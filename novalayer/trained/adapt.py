@@ -59,7 +59,8 @@ def adapt_model(trained: TrainedModel, learner: Learner, plan: Plan, seed: int) 
     for name, after in _scores(learner, seed).items():
         change = f"{before.get(name, 'not defined')} before, {after} after"
         log.info("%s on %d held-out samples: %s.", name, learner.test_samples, change)
-    card = trained.card.model_copy(update={"client": ADAPTED})
+    # The newcomer's samples are fitted without noise, so no ε holds for them.
+    card = trained.card.model_copy(update={"client": ADAPTED, "epsilon": None, "delta": None})
     return replace(trained, weights=weights, card=card)
 
 

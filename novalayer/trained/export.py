@@ -45,6 +45,8 @@ def _from_run(directory: RunDirectory, client: str | None) -> TrainedModel:
     settings, progress = checkpoint.settings, checkpoint.state.progress
     facts = {"round": checkpoint.state.kept_round, "spec": info.spec, **export_facts(settings)}
     facts["label_column"] = label_options(str(settings.get("label-column", "")))["label_column"]
+    if progress.epsilon is not None:
+        facts |= {"epsilon": progress.epsilon, "delta": settings["dp-delta"]}
     card = ModelCard.model_validate(facts)
     shared = TrainedModel(checkpoint.state.kept_model, card, progress.has_global_model)
     if client is None:

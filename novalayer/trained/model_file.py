@@ -51,6 +51,9 @@ class ModelCard(BaseModel):
     class_weights: str = optional("none")
     reading: str = optional("")
     """The settings that `predict` and `adapt` read files with, as JSON."""
+    epsilon: float | None = optional(None)
+    """With DP: the most that any client has spent, or in a site's own copy what that site has."""
+    delta: float | None = optional(None)
 
     @property
     def tuning(self) -> Tuning:

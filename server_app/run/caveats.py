@@ -1,5 +1,6 @@
 """What a reader must know of a run: that its clients were made up, or withheld figures."""
 
+import math
 from collections.abc import Collection, Mapping
 from pathlib import PurePath
 from typing import Any
@@ -45,3 +46,24 @@ def withheld_histograms_note(sites: Collection[str], objective: str) -> str:
         f"{note} Metrics other than accuracy are means of the sites' own values, without the sites "
         "that have too few samples of a class."
     )
+
+
+def privacy_note(config: Mapping[str, Any], epsilon: float | None) -> str:
+    """Say what the run's privacy settings cover, and what they do not."""
+    at_sites, parts = bool(config.get("expected-sites")), []
+    if config.get("combine") == "secure-sum":
+        what = "updates and the scores" if config.get("secure-scores") else "updates"
+        parts.append(f"The server saw the {what} only as sums over the clients.")
+    if epsilon is not None:
+        parts.append(
+            f"Training was DP-SGD, and spent at most ε = {math.ceil(100 * epsilon) / 100:.2f} at δ = "
+            f"{config['dp-delta']:g} on each row of any client."
+        )
+        if epsilon > config["dp-epsilon"]:
+            parts.append(f"That is more than the {config['dp-epsilon']:g} that was planned.")
+        parts.append(
+            "The sites kept their scores, which are in their own logs."
+            if at_sites
+            else "That covers the models, and not this simulation's scores and figures."
+        )
+    return " ".join(parts)

@@ -8,6 +8,7 @@ from strategies.settings.schema import setting
 from strategies.settings.training import MomentumSettings
 from strategies.strategy import FederatedStrategy
 from task.common import Tensors
+from task.training.plan import Plan
 
 
 class DittoSettings(MomentumSettings):
@@ -15,6 +16,11 @@ class DittoSettings(MomentumSettings):
 
 
 class DittoRule(LocalTraining[DittoSettings]):
+    allows_dp = True
+
+    def training_plans(self, plan: Plan) -> list[Plan]:
+        return [plan, plan]
+
     def personal_model(self) -> Tensors | None:
         return self.state or None
 

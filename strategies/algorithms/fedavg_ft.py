@@ -6,6 +6,7 @@ from strategies.settings.schema import setting
 from strategies.settings.training import MomentumSettings
 from strategies.strategy import FederatedStrategy
 from task.common import Tensors
+from task.training.plan import Plan
 
 
 class FineTuningSettings(MomentumSettings):
@@ -13,6 +14,11 @@ class FineTuningSettings(MomentumSettings):
 
 
 class FineTuning(LocalTraining[FineTuningSettings]):
+    allows_dp = True
+
+    def personal_plans(self, plan: Plan) -> list[Plan]:
+        return [plan.for_epochs(self.settings.fedavg_ft_epochs)]
+
     def personal_model(self) -> Tensors:
         self.learner.load(self.model)
         self.learner.fit(self.plan.for_epochs(self.settings.fedavg_ft_epochs), self.rng("tune"))

@@ -9,6 +9,8 @@ from strategies.strategy import FederatedStrategy
 
 
 class PrivateBatchNorm(PartlyPrivate[MomentumSettings]):
+    allows_dp = True
+
     @cached_property
     def private(self) -> tuple[str, ...]:
         return self.learner.layout.of_batch_norm

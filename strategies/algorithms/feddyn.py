@@ -24,7 +24,7 @@ class FedDynSettings(MomentumSettings):
 
 
 class DynamicRegulariser(ClientRule[FedDynSettings]):
-    outlives_lost_upload = True
+    outlives_lost_upload = allows_dp = True
 
     def train(self) -> Update:
         x, alpha, learner = self.model, self.settings.feddyn_alpha, self.learner

@@ -14,6 +14,8 @@ class FedPerSettings(MomentumSettings):
 
 
 class PrivateHead(PartlyPrivate[FedPerSettings]):
+    allows_dp = True
+
     @cached_property
     def private(self) -> tuple[str, ...]:
         layout = self.learner.layout

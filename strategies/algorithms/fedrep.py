@@ -8,7 +8,7 @@ from strategies.settings.schema import setting
 from strategies.settings.training import MomentumSettings
 from strategies.strategy import FederatedStrategy
 from task.common import RefusalError
-from task.training.plan import Fit
+from task.training.plan import Fit, Plan
 
 
 class FedRepSettings(MomentumSettings):
@@ -17,6 +17,11 @@ class FedRepSettings(MomentumSettings):
 
 
 class HeadThenBase(PartlyPrivate[FedRepSettings]):
+    allows_dp = True
+
+    def training_plans(self, plan: Plan) -> list[Plan]:
+        return [plan.for_epochs(self.settings.fedrep_head_epochs), plan]
+
     @cached_property
     def private(self) -> tuple[str, ...]:
         return (*self._head, *self.learner.layout.buffers)

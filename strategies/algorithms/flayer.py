@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from statistics import fmean
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
+from pydantic import model_validator
 
 from strategies.algorithm import Algorithm
 from strategies.parts.client_rules import ClientRule, Update
@@ -20,11 +21,12 @@ from strategies.settings.schema import setting, split_list
 from strategies.settings.training import TrainingSettings
 from strategies.strategy import FederatedStrategy
 from task.common import RefusalError, Tensor, Tensors
-from task.training.plan import Fit
+from task.training.plan import Fit, Plan
 from task.training.prior import log_prior
 
 _HEAD_SLOWDOWN = 5
 _NORM_FLOOR = 1e-8
+_MIXING_UNDER_DP = 0.5
 # No state_dict name starts with a dot.
 _MIXING_WEIGHT = ".mixing_weight"
 
@@ -53,13 +55,31 @@ class FlayerSettings(TrainingSettings):
         gt=0,
     )
     flayer_mask: Literal["kernels", "all", "none"] = setting(
-        "kernels", "What is masked: kernels and vectors, every tensor but the head's, or nothing."
+        "kernels",
+        "What is masked: kernels and vectors, every tensor but the head's, or nothing.",
+        auto="kernels if combine is mean, else none.",
     )
     flayer_prior: float = setting(
         0.0,
         "Adds so many times the logarithm of a client's class shares to its logits. Try 1.",
         ge=0,
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_masks_for_other_combiners(cls, values: Any) -> Any:
+        return (
+            {"flayer-mask": "none"} | values if cls.is_chosen(values, "combine", "mean") else values
+        )
+
+    @model_validator(mode="after")
+    def _steers_by_noised_values(self) -> Self:
+        if self.is_private and (self.flayer_prior or self.flayer_mixing == "test-accuracy"):
+            raise ValueError(
+                "dp-epsilon cannot go with flayer-prior or flayer-mixing = test-accuracy: they "
+                "count labels without noise."
+            )
+        return self
 
     def unused(self) -> dict[str, str]:
         idle = ("flayer-gain", "flayer-blocks") if self.flayer_rates == "uniform" else ()
@@ -80,6 +100,14 @@ def block_rates(norms: list[list[float]], lr: float, gain: float) -> list[float]
 
 class FlayerRule(ClientRule[FlayerSettings]):
     """Steps 1 to 3."""
+
+    allows_dp = True
+
+    def personal_plans(self, plan: Plan) -> list[Plan]:
+        return [plan.for_epochs(self.settings.flayer_head_epochs)]
+
+    def training_plans(self, plan: Plan) -> list[Plan]:
+        return [*self.personal_plans(plan), plan]
 
     def describe(self) -> str:
         if self.learner.objective.score is None and self.settings.flayer_mixing != "none":
@@ -103,7 +131,8 @@ class FlayerRule(ClientRule[FlayerSettings]):
         self.learner.load(self._personal)
         tested = self.learner.score(self.rng("score")) if mixing == "test-accuracy" else None
         fit, rates = self._train_all_layers()
-        accuracy = 0.0 if mixing == "none" else (tested or fit).accuracy or 0.0
+        measured = _MIXING_UNDER_DP if self.settings.is_private else (tested or fit).accuracy
+        accuracy = 0.0 if mixing == "none" else measured or 0.0
         y = self.learner.weights()
         state = {name: y[name] for name in (*self._head, *self.learner.layout.buffers)}
         state[_MIXING_WEIGHT] = np.array(min(max(accuracy, 0.0), 1.0))

@@ -15,6 +15,8 @@ class LocalSettings(MomentumSettings):
 
 
 class AllPrivate(PartlyPrivate[LocalSettings]):
+    allows_dp = True
+
     @cached_property
     def private(self) -> tuple[str, ...]:
         return (*self.learner.layout.positions, *self.learner.layout.buffers)

@@ -9,6 +9,7 @@ from strategies.engine.failures import RunError, list_reasons
 from strategies.engine.federation import Federation
 from strategies.engine.scoring import Scoring
 from strategies.engine.state import Outcome, RoundMetrics
+from strategies.engine.summed_scoring import scoring_for
 from strategies.protocol import wire
 from strategies.protocol.messages import EVALUATE
 from strategies.protocol.reasons import Cause, Reason
@@ -31,28 +32,32 @@ class Evaluation:
         # A personal model is built with the next round's randomness, as training would build it.
         self._round = trained_round + 1
         self._row = due_row(federation, is_last=is_last)
-        self._scoring = Scoring(self._row, progress.clients)
+        self._scoring = scoring_for(federation, self._row)
         self._requests: dict[str, Message] = {}
 
     def start(self, model: ArrayRecord, config: ConfigRecord) -> list[Message]:
         federation, final = self._federation, self._final
         online = federation.roster.online()
         common = (EVALUATE, self._round, federation.deadline(), config, self._broadcast(model))
+        shared = {"score": True, "final": final} | self._scoring.orders(online, config, None)
         for client, member in online.items():
             if final or self._scoring.wants(client):
-                orders: dict[str, Any] = {"score": True, "final": final} | self._orders(client)
+                orders: dict[str, Any] = shared | self._orders(client)
                 self._requests[client] = federation.request(member, *common, **orders)
         return list(self._requests.values())
 
     def finish(self, replies: Iterable[Message]) -> RoundMetrics | None:
         progress = self._federation.state.progress
         absent = dict.fromkeys(progress.clients, Reason(Cause.NOT_CONNECTED))
-        for client, answer in self._federation.answers(self._requests, replies, self._round):
+        stamp = self._federation.stamp(self._round)
+        for client, answer in self._federation.answers(self._requests, replies, stamp):
             self._scoring.take(client, answer)
             if isinstance(answer, Reason):
                 absent[client] = answer
             else:
                 del absent[client]
+                if self._row:  # The keys of summed scores.
+                    self._row.bytes_up += answer.counted_bytes
         if self._final:
             who = list_reasons(absent)
             if len(absent) == len(progress.clients):
@@ -65,6 +70,8 @@ class Evaluation:
         if self._final and self._row:
             progress.outcome = self._outcome()
         row, progress.pending = progress.pending, None
+        if row:
+            row.epsilon = progress.epsilon  # A personal model's last fit is charged too.
         return row
 
     def _broadcast(self, model: ArrayRecord) -> wire.Records:

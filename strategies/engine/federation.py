@@ -13,6 +13,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 
 from strategies.engine.delivery import Window, deliver
 from strategies.engine.failures import UnresumableError, reason_for
+from strategies.engine.journal import Journal
 from strategies.engine.network import Network
 from strategies.engine.roster import HostedRoster, Member, Roster
 from strategies.engine.state import ServerState
@@ -22,7 +23,8 @@ from strategies.protocol.precision import narrow
 from strategies.protocol.reasons import BadMessageError, Cause, Reason
 from strategies.protocol.wire import Records, Reply
 from strategies.settings.job import MachineSettings
-from strategies.settings.training import SITE_ROUND_TIMEOUT, TrainingSettings
+from strategies.settings.rounds import SITE_ROUND_TIMEOUT
+from strategies.settings.training import TrainingSettings
 
 # A timeout cancels nothing in Flower, so messages expire shortly after their deadline.
 _CLOCK_SLACK_SECONDS = 10.0
@@ -34,6 +36,8 @@ _MOST_GARBAGE_BYTES = 80 << 20
 class Federation:
     last_round: int | None = None
     """Known unless Flower's own loop drives the strategy."""
+    journal: Journal | None = None
+    """Given where the run can be resumed."""
 
     def __init__(
         self, network: Network, settings: TrainingSettings, state: ServerState, attempt: int = 1
@@ -121,6 +125,7 @@ class Federation:
             "version": record.version,
             "unconfirmed": tuple(t for t in record.unconfirmed if t > (record.version or "")),
             "keep": (*filter(None, states), *record.unconfirmed),
+            "planned_rounds": self.state.progress.planned_rounds,
         } | orders
         # A client with a state has its own private tensors. The final model goes whole, for export.
         if broadcast and record.version and not orders.get("final"):
@@ -144,7 +149,7 @@ class Federation:
             yield reply
 
     def answers(
-        self, requests: Mapping[str, Message], replies: Iterable[Message], round: int
+        self, requests: Mapping[str, Message], replies: Iterable[Message], stamp: Stamp
     ) -> Iterator[tuple[str, Reply | Reason]]:
         """Yield each client with its reply or the reason that it has none, in request order.
 
@@ -158,7 +163,7 @@ class Federation:
         for client, request in requests.items():
             reply = reply or next(replies, None)
             if reply and reply.metadata.reply_to_message_id == request.metadata.message_id:
-                answer = self._open(reply, client, round)
+                answer = self._open(reply, client, stamp)
                 if isinstance(answer, Reply) and wire.MODEL in request.content:
                     self.roster.frozen.acknowledge(client)
                 yield client, answer
@@ -166,19 +171,21 @@ class Federation:
             else:
                 yield client, Reason(Cause.LATE)
 
-    def _open(self, reply: Message, client: str, round: int) -> Reply | Reason:
+    def _open(self, reply: Message, client: str, stamp: Stamp) -> Reply | Reason:
         if reply.has_error():
             return reason_for(reply.error, client=client, simulated=self.roster.simulated)
         try:
             report = wire.unpack_header(reply.content, Report)
         except BadMessageError as error:
             return Reason(Cause.DAMAGED, str(error))
-        if report.stamp != self.stamp(round):
+        if report.stamp != stamp:
             fault = f"is not for this round: it is stamped {report.stamp.token}"
         elif report.client != client:
             fault = f"is from client {report.client}"
         elif not set(reply.content.array_records) <= wire.UPLOADED:
             fault = "holds tensors that were not asked for"
         else:
+            if report.epsilon is not None and self.settings.is_private:
+                self.state.progress.clients[client].epsilon = report.epsilon
             return Reply(report, reply.content)
         return Reason(Cause.DAMAGED, f"the reply {fault}")

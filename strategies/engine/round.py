@@ -1,7 +1,7 @@
 """One round: broadcast, run each exchange, check and fold the updates, and commit the result."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -12,12 +12,16 @@ from strategies.aggregator import PartsAggregator, in_dtypes_of
 from strategies.algorithm import Algorithm
 from strategies.engine.evaluation import due_row
 from strategies.engine.failures import DivergedError
-from strategies.engine.scoring import Scoring, weighted_mean
+from strategies.engine.scoring import weighted_mean
 from strategies.engine.selection import Selection
 from strategies.engine.state import RoundMetrics, id_order
+from strategies.engine.summed_scoring import scoring_for
+from strategies.parts.combiners import Mean
 from strategies.parts.exchanges import Exchange
+from strategies.parts.robust import clipped
 from strategies.protocol.messages import EVALUATE, TrainingReport
 from strategies.protocol.reasons import BadMessageError, Cause, Reason
+from strategies.protocol.sums import Purpose
 from strategies.protocol.uploads import UploadCodec, is_finite_where, unpack_auxiliary
 from strategies.protocol.wire import Records, Reply, payload_bytes
 from task.common import Tensors
@@ -32,7 +36,8 @@ class Round:
         self._federation, self._settings = federation, federation.settings
         self.state, self._clients = federation.state, federation.state.progress.clients
         # The scores of the round before ride on this one's first exchange.
-        self._scoring = Scoring(due_row(federation), self._clients)
+        self._scoring = scoring_for(federation, due_row(federation))
+        self._stamp = federation.stamp(number)
         self._selection, self.online, self.dropped = selection, selection.online, selection.dropped
         self.row = RoundMetrics(round=number, lr=self._settings.rate(number))
         self.row.selected = sorted(self._selection.chosen, key=id_order)
@@ -62,6 +67,7 @@ class Round:
         self._auxiliary_sums = PartsAggregator(algorithm, expected, expected, {}, clients=1)
         self._reports: dict[str, TrainingReport] = {}
         self._accepted: list[str] = []
+        self._figures: Mean | None = None
         self._state_outlives_loss = algorithm.client_rule.outlives_lost_upload
 
         self._exchanges = [each for each in algorithm.exchanges if each.occurs(self.auxiliary)]
@@ -78,17 +84,14 @@ class Round:
     def finish(self, replies: Iterable[Message]) -> Tensors | None:
         federation = self._federation
         with np.errstate(all="ignore"):  # An overflow is reported as divergence.
-            self._receive(self._exchanges[0], replies)
-            for exchange, deadline in zip(self._exchanges[1:], self._deadlines[1:], strict=True):
-                self._requests = self._address(exchange, deadline)
-                self._receive(exchange, federation.deliver(list(self._requests.values()), deadline))
+            self._carry_out(replies)
             if self.dropped:
                 federation.network.nodes()  # A SuperLink that is gone must not pass for dropout.
             self.row.dropped = {client: str(reason) for client, reason in self.dropped.items()}
             self._commit()
         if self._state_outlives_loss:
             self._note_unconfirmed()
-        self._scoring.finish()
+        self.row.epsilon = self.state.progress.epsilon
         self.state.progress.round, self.state.progress.pending = self.row.round, self.row
         return None if self.row.skipped else self.state.model
 
@@ -121,6 +124,8 @@ class Round:
         training = reply.report.training
         if training is None:
             raise BadMessageError("the reply reports no training")
+        if training.loss is None and not (self._settings.sums_scores or self._settings.is_private):
+            raise BadMessageError("it reports no training loss")
         plan = self._settings.plan(self.row.round, client)
         training.check(self._clients[client].samples, plan, self._aggregator.scalars)
         try:
@@ -131,11 +136,21 @@ class Round:
         self.row.clients[client] = training.details | training.scalars
         self.row.clients[client] |= {"samples": training.samples, "steps": training.steps}
         self.row.clients[client] |= {"train_loss": training.loss, "device": reply.report.device}
+        if reply.report.epsilon is not None:
+            self.row.clients[client]["epsilon"] = reply.report.epsilon
 
     def take_update(self, client: str, reply: Reply) -> None:
         training = self._reports[client]
         tensors = self._codec.unpack(reply.content)
         auxiliary = unpack_auxiliary(reply.content, self._auxiliary_sums.model)
+        limit, combine = map(self._settings.part_choice, ("clip-norm", "combine"))
+        if (limit or combine != "mean") and tensors.keys() & self._codec.optional:
+            raise BadMessageError("it has changed a frozen tensor, which no other update bounds")
+        if limit:
+            codec, buffers = self._codec, self._federation.roster.first.buffers
+            origins = {name: codec.model[name] for name in codec.weights if name in codec.model}
+            parameters = codec.model.keys() - {*buffers, *codec.optional}
+            tensors = clipped(tensors, origins, parameters, limit)
         self._thawed.update(name for name in tensors if name in self._codec.optional)
         if not isinstance(self._aggregator, PartsAggregator):  # A user's own expects every tensor.
             tensors = self._unchanged() | dict(tensors)
@@ -143,6 +158,30 @@ class Round:
         if auxiliary:
             self._auxiliary_sums.add(training.samples, auxiliary, training.scalars)
         self._accepted.append(client)
+
+    def take_figures(self, client: str, reply: Reply, like: Tensors) -> None:
+        figures = unpack_auxiliary(reply.content, like)
+        self._figures = self._figures or Mean()
+        for name, figure in figures.items():
+            self._figures.add(name, figure, self.samples(client), 1.0)
+
+    def mean_of_figures(self, like: Tensors) -> Tensors | None:
+        if (mean := self._figures) is None:
+            return None
+        return in_dtypes_of(like, {n: mean.result(n, 1.0, t) for n, t in like.items()})
+
+    def _carry_out(self, replies: Iterable[Message]) -> None:
+        self._receive(self._exchanges[0], replies)
+        self._scoring.finish()
+        for exchange, deadline in zip(self._exchanges[1:], self._deadlines[1:], strict=True):
+            if not self.row.skipped:
+                self._requests = self._address(exchange, deadline)
+                requests = list(self._requests.values())
+                self._receive(exchange, self._federation.deliver(requests, deadline))
+
+    def _open_sum(self, exchange: Exchange) -> dict[Purpose, tuple[str, ...]]:
+        """Return the secure sum that this exchange's tensors go to, if there is one."""
+        return {}
 
     def _unchanged(self) -> dict[str, Any]:
         """Return the upload of a client that has changed nothing."""
@@ -166,13 +205,16 @@ class Round:
         for client in self._selection.largest_first(scorers):
             kinds.setdefault(client, EVALUATE)
         common = (self.row.round, deadline, self._config, broadcast)
-        weights = self._aggregator.takes_weights
-        request = partial(federation.request, exchange=exchange.name, of_weights=weights)
+        orders = self._scoring.orders(self.online, self._config, self.row) if is_first else {}
+        orders["sums"] = orders.get("sums", {}) | self._open_sum(exchange)
+        orders |= {"exchange": exchange.name, "of_weights": self._aggregator.takes_weights}
+        request: Callable[..., Message] = partial(federation.request, **orders)
         return {c: request(self.online[c], kinds[c], *common, score=c in scorers) for c in kinds}
 
     def _receive(self, exchange: Exchange, replies: Iterable[Message]) -> None:
         is_first = exchange is self._exchanges[0]
-        for client, answer in self._federation.answers(self._requests, replies, self.row.round):
+        for client, answer in self._federation.answers(self._requests, replies, self._stamp):
+            self.row.bytes_up += answer.counted_bytes if isinstance(answer, Reply) else 0
             if is_first:
                 self._scoring.take(client, answer)
             if self._requests[client].metadata.message_type == EVALUATE:
@@ -181,7 +223,6 @@ class Round:
                 where = "" if is_first else exchange.name
                 self.dropped[client] = Reason(answer.cause, answer.detail, where)
                 continue
-            self.row.bytes_up += answer.counted_bytes
             try:
                 if self._selection.simulated_loss.get(client) == exchange.name:
                     raise BadMessageError(exchange.name, Cause.SIMULATED)
@@ -199,7 +240,10 @@ class Round:
         if not others and 0 < witnesses <= self._count(Cause.NOT_FINITE):
             raise self._diverged("every update is")
         if len(self._accepted) < needed:
-            row.skipped = f"{len(self._accepted)} updates were accepted, and a round needs {needed}"
+            row.skipped = (
+                row.skipped
+                or f"{len(self._accepted)} updates were accepted, and a round needs {needed}"
+            )
             return
         result = self._aggregator.finish()
         participation = len(self._accepted) / len(self._clients)
@@ -225,13 +269,14 @@ class Round:
             record.last_loss = training.loss
             if training.has_state:
                 record.previous_version = record.version
-                record.version = self._federation.stamp(row.round).token
+                record.version = self._stamp.token
         losses = {client: training.loss for client, training in reports.items()}
-        row.train_loss = weighted_mean(losses, {c: own.samples for c, own in reports.items()})
+        if row.train_loss is None:
+            row.train_loss = weighted_mean(losses, {c: own.samples for c, own in reports.items()})
 
     def _note_unconfirmed(self) -> None:
         """Let each client that may have trained in vain go on from there. It knows if it did."""
-        token = self._federation.stamp(self.row.round).token
+        token = self._stamp.token
         for client in self._selection.chosen:
             record, reason = self._clients[client], self.dropped.get(client)
             # No checkpoint that is still kept names a state before the previous one.

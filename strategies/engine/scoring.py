@@ -4,6 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from flwr.app import ConfigRecord
+
+from strategies.engine.roster import Member
 from strategies.engine.state import SCORES, Baseline, ClientRecord, Metrics, RoundMetrics, id_order
 from strategies.protocol.messages import Report
 from strategies.protocol.reasons import Cause, Reason
@@ -33,6 +36,12 @@ class Scoring:
 
     def wants(self, client: str) -> bool:
         return client in self._missing
+
+    def orders(
+        self, online: Mapping[str, Member], config: ConfigRecord, counted_in: RoundMetrics | None
+    ) -> dict[str, Any]:
+        """Return what the messages that ask for scores must say besides."""
+        return {}
 
     def take(self, client: str, answer: Reply | Reason) -> None:
         if not self.wants(client):
@@ -65,7 +74,7 @@ class Scoring:
             assert report.scores is not None
             sizes[client] = report.scores.samples
             details = row.clients.setdefault(client, {"device": report.device})
-            details |= {"test_samples": sizes[client], **_figures_of(report)}
+            details |= {"test_samples": sizes[client], **figures_of(report)}
         for name in SCORES:
             setattr(row, name, weighted_mean({c: row.clients[c][name] for c in sizes}, sizes))
         shared, own = map(self._scores, _KINDS)
@@ -103,7 +112,7 @@ def _score_in(report: Report, kind: str) -> Score | None:
     return report.scores.of_personal or report.scores.of_global
 
 
-def _figures_of(report: Report) -> dict[str, Any]:
+def figures_of(report: Report) -> dict[str, Any]:
     figures: dict[str, Any] = dict.fromkeys(SCORES)
     for kind in _KINDS:
         score = _score_in(report, kind)

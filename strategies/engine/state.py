@@ -28,6 +28,7 @@ class RoundMetrics(BaseModel):
     global_metrics: Metrics | None = None
     personal_metrics: Metrics | None = None
     train_loss: float | None = None
+    epsilon: float | None = optional(None)
     lr: float
     selected: list[str] = []
     aggregated: list[str] = []
@@ -43,7 +44,7 @@ class RoundMetrics(BaseModel):
 
     def of_training(self) -> MetricRecord:
         values = self.model_dump(
-            include={"train_loss", "bytes_up", "bytes_down"}, exclude_none=True
+            include={"train_loss", "epsilon", "bytes_up", "bytes_down"}, exclude_none=True
         )
         counts = {"aggregated": len(self.aggregated), "dropped": len(self.dropped)}
         return MetricRecord(values | counts | self.server)
@@ -74,6 +75,7 @@ class RoundMetrics(BaseModel):
         parts = [f"round {self.round:>{len(str(rounds))}}/{rounds}"]
         parts += [] if self.train_loss is None else [f"loss {self.train_loss:.4f}"]
         parts += self.headlines()
+        parts += [] if self.epsilon is None else [f"ε {self.epsilon:.2f}"]
         parts += [f"{len(self.dropped)} dropped"] if self.dropped else []
         return "  ".join([*parts, *(["skipped"] if self.skipped else []), f"{self.seconds:.1f} s"])
 
@@ -100,6 +102,8 @@ class ClientRecord(ClientFacts):
     last_loss: float | None = None
     bad_link: bool = False
     checksum: str = ""
+    epsilon: float | None = optional(None)
+    """What the run has spent at this client, by its own ledger."""
 
 
 class BestRound(BaseModel):
@@ -142,6 +146,14 @@ class Progress(BaseModel):
     best: BestRound | None = None
     stopped_early: bool = False
     outcome: Outcome | None = None
+    planned_rounds: int = optional(0)
+    """With DP, the rounds that the noise was set for. More rounds spend more."""
+
+    @property
+    def epsilon(self) -> float | None:
+        """The most that the run has spent at any client."""
+        spent = (record.epsilon for record in self.clients.values())
+        return max((epsilon for epsilon in spent if epsilon is not None), default=None)
 
 
 @dataclass

@@ -65,6 +65,8 @@ class ClientRule(ABC, Generic[SettingsT]):
 
     outlives_lost_upload: ClassVar[bool] = False
     """Whether a round's state counts even if its upload is lost."""
+    allows_dp: ClassVar[bool] = False
+    """Whether it reads its samples only through `fit` and `fit_head`. No subclass inherits it."""
 
     @abstractmethod
     def train(self) -> Update:
@@ -73,6 +75,14 @@ class ClientRule(ABC, Generic[SettingsT]):
     def personal_model(self) -> Tensors | None:
         """Return the model that this client would use, or `None` for the global one."""
         return None
+
+    def training_plans(self, plan: Plan) -> list[Plan]:
+        """For DP: list what `train` fits in a round with this plan."""
+        return [plan]
+
+    def personal_plans(self, plan: Plan) -> list[Plan]:
+        """For DP: list what `personal_model` fits."""
+        return []
 
     def describe(self) -> str:
         """Say how the rule sees the model, or raise `RefusalError`. Called on joining."""
@@ -104,6 +114,8 @@ class ClientRule(ABC, Generic[SettingsT]):
 
 class LocalTraining(ClientRule[SettingsT]):
     """FedAvg's client (McMahan et al., AISTATS 2017): start from y = x, and follow the plan."""
+
+    allows_dp = True
 
     def train(self) -> Update:
         self.learner.load(self.model)

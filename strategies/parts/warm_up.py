@@ -6,10 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from strategies.parts.client_rules import ClientRule, SettingsT
-from strategies.parts.combiners import Mean
 from strategies.parts.exchanges import ClientSide, Exchange, ServerSide
 from strategies.parts.server_steps import Auxiliary
-from strategies.protocol.uploads import unpack_auxiliary
 from strategies.protocol.wire import Records, Reply
 from task.common import Tensor, Tensors
 
@@ -44,9 +42,6 @@ class WarmUp(Exchange):
 
     name = "warm-up"
 
-    def __init__(self) -> None:
-        self._mean: Mean | None = None
-
     def occurs(self, auxiliary: Tensors) -> bool:
         return not auxiliary[_IS_KNOWN]
 
@@ -59,12 +54,9 @@ class WarmUp(Exchange):
         return None, client.release_figures({CONSENSUS: figure}, samples)
 
     def receive(self, server: ServerSide, client: str, reply: Reply) -> None:
-        figures = unpack_auxiliary(reply.content, {CONSENSUS: server.auxiliary[CONSENSUS]})
-        self._mean = self._mean or Mean()
-        self._mean.add(CONSENSUS, figures[CONSENSUS], server.samples(client), 1.0)
+        server.take_figures(client, reply, {CONSENSUS: server.auxiliary[CONSENSUS]})
 
     def finish(self, server: ServerSide) -> None:
-        if self._mean:
-            zeros = server.auxiliary[CONSENSUS]
-            mean = self._mean.result(CONSENSUS, 1.0, zeros).astype(zeros.dtype)
-            server.auxiliary = {CONSENSUS: mean, _IS_KNOWN: np.ones((), np.uint8)}
+        mean = server.mean_of_figures({CONSENSUS: server.auxiliary[CONSENSUS]})
+        if mean:
+            server.auxiliary = mean | {_IS_KNOWN: np.ones((), np.uint8)}

@@ -5,14 +5,16 @@ from enum import IntEnum
 from typing import Annotated
 
 import numpy as np
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, Field
 
+from strategies.protocol.header import Header
 from strategies.protocol.reasons import BadMessageError, Cause
+from strategies.protocol.sums import Answer, Offer, Purpose, Step
 from strategies.settings.schema import Scalar
 from task.data.agreement import Summary
 from task.data.client_data import Name
 from task.data.samples import ReadOptions
-from task.data.spec import DataSpec
+from task.data.spec import DataSpec, optional
 from task.data.tuning import Tuning
 from task.objectives.tallies import Tally
 from task.training.plan import Plan, Score
@@ -48,12 +50,6 @@ def plain_text(text: str) -> str:
 Text = Annotated[str, AfterValidator(plain_text)]
 Details = dict[str, float | list[float]]
 Count = Annotated[int, Field(ge=0, lt=2**48)]
-
-
-class Header(BaseModel):
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", strict=True, ser_json_inf_nan="constants"
-    )
 
 
 class Stamp(Header):
@@ -93,6 +89,13 @@ class Instruction(Header):
     on_test: bool = False
     """Whether the test samples are scored, though the run has validation samples."""
     final: bool = False
+    sums: dict[Purpose, tuple[Name, ...]] = optional({})
+    """The secure sums that this message opens, each with the clients that are asked to join it."""
+    step: Step | None = optional(None)
+    histograms: bool = optional(False)
+    """Whether scores that are summed have them."""
+    planned_rounds: Count = optional(0)
+    """The rounds that `dp-epsilon` is spread over."""
 
 
 class TaskConfig(Header):
@@ -114,6 +117,8 @@ class TaskConfig(Header):
     """Only for simulated clients, as are the next two. A site decides these for itself."""
     clients: int = 0
     device: str = "auto"
+    is_private: bool = optional(False)
+    """Whether the run has DP, and so must not be told a summary."""
 
 
 class QueryError(Header):
@@ -163,7 +168,8 @@ class ClientInfo(Identity):
 class TrainingReport(Header):
     samples: Count
     steps: Count
-    loss: float
+    loss: float | None
+    """`None` where it is withheld, or goes through a secure sum."""
     scalars: dict[Name, float]
     details: Details
     has_state: bool
@@ -181,7 +187,7 @@ class TrainingReport(Header):
             raise BadMessageError(f"it took {self.steps} steps instead of {planned}")
         if set(self.scalars) != set(scalars):
             raise BadMessageError(f"its scalars are not {list(scalars)}")
-        if not np.isfinite(self.loss):
+        if not np.isfinite(self.loss or 0):
             raise BadMessageError("its training loss", Cause.NOT_FINITE)
         details = np.hstack([0.0, *self.details.values()])
         if details.size > _MAX_DETAILS or not np.isfinite(details).all():
@@ -209,3 +215,7 @@ class Report(Header):
     device: Text = ""
     training: TrainingReport | None = None
     scores: Scores | None = None
+    offers: dict[Purpose, Offer] = optional({})
+    answer: Answer | None = optional(None)
+    epsilon: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = optional(None)
+    """What the run has spent at this client so far."""

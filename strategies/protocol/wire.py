@@ -12,14 +12,16 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from numpy.lib import format as npy
 from pydantic import ValidationError
 
-from strategies.protocol.messages import PROTOCOL, Header, Report, plain_text
+from strategies.protocol.header import Header
+from strategies.protocol.messages import PROTOCOL, Report, plain_text
 from strategies.protocol.reasons import BadMessageError
 from task.common import Tensor, Tensors
 from task.common.storage import checksum
 
 HEADER, MODEL, CONFIG = "novalayer", "arrays", "config"
 VALUES, MASKS, ROWS, PLACES, AUXILIARY = "values", "masks", "rows", "places", "auxiliary"
-UPLOADED = {VALUES, MASKS, ROWS, PLACES, AUXILIARY}
+MASKED_VECTOR = "masked"
+UPLOADED = {VALUES, MASKS, ROWS, PLACES, AUXILIARY, MASKED_VECTOR}
 
 Records = dict[str, ArrayRecord]
 HeaderT = TypeVar("HeaderT", bound=Header)
@@ -36,9 +38,16 @@ class Reply(NamedTuple):
 
     @property
     def counted_bytes(self) -> int:
-        """Its share of a round's `bytes_up`: the tensors, and an algorithm's scalars."""
-        scalars = self.report.training.scalars if self.report.training else {}
-        return payload_bytes(self.content.array_records.values()) + _SCALAR_BYTES * len(scalars)
+        """Its share of a round's `bytes_up`: tensors, scalars, and the keys of secure sums."""
+        report = self.report
+        scalars = report.training.scalars if report.training else {}
+        keys = filter(None, (*report.offers.values(), report.answer))
+        tensors = payload_bytes(self.content.array_records.values())
+        return tensors + _SCALAR_BYTES * len(scalars) + sum(map(header_bytes, keys))
+
+
+def header_bytes(header: Header) -> int:
+    return len(header.model_dump_json())
 
 
 def pack_header(header: Header) -> ConfigRecord:

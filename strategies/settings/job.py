@@ -51,7 +51,8 @@ class JobSettings(Section):
     algorithm: str = setting(
         "flayer",
         "The algorithm.",
-        form="fednova, flayer, fedavg, fedprox, fedavg-ft, fedper, ditto, local, pooled, "
+        form="fednova, flayer, flayer-nova, fedavg, fedprox, fedadam, fedyogi, fedadagrad, "
+        "scaffold, feddyn, fedavg-ft, fedper, fedrep, fedbn, fedala, feddbe, ditto, local, pooled, "
         "module:Class or file.py:Class",
     )
     model: str = setting(
@@ -81,6 +82,12 @@ class JobSettings(Section):
     )
     init_weights: str = setting(
         "", "Starting weights, instead of random ones.", form="a .safetensors file"
+    )
+    public_data: str = setting(
+        "",
+        "Samples that anyone may see, to take the classes, categories and scales from. No client "
+        "is then asked for a summary.",
+        form="a file or folder like a client's",
     )
     augment: Literal["none", "crop-flip"] = setting(
         "none", "Random changes to training images.", auto="crop-flip for vgg11 on cifar10."

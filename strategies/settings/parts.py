@@ -8,7 +8,7 @@ from pydantic import model_validator
 from strategies.settings.schema import Section, setting
 
 SERVER_STEP = ("server-optimizer", "server-lr", "server-momentum", "server-beta2", "server-tau")
-ALL_PARTS = (*SERVER_STEP, "weighting", "top-k")
+ALL_PARTS = (*SERVER_STEP, "weighting", "top-k", "combine", "clip-norm")
 
 # Adagrad's √v starts ten times as large as the others', so this gives all three one first step.
 _ADAPTIVE_LR = {"adam": 0.01, "yogi": 0.01, "adagrad": 0.1}
@@ -66,7 +66,10 @@ class PartSettings(Section):
         field = name.replace("-", "_")
         if self.swaps_a_part(name):
             return getattr(self, field)
-        return PartSettings.model_fields[field].default
+        ours: Any = next(
+            b for b in reversed(type(self).__mro__) if field in inspect.get_annotations(b)
+        )
+        return ours.model_fields[field].default
 
     @model_validator(mode="before")
     @classmethod

@@ -28,7 +28,7 @@ def resolve_paths(values: Mapping[str, object], base: Path = Path()) -> dict[str
     for name, value in values.items():
         text = str(value)
         file = file_of(text) if name in CODE_SETTINGS else None
-        is_file = name in ("data-dir", "init-weights") and text not in ("", "auto")
+        is_file = name in ("data-dir", "init-weights", "public-data") and text not in ("", "auto")
         is_folder = name == "model" and text not in BUILT_IN_MODELS and is_path(text, base)
         if file:
             result[name] = with_place(text, absolute(file))

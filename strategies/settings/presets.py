@@ -1,7 +1,7 @@
 """The values behind `auto`: each paper's setting, and what works on small data."""
 
+from strategies.settings.rounds import ADAM_LR
 from strategies.settings.schema import Scalar
-from strategies.settings.training import ADAM_LR
 from task.data.spec import DataSpec
 
 _ANY = "*"

@@ -50,7 +50,7 @@ def train(
             for name in correction.keys() & gradients.keys():
                 gradients[name] = gradients[name].to_dense() + correction[name]
         if starts_epoch and rate_policy:
-            rates = rate_policy(_norms(gradients))
+            rates = rate_policy(norms_of(gradients))
         metrics.add(outputs, batch[0], loss, size)
         optimizer.step(gradients, rates)
         if metrics.steps == limit or time.monotonic() >= deadline:
@@ -58,7 +58,7 @@ def train(
     return metrics.fit()
 
 
-def _norms(gradients: Mapping[str, Gradient]) -> dict[str, float]:
+def norms_of(gradients: Mapping[str, Gradient]) -> dict[str, float]:
     norms = [gradient.to_dense().norm() for gradient in gradients.values()]
     return dict(zip(gradients, torch.stack(norms).tolist() if norms else [], strict=True))
 

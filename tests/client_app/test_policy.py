@@ -45,18 +45,19 @@ HISTOGRAMS = ("cells", "ranking", "calibration", "bands")
 
 
 class Sites:
-    """Two sites that have joined. `said` holds every word that has left the first."""
+    """Sites that have joined. `said` holds every word that has left the first."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, names="ab"):
+        self.names = names
         self.folder, self.said, self.tamper, self._runs = folder, [], None, 0
         create_federation(folder, "localhost", [], control_port=8000, insecure=False)
-        for seed, name in enumerate("ab"):
+        for seed, name in enumerate(names):
             enrol(folder / "server", name, folder / name)
             write_table(folder / name / "data/table.csv", 120, seed)
         self.table = folder / "a/data/table.csv"
 
     def kits(self):
-        return [SiteKit.open(self.folder / name) for name in "ab"]
+        return [SiteKit.open(self.folder / name) for name in self.names]
 
     def approve(self, *names):
         for kit in self.kits():
@@ -84,7 +85,8 @@ class Sites:
 
     def run(self, **settings):
         self._runs += 1
-        usual = {"out": str(self.folder / f"run{self._runs}"), "expected_sites": "a,b", "rounds": 1}
+        usual = {"out": str(self.folder / f"run{self._runs}"), "rounds": 1}
+        usual["expected_sites"] = ",".join(self.names)
         return self.serve(flower_config(usual | settings))
 
     def refusal(self, **settings):

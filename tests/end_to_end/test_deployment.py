@@ -11,6 +11,8 @@ import pytest
 
 from novalayer.deploy.audit import read_audit
 from novalayer.deploy.certificates import make_node_key, write_server_credentials
+from novalayer.deploy.kit import SiteKit
+from novalayer.deploy.roster import pin
 from novalayer.launch.environment import free_port
 from novalayer.trained.export import open_model
 from tests.support.federation import Federation, edit
@@ -93,6 +95,23 @@ def test_sites_give_the_simulations_model(federation, settings, tmp_path):
     fields = ["bytes_up"] + ["bytes_down"] * (settings["algorithm"] in JOBS)
     for row in rows_of(deployed):
         assert [logged[row["round"], name] for name in fields] == [row[name] for name in fields]
+
+
+@pytest.mark.slow
+def test_sites_with_a_roster_sum_securely_to_the_simulations_model(federation, tmp_path):
+    folders = [federation.site(name) for name in federation.names]
+    (tmp_path / "lines").write_text("".join(novalayer("deploy", "roster", f) for f in folders))
+    for folder in folders:
+        pin(SiteKit.open(folder), [str(tmp_path / "lines")])
+    job = {"algorithm": "flayer-nova", "rounds": 2, "combine": "secure-sum", "secure_scores": True}
+    simulated, deployed = run_job(tmp_path / "simulated", 3, **job).path, tmp_path / "deployed"
+    novalayer("deploy", "submit", federation.kit, simulated / "config.toml", out=deployed)
+
+    run_id = assert_same_models(federation, deployed, simulated)
+    assert rows_of(deployed)[-1]["personal_accuracy"] == rows_of(simulated)[-1]["personal_accuracy"]
+    entries = [e for folder in folders for e in read_audit(folder / "state") if e.run == run_id]
+    assert {name for entry in entries for name in entry.tensors} == {"masked/vector"}
+    assert sum(e.bytes_up for e in entries) == sum(row["bytes_up"] for row in rows_of(deployed))
 
 
 def test_only_the_grpc_port_faces_the_sites(federation):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from pydantic import TypeAdapter, ValidationError
 
-from strategies.protocol.messages import Header
+from strategies.protocol.header import Header
 from task.objectives import classes, multi_label, regression, survival
 from task.objectives.tallies import MeanTally, Tally, log_odds, plots, pooled_metrics, site_metrics
 from task.objectives.tallies.base import pack, unpack

@@ -10,7 +10,7 @@ from task.common import Tensor
 from task.objectives.tallies.base import Checked, require
 from task.objectives.tallies.log_odds import blocks, sigmoid
 
-_BINS = 10
+BINS = 10
 
 
 class Calibration(Checked):
@@ -21,21 +21,21 @@ class Calibration(Checked):
 
     @classmethod
     def of(cls, log_odds: Tensor, came_true: Tensor) -> Self:
-        table, sums = np.zeros(2 * _BINS, np.int64), np.zeros(_BINS)
+        table, sums = np.zeros(2 * BINS, np.int64), np.zeros(BINS)
         for rows in blocks(len(log_odds), log_odds[0].size):
             shares = sigmoid(log_odds[rows].ravel())
-            bins = np.minimum(shares * _BINS, _BINS - 1).astype(np.int64)
-            table += np.bincount(bins + _BINS * came_true[rows].ravel(), minlength=2 * _BINS)
-            sums += np.bincount(bins, shares, _BINS)
+            bins = np.minimum(shares * BINS, BINS - 1).astype(np.int64)
+            table += np.bincount(bins + BINS * came_true[rows].ravel(), minlength=2 * BINS)
+            sums += np.bincount(bins, shares, BINS)
         return cls(
-            counts=tuple((table[:_BINS] + table[_BINS:]).tolist()),
-            hits=tuple(table[_BINS:].tolist()),
+            counts=tuple((table[:BINS] + table[BINS:]).tolist()),
+            hits=tuple(table[BINS:].tolist()),
             sums=tuple(sums.round(4).tolist()),
         )
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        require(len(self.counts) == _BINS, f"calibration has {_BINS} bins")
+        require(len(self.counts) == BINS, f"calibration has {BINS} bins")
         for count, hits, total in zip(self.counts, self.hits, self.sums, strict=True):
             require(0 <= hits <= count and 0 <= total <= count, "a bin's share is not in [0, 1]")
         return self

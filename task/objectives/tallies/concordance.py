@@ -61,6 +61,8 @@ class ConcordanceTally(BaseTally):
     def aggregates(self, fewest: int) -> Self:
         """With too few events it gives no pair, and so adds nothing to the pooled C-index."""
         hidden: dict[str, Any] = {"bands": None, "cells": None}
+        if self.cells is None:
+            return self
         if self._table()[:, 1].sum() < fewest or self.comparable < fewest:
             hidden |= {"comparable": 0, "concordant": 0, "tied": 0}
         return self.model_copy(update=hidden)

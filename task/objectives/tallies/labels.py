@@ -126,7 +126,7 @@ class LabelTally(BaseTally):
 
     @property
     def _cell_count(self) -> int:
-        return self.size * (self.size if self._has_confusion else 3)
+        return cell_count(self.kind, self.size)
 
     def _margins(self, cells: Tensor) -> tuple[Tensor, ...]:
         table = cells.reshape(-1, self.size)
@@ -187,6 +187,10 @@ class LabelTally(BaseTally):
         curve = calibration_curve([tally.calibration for tally in tallies])
         plots["calibration"] = {"of": of_all if first.positive is None else "positive", **curve}
         return plots
+
+
+def cell_count(kind: str, size: int) -> int:
+    return size * (size if kind == "classes" and size <= MAX_CONFUSED else 3)
 
 
 def _ranked(size: int, positive: int | None) -> Tensor:

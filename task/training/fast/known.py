@@ -20,13 +20,17 @@ def is_transparent(model: nn.Module) -> bool:
 
 def is_unhooked(model: nn.Module) -> bool:
     """Tell whether a model is on the CPU, with no hooks and no parts that torch has compiled."""
+    return has_no_hooks(model) and all(parameter.is_cpu for parameter in model.parameters())
+
+
+def has_no_hooks(model: nn.Module) -> bool:
     for module in model.modules():
         # Torch has no public way to ask for hooks.
         hooks = (found for name, found in vars(module).items() if name.endswith("_hooks"))
         is_compiled = type(module).__module__.startswith(("torch.jit", "torch._dynamo"))
         if is_compiled or module._compiled_call_impl or "forward" in vars(module) or any(hooks):
             return False
-    return all(p.is_cpu and not p._backward_hooks for p in model.parameters())
+    return not any(p._backward_hooks for p in model.parameters())
 
 
 def are_labels(y: torch.Tensor) -> bool:

@@ -1,0 +1,14 @@
+"""The base of everything that travels as JSON."""
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Header(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        strict=True,
+        ser_json_inf_nan="constants",
+        ser_json_bytes="base64",
+        val_json_bytes="base64",
+    )

@@ -1,0 +1,54 @@
+"""What the server and the members of a secure sum say to each other, apart from the vector."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from strategies.protocol.header import Header
+from task.data.client_data import Name
+
+Purpose = Literal["updates", "warm-up", "scores"]
+StepName = Literal["shares", "masked upload", "consistency", "unmasking"]
+Key = Annotated[bytes, Field(min_length=32, max_length=32)]
+Signature = Annotated[bytes, Field(min_length=64, max_length=64)]
+Short = Annotated[bytes, Field(max_length=256)]
+
+
+class Offer(Header):
+    """A member's public keys for one sum, and what it has to add."""
+
+    client: Name
+    context: Key
+    """A digest of the settings and the model that it was sent."""
+    length: Annotated[int, Field(gt=0, lt=2**40)]
+    form: Annotated[str, Field(max_length=1 << 16)]
+    """What the vector's entries are, where the server cannot know that."""
+    cipher_key: Key
+    mask_key: Key
+    signer: Key
+    signature: Signature
+
+    @property
+    def summand(self) -> tuple[bytes, int, str]:
+        """Vectors can be added if their offers agree in this."""
+        return self.context, self.length, self.form
+
+
+class Step(Header):
+    """One of the four requests that follow the offers. Each has one of the last four fields."""
+
+    purpose: Purpose
+    name: StepName
+    offers: tuple[Offer, ...] = ()
+    sealed: dict[Name, Short] = {}
+    """The shares for this member, by their sender."""
+    survivors: tuple[Name, ...] = ()
+    signatures: dict[Name, Signature] = {}
+
+
+class Answer(Header):
+    sealed: dict[Name, Short] = {}
+    """This member's shares, by their recipient."""
+    signature: Signature | None = None
+    shares: dict[Name, Short] = {}
+    """Of each survivor's seed, and of each other member's mask key."""

@@ -1,0 +1,157 @@
+"""A site's side of one sum: the rounds 0 to 4 of the paper's Figure 4."""
+
+import hashlib
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Self
+
+from pydantic import BaseModel
+
+from strategies.protocol.header import Header
+from strategies.protocol.sums import Answer, Offer, Step
+from strategies.secure import shamir
+from strategies.secure.session import Session, agreement_key, new_secret, signer_of
+from task.common import Tensor
+from task.common.keystream import Keystream
+
+_STEPS = ("shares", "masked upload", "consistency", "unmasking")
+
+
+@dataclass(frozen=True)
+class Trust:
+    """Without these, a member signs with a key for this sum alone, and accepts any signer."""
+
+    signing_key: bytes | None = None
+    roster: Collection[bytes] | None = None
+
+
+class Member(BaseModel):
+    """All that a site keeps between a sum's messages. Its steps raise `ValueError` to abort."""
+
+    model_config = Header.model_config | {"frozen": False}
+
+    session: Session
+    offer: Offer
+    cipher_secret: bytes
+    mask_secret: bytes
+    seed: bytes
+    passing_signing_key: bytes
+    asked: dict[str, bytes] = {}
+    """A digest of each request so far."""
+    peers: dict[str, Offer] = {}
+    own_seed_share: bytes = b""
+    sent: dict[str, bytes] = {}
+    received: dict[str, bytes] = {}
+    survivors: tuple[str, ...] = ()
+
+    @classmethod
+    def advertise(
+        cls, session: Session, client: str, summand: tuple[bytes, int, str], trust: Trust
+    ) -> Self:
+        """Round 0."""
+        cipher_secret, mask_secret, seed, passing_key = (new_secret() for _ in range(4))
+        signing_key = trust.signing_key or passing_key
+        context, length, form = summand
+        unsigned = Offer(
+            client=client,
+            context=context,
+            length=length,
+            form=form,
+            cipher_key=agreement_key(cipher_secret),
+            mask_key=agreement_key(mask_secret),
+            signer=signer_of(signing_key),
+            signature=bytes(64),
+        )
+        signature = session.sign(signing_key, session.offer_text(unsigned))
+        return cls(
+            session=session,
+            offer=unsigned.model_copy(update={"signature": signature}),
+            cipher_secret=cipher_secret,
+            mask_secret=mask_secret,
+            seed=seed,
+            passing_signing_key=passing_key,
+        )
+
+    def admit(self, step: Step) -> None:
+        """Take each step in turn, and again only as it was: two answers could give a mask away."""
+        digest = hashlib.sha256(step.model_dump_json().encode()).digest()
+        if not self.asked.keys() >= set(_STEPS[: _STEPS.index(step.name)]):
+            raise ValueError(f"the {step.name} came out of turn")
+        # The shares that it reveals depend only on the survivors, whoever has signed those.
+        if step.name != "unmasking" and self.asked.setdefault(step.name, digest) != digest:
+            raise ValueError(f"it has answered another request for the {step.name}")
+
+    def share(self, offers: Collection[Offer], trust: Trust) -> Answer:
+        """Round 1."""
+        if self.sent:
+            return Answer(sealed=self.sent)
+        session, client = self.session, self.offer.client
+        self._check_offers(offers, trust)
+        self.peers = {offer.client: offer for offer in offers}
+        places = [session.place(peer) for peer in self.peers]
+        of_key, of_seed = (
+            shamir.split(secret, session.threshold, places)
+            for secret in (self.mask_secret, self.seed)
+        )
+        for peer, key_share, seed_share in zip(self.peers.values(), of_key, of_seed, strict=True):
+            if peer.client == client:
+                self.own_seed_share = seed_share
+            else:
+                shares = key_share + seed_share
+                self.sent[peer.client] = session.seal(self.cipher_secret, client, peer, shares)
+        return Answer(sealed=self.sent)
+
+    def mask(self, sealed: dict[str, bytes], vector: Tensor) -> Tensor:
+        """Round 2."""
+        client = self.offer.client
+        self._check_group([*sealed, client], self.peers, "have shared their keys")
+        self.received, masked = sealed, vector.copy()
+        Keystream(self.seed).add_to(masked)
+        for sender in sealed:
+            self.session.add_pair_mask(masked, self.mask_secret, client, self.peers[sender])
+        return masked
+
+    def confirm(self, survivors: tuple[str, ...], trust: Trust) -> Answer:
+        """Round 3."""
+        client = self.offer.client
+        self._check_group(survivors, [*self.received, client], "have survived")
+        if client not in survivors:
+            raise ValueError("it is not among the survivors")
+        self.survivors = survivors
+        key = trust.signing_key or self.passing_signing_key
+        return Answer(signature=self.session.sign(key, self.session.survivors_text(survivors)))
+
+    def reveal(self, signatures: dict[str, bytes]) -> Answer:
+        """Round 4. Of each member it gives the share of one secret, and never of both."""
+        session, client = self.session, self.offer.client
+        self._check_group(signatures, self.survivors, "have signed the survivors")
+        text = session.survivors_text(self.survivors)
+        for signer, signature in signatures.items():
+            session.verify(self.peers[signer], signature, text)
+        shares = {client: self.own_seed_share}
+        for sender, sealed in self.received.items():
+            both = session.unseal(self.cipher_secret, self.peers[sender], client, sealed)
+            of_key, of_seed = both[: shamir.SHARE_BYTES], both[shamir.SHARE_BYTES :]
+            shares[sender] = of_seed if sender in self.survivors else of_key
+        return Answer(shares=shares)
+
+    def _check_offers(self, offers: Collection[Offer], trust: Trust) -> None:
+        self._check_group([offer.client for offer in offers], self.session.members, "have offered")
+        if self.offer not in offers:
+            raise ValueError("its own keys are not among those sent")
+        keys = {key for offer in offers for key in (offer.cipher_key, offer.mask_key, offer.signer)}
+        if len(keys) < 3 * len(offers):
+            raise ValueError("a key is there twice")
+        for offer in offers:
+            self.session.check(offer)
+            is_known = trust.roster is None or offer.signer in trust.roster
+            if not is_known and offer != self.offer:
+                raise ValueError(f"the signing key of client {offer.client} is not in its roster")
+            if offer.summand != self.offer.summand:
+                raise ValueError(f"client {offer.client} was sent another model or other settings")
+
+    def _check_group(self, group: Collection[str], before: Collection[str], verb: str) -> None:
+        if len(set(group)) < len(group) or not set(group) <= set(before):
+            raise ValueError(f"those said to {verb} were not all in the step before, once each")
+        if len(group) < self.session.threshold:
+            raise ValueError(f"{len(group)} {verb}, and it needs {self.session.threshold}")

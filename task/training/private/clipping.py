@@ -1,0 +1,89 @@
+"""The sum of a batch's gradients, each clipped on its own. It takes any model."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.func import functional_call, grad, vmap
+
+from task.common import Tensor
+from task.objectives import Measure
+from task.training.streams import DatasetStream, Held, batch_of
+
+Sums = dict[str, torch.Tensor]
+Augment = Callable[[torch.Tensor], torch.Tensor] | None
+
+_MOST_ENTRIES = 1 << 23
+_ROUNDING = 1 + 1e-5
+_BLOCK = 1024
+# Beyond this, a clip factor would lose its digits in float32.
+_LARGEST_SQUARE = 1e40
+
+
+def squared_norms(rows: torch.Tensor) -> torch.Tensor:
+    """Return float64 values that rounding has not made too small.
+
+    One long sum in float32 would lose its small terms, and a tiny entry's square would be 0.
+    """
+    whole = rows.shape[1] // _BLOCK * _BLOCK
+    squares: torch.Tensor = torch.linalg.vector_norm(rows[:, whole:], dim=1).double().square_()
+    if whole:
+        blocks = torch.linalg.vector_norm(rows[:, :whole].unflatten(1, (-1, _BLOCK)), dim=2)
+        squares += blocks.double().square_().sum(1)
+    return squares.add_(rows.shape[1] * torch.finfo(rows.dtype).tiny)
+
+
+def clip_factors(squares: torch.Tensor, clip: float) -> torch.Tensor:
+    """A huge or NaN gradient counts as zero: a NaN in the sum would give its sample away."""
+    factors = (clip / _ROUNDING / squares.sqrt()).clamp(max=1)
+    return torch.where(squares < _LARGEST_SQUARE, factors, 0)
+
+
+class OneByOne:
+    """The model, the augmentation and the loss never see two samples together."""
+
+    def __init__(
+        self, model: nn.Module, trained: Mapping[str, torch.Tensor], loss: Measure, augment: Augment
+    ) -> None:
+        self._model, self._trained, self._loss, self._augment = model, trained, loss, augment
+        self._is_vectorised = True
+
+    def add_clipped(self, sums: Sums, samples: Held, rows: Tensor, clip: float) -> None:
+        at_once = max(_MOST_ENTRIES // sum(p.numel() for p in self._trained.values()), 1)
+        for start in range(0, len(rows), at_once):
+            gradients = self.gradients(samples, rows[start : start + at_once])
+            flat = {
+                name: gradient.flatten(1) if gradient.dim() > 1 else gradient[:, None]
+                for name, gradient in gradients.items()
+            }
+            squares = torch.stack([squared_norms(gradient) for gradient in flat.values()])
+            factors = clip_factors(squares.sum(0), clip)
+            kept = slice(None) if factors.all() else factors > 0
+            for name, gradient in flat.items():
+                sums[name] += (factors[kept].to(gradient) @ gradient[kept]).view(sums[name].shape)
+
+    def gradients(self, samples: Held, rows: Tensor) -> Sums:
+        """Return each sample's gradient, along a new first axis."""
+        # A Dataset's samples are collated alone too, since padding would tie them together.
+        if self._is_vectorised and not isinstance(samples, DatasetStream):
+            parameters = {name: parameter.detach() for name, parameter in self._trained.items()}
+            alone = [tensor.unsqueeze(1) for tensor in batch_of(samples, rows)]
+            try:
+                each = vmap(grad(self._loss_of), (None, 0), randomness="different")
+                gradients: Sums = each(parameters, alone)
+                return gradients
+            except RuntimeError:  # vmap cannot take every operation. A real fault comes again.
+                self._is_vectorised = False
+        found = [self._alone(batch_of(samples, rows[i : i + 1])) for i in range(len(rows))]
+        return dict(zip(self._trained, map(torch.stack, zip(*found, strict=True)), strict=True))
+
+    def _alone(self, batch: list[Any]) -> list[torch.Tensor]:
+        loss, sources = self._loss_of({}, batch), list(self._trained.values())
+        found = torch.autograd.grad(loss, sources, materialize_grads=True)
+        return [gradient.to_dense() for gradient in found]
+
+    def _loss_of(self, parameters: Sums, batch: list[Any]) -> torch.Tensor:
+        targets, first, *rest = batch
+        inputs = (self._augment(first) if self._augment else first, *rest)
+        return self._loss(functional_call(self._model, parameters, inputs), targets)
