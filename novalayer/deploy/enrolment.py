@@ -73,7 +73,7 @@ class Request:
     def read(cls, given: str) -> Self:
         """`given` is the request itself, or a file that holds it."""
         text = given
-        if not given.lstrip().startswith("novalayer-request:"):
+        if not "".join(given.split()).startswith("novalayer-request:"):
             if not Path(given).is_file():
                 raise SettingsError(f"There is no file {given}, and it is not a request either.")
             with Path(given).open(encoding="utf-8-sig", errors="replace") as file:

@@ -55,8 +55,9 @@ def privacy_note(config: Mapping[str, Any], epsilon: float | None) -> str:
         what = "updates and the scores" if config.get("secure-scores") else "updates"
         parts.append(f"The server saw the {what} only as sums over the clients.")
     if epsilon is not None:
+        rounded_up = math.ceil(100 * epsilon) / 100
         parts.append(
-            f"Training was DP-SGD, and spent at most ε = {math.ceil(100 * epsilon) / 100:.2f} at δ = "
+            f"Training was DP-SGD, and spent at most ε = {rounded_up:.2f} at δ = "
             f"{config['dp-delta']:g} on each row of any client."
         )
         if epsilon > config["dp-epsilon"]:

@@ -16,7 +16,6 @@ from task.data.client_data import ClientData
         ("--algorithm fedavg --flayer-gain 2", "flayer-gain would be ignored"),
         ("--secure-scores --rounds 3", "secure-scores would be ignored: combine is mean"),
         ("--combine secure-sum --clients 2 --secure-scores", "takes 3 to 200 clients"),
-        ("--dp-epsilon 3 --model resnet18", "cannot train BatchNorm"),
         ("--device cuda:99", "not available"),
         ("--clients 5000", "at most 898"),
         ("--clients 3 --clients-per-round 4", "there are 3 clients"),
@@ -61,3 +60,10 @@ def test_partition_writes_exactly_the_simulations_split(cli, tmp_path):
             map(np.array_equal, written.train + written.test, expected.train + expected.test)
         )
     assert "not an empty folder" in cli("partition", "--out", "sites", expect=1)
+
+
+def test_a_model_that_dp_refuses_leaves_no_run(cli, tmp_path):
+    assert "cannot train BatchNorm" in cli(
+        "run", "--dp-epsilon", 3, "--model", "resnet18", expect=1
+    )
+    assert not list(tmp_path.glob("runs/*"))

@@ -14,10 +14,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from cryptography.hazmat.primitives.asymmetric import ec
 
 from novalayer import SettingsError
 from novalayer.adapter import superlink
 from novalayer.deploy import certificates
+from novalayer.deploy.enrolment import Request
 from novalayer.deploy.kit import Config, ServerKit
 from novalayer.deploy.route import Route
 from novalayer.launch.environment import free_port
@@ -274,3 +276,8 @@ def test_a_renewal_locks_out_no_site_that_has_taken_the_new_file(cli, monkeypatc
         assert "ok       certificate" in check(cli)
         assert "ok       certificate" in check(cli, site="new")
         assert "ask its operator for the new ca.crt" in check(cli, 1, "late")
+
+
+def test_a_request_may_be_wrapped_within_its_first_word():
+    request = Request("north", "a" * 12, ec.generate_private_key(ec.SECP384R1()).public_key())
+    assert str(Request.read(str(request).replace("-", "-\r\n", 1))) == str(request)
