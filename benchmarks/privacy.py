@@ -2,7 +2,6 @@
 
 import os
 import statistics
-import time
 import warnings
 from collections.abc import Callable
 
@@ -13,6 +12,7 @@ from torch import nn
 from benchmarks.bench import Bench
 from benchmarks.contenders import novalayer
 from benchmarks.peers.own_cnn import Net
+from benchmarks.step import seconds
 from task.models import builtin
 from task.task import Task
 from task.training.device_model import CPU
@@ -47,16 +47,10 @@ def dp(bench: Bench) -> None:
             mode: _opacus(theirs(_SHAPE, 10), mode, inputs, labels) for mode in ("hooks", "ghost")
         }
         steps["novalayer"] = _ours(ours, inputs, labels)
-        times = [[_seconds(work) / _STEPS for work in steps.values()] for _ in range(_REPEATS)]
+        times = [[seconds(work) / _STEPS for work in steps.values()] for _ in range(_REPEATS)]
         medians = dict(zip(steps, map(statistics.median, zip(*times, strict=True)), strict=True))
         print(f"{name}: " + ", ".join(f"{n} {1000 * t:.1f} ms" for n, t in medians.items()))
         bench.hold("novalayer / Opacus", medians.pop("novalayer") / min(medians.values()), high=1.0)
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
 
 
 def _ours(factory: Callable, inputs: torch.Tensor, labels: torch.Tensor) -> Callable[[], object]:

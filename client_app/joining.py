@@ -46,7 +46,6 @@ def introduce(
     from task.models import model_for
     from task.training.device_model import CPU
     from task.training.learner import Learner
-    from task.training.private.learner import check_private
 
     job, training = settings.job, settings.training
     strategy = find_algorithm(job.algorithm)
@@ -77,6 +76,8 @@ def introduce(
             }
         try:
             if training.is_private:
+                from task.training.private.learner import check_private
+
                 check_private(learner.for_task(task))
             rule = algorithm.client_rule(training, learner.for_task(task), client, 0, {}, {})
             yield client_info(rule, **same, name=client, label_counts=label_counts(task, spec))

@@ -22,7 +22,8 @@ def own_line(kit: SiteKit) -> str:
 def pin(kit: SiteKit, given: Sequence[str]) -> list[str]:
     """Add all the lines, or none. Each of `given` is a line, or a file with some in it."""
     roster = dict(kit.config.policy.roster) if kit.config.policy else {}
-    found = [entry for each in given for entry in _read(each) if own_line(kit) != entry[0]]
+    own = own_line(kit)
+    found = [entry for each in given for entry in _read(each) if entry[0] != own]
     for _, name, key in found:
         if name == kit.config.name:
             raise SettingsError(f"A line gives this site, {name}, a key that is not its own.")

@@ -149,8 +149,7 @@ class Round:
         if limit:
             codec, buffers = self._codec, self._federation.roster.first.buffers
             origins = {name: codec.model[name] for name in codec.weights if name in codec.model}
-            parameters = codec.model.keys() - {*buffers, *codec.optional}
-            tensors = clipped(tensors, origins, parameters, limit)
+            tensors = clipped(tensors, origins, codec.model.keys() - buffers, limit)
         self._thawed.update(name for name in tensors if name in self._codec.optional)
         if not isinstance(self._aggregator, PartsAggregator):  # A user's own expects every tensor.
             tensors = self._unchanged() | dict(tensors)

@@ -48,13 +48,16 @@ class Scoring:
             return
         if isinstance(answer, Reason):
             self._missing[client] = answer
-            return
-        scores = answer.report.scores
+        else:
+            self._take_report(client, answer.report)
+
+    def _take_report(self, client: str, report: Report) -> None:
+        scores = report.scores
         is_whole = scores and (
             self._on_test or scores.samples == self._clients[client].test_samples
         )
         if scores and is_whole and scores.is_consistent():
-            self._reports[client] = answer.report
+            self._reports[client] = report
         elif scores or not self._on_test:
             fault = "it did not score all of its held-out samples"
             self._missing[client] = Reason(Cause.INVALID, fault)

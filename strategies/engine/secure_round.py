@@ -25,7 +25,7 @@ from strategies.summands import Summands
 from task.common import Tensor, Tensors, log
 
 _TOTAL = ".total"
-# The fixed point rounds, and the clients clip in float32.
+# The fixed point rounds, so updates at the limit can sum to just above it.
 _SLACK = 1e-3
 
 

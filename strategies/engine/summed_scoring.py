@@ -12,7 +12,6 @@ from strategies.engine.secure_sum import NoSumError, SecureSum
 from strategies.engine.state import SCORES, Baseline, RoundMetrics, id_order
 from strategies.protocol.messages import Report
 from strategies.protocol.reasons import BadMessageError, Cause, Reason
-from strategies.protocol.wire import Reply
 from strategies.secure.scores import MOST_ENTRIES, scores_from_vector
 from task.objectives.tallies import site_metrics
 
@@ -43,14 +42,9 @@ class SummedScoring(Scoring):
         histograms = all(self._clients[client].shares_histograms for client in members)
         return {"sums": self._sum.invitation, "histograms": histograms}
 
-    def take(self, client: str, answer: Reply | Reason) -> None:
-        if not self.wants(client):
-            return
-        if isinstance(answer, Reason):
-            self._missing[client] = answer
-            return
+    def _take_report(self, client: str, report: Report) -> None:
         try:
-            self._sum.take_offer(client, answer.report, range(MOST_ENTRIES))
+            self._sum.take_offer(client, report, range(MOST_ENTRIES))
         except BadMessageError as error:
             self._missing[client] = error.reason
 

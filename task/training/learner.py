@@ -128,10 +128,7 @@ class Learner(DeviceModel):
         with seeded_torch(rng, self.device), ExitStack() as stack:
             if cache and not isinstance(samples, Stream):  # A stream's might not fit in memory.
                 split = self._fast.split(self.model, trained, samples[1])
-            for name, parameter in parameters.items():
-                if name not in trained and parameter.requires_grad:
-                    parameter.requires_grad_(False)
-                    stack.callback(parameter.requires_grad_, True)
+            self._freeze_all_but(trained, stack)
             if split and not isinstance(samples, Stream):
                 with self._autocast():
                     samples = [samples[0], *split.features(samples[1], self.forward_batch)]
@@ -145,6 +142,12 @@ class Learner(DeviceModel):
     def score_both(self, one: Tensors, other: Tensors, rng: Rng) -> tuple[Score, Score]:
         """Score two sets of weights. What lies before their first difference runs only once."""
         return self._evaluator.score_both(self.objective, one, other, rng)
+
+    def _freeze_all_but(self, trained: Collection[str], until: ExitStack) -> None:
+        for name, parameter in self.model.named_parameters():
+            if name not in trained and parameter.requires_grad:
+                parameter.requires_grad_(False)
+                until.callback(parameter.requires_grad_, True)
 
     @cached_property
     def _train(self) -> Held:

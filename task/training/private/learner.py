@@ -102,9 +102,7 @@ class PrivateLearner(Learner):
         with ExitStack() as stack:
             # Dropout's masks go by a sample's place in the batch, so they must be secret too.
             stack.enter_context(seeded_torch(np.random.default_rng(secret.words(4)), self.device))
-            for name, parameter in self.model.named_parameters():
-                if name not in trained and parameter.requires_grad:
-                    stack.callback(parameter.requires_grad_(False).requires_grad_, True)
+            self._freeze_all_but(trained, stack)
             for step in range(charge.steps):
                 gradients = self._noised(clipper, trained, charge, secret)
                 gradients |= {n: gradients[n] + shift[n] for n in shift.keys() & gradients.keys()}
