@@ -10,23 +10,23 @@ from flwr.app import RecordDict
 from client_app import frozen
 from client_app.joining import client_info
 from client_app.node import Node
-from client_app.own_scores import log_scores
 from client_app.policy import PolicyError
-from client_app.scores import scores_of
+from client_app.scoring import Scoring
 from client_app.secure_sums import SecureSums
 from client_app.spending import Spending
 from client_app.store import GLOBAL, ClientStore, state_and_residual, with_residual
-from client_app.summing import offer_figures, offer_scores, offer_update
+from client_app.summing import offer_figures, offer_update
 from strategies.aggregator import in_dtypes_of
 from strategies.parts.client_rules import ClientRule, Update
 from strategies.protocol import wire
-from strategies.protocol.messages import Instruction, Report, Scores, TrainingReport
+from strategies.protocol.messages import Instruction, Report, TrainingReport
 from strategies.protocol.precision import widen
+from strategies.protocol.scores import Scores
 from strategies.protocol.sums import Answer
 from strategies.protocol.uploads import UploadCodec
 from strategies.protocol.wire import Records
-from strategies.provisional import algorithm_of
 from strategies.registry import find_algorithm
+from strategies.strategy import algorithm_of
 from task.common import NovalayerError, RefusalError, derive_rng, log
 from task.common.storage import Tensors, save_tensors
 from task.task import Task, is_dataset
@@ -43,7 +43,7 @@ class Client:
         strategy = find_algorithm(instruction.algorithm)
         self._pools_data = strategy.pools_data
         self._settings = strategy.settings_type.parse(instruction.settings)
-        self._algorithm = algorithm_of(strategy, self._settings, at_client=True)
+        self._algorithm = algorithm_of(strategy, self._settings)
         node.check_settings(self._settings)
         self._sums = SecureSums(node, instruction, self._settings.min_clients)
         self._epsilon: float | None = None
@@ -189,8 +189,8 @@ class Client:
             forms = learner.forms()
             widened = {name: widen(t, *forms[name]) for name, t in received[wire.MODEL].items()}
             model = frozen.complete(learner, widened, self._frozen_file, digest)
-        version = self._store.newest(self._instruction.unconfirmed) or self._instruction.version
-        state, residual = state_and_residual(self._store.load_state(version, model))
+        stored = self._store.load_state(self._instruction.version, model)
+        state, residual = state_and_residual(stored)
         rule_type = self._algorithm.client_rule
         rule = rule_type(settings, learner, node.client, self._stamp.round, model, state)
         rule.residual = residual
@@ -225,25 +225,9 @@ class Client:
         instruction = self._instruction
         if not instruction.score or not self.rule.learner.test_samples:
             return None
-        for_baseline = None
-        if instruction.final:  # It is the same whatever the algorithm.
-            for_baseline = self._task(pooled=False) if self._pools_data else self.rule.learner.task
-        personal = self._personal
-        if self._withholds:
-            try:
-                log_scores(scores_of(self.rule, personal, for_baseline), instruction)
-            except Exception:  # Whether scoring fails could tell the server of a sample.
-                log.exception("Scoring failed.")
-            return None
-        whole = scores_of(self.rule, personal, for_baseline)
-        if not self._node.simulated:
-            log_scores(whole, instruction)
-        scores = self._node.disclosed(whole)
-        if scores is None or not self._settings.sums_scores:
-            return scores
-        if self._node.client in instruction.sums.get("scores", ()):
-            offer_scores(self._sums, instruction, self.rule, scores)
-        return None
+        own_task = self._task(pooled=False) if self._pools_data else self.rule.learner.task
+        scoring = Scoring(self._node, instruction, self._sums, self.rule, own_task)
+        return scoring.report(self._personal)
 
     def _reply(
         self,

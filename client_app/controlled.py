@@ -11,9 +11,7 @@ from client_app.allowed_data import check_named_columns, check_table, own_option
 from client_app.approved_code import require_approved
 from client_app.data_nodes import SiteNode
 from client_app.ledger import Ledger
-from client_app.node import Figures
 from client_app.policy import APPROVED_FOLDER, RUN_ID, SIGNING_KEY, Policy, PolicyError
-from client_app.scores import without_histograms
 from strategies.protocol.messages import DESCRIBE, ClientInfo, Instruction
 from strategies.protocol.reasons import BadMessageError
 from strategies.protocol.wire import unpack_header
@@ -28,6 +26,8 @@ from task.task import Task
 
 
 class ControlledSite(SiteNode):
+    policy: Policy
+
     def __init__(self, message: Message, context: Context, simulated: bool) -> None:
         super().__init__(message, context, simulated)
         self.policy = Policy.of(context)
@@ -105,21 +105,16 @@ class ControlledSite(SiteNode):
                 "raise batch-size or the local steps",
             )
 
-    def disclosed(self, figures: Figures) -> Figures:
-        fewest = self.policy.fewest_samples
-        if isinstance(figures, ClientInfo):
-            if figures.samples:
-                self._check_size(figures.samples)
-            counts = figures.label_counts
-            if counts and any(0 < count < fewest for count in counts):
-                counts = None  # The total would give away a count that is left out.
-            held_out = figures.test_samples if figures.test_samples >= fewest else 0
-            told: dict[str, object] = {"test_samples": held_out, "label_counts": counts}
-            told["shares_histograms"] = self.policy.share_histograms
-            return figures.model_copy(update=told)
-        if figures is None or figures.samples < fewest:
-            return None
-        return figures if self.policy.share_histograms else without_histograms(figures, fewest)
+    def disclosed(self, info: ClientInfo) -> ClientInfo:
+        fewest, counts = self.policy.fewest_samples, info.label_counts
+        if info.samples:
+            self._check_size(info.samples)
+        if counts and any(0 < count < fewest for count in counts):
+            counts = None  # The total would give away a count that is left out.
+        held_out = info.test_samples if info.test_samples >= fewest else 0
+        told: dict[str, object] = {"test_samples": held_out, "label_counts": counts}
+        told["shares_histograms"] = self.policy.share_histograms
+        return info.model_copy(update=told)
 
     @property
     def _withholds_summary(self) -> bool:

@@ -9,9 +9,9 @@ from client_app.tasks import as_scored, label_counts
 from strategies.parts.client_rules import ClientRule
 from strategies.protocol.messages import ClientInfo
 from strategies.protocol.wire import digest, signature
-from strategies.provisional import algorithm_of
 from strategies.registry import find_algorithm
 from strategies.run_settings import RunSettings
+from strategies.strategy import algorithm_of
 from task.common import NovalayerError, RefusalError, derive_rng
 from task.common.plugins import describe_error
 from task.data.client_data import ClientData
@@ -49,7 +49,7 @@ def introduce(
 
     job, training = settings.job, settings.training
     strategy = find_algorithm(job.algorithm)
-    algorithm = algorithm_of(strategy, training, at_client=True)
+    algorithm = algorithm_of(strategy, training)
     model = None if job.task else model_for(job.model, spec, job.tuning)
 
     def task_of(client: str, own: ClientData | Task) -> tuple[str, Task]:

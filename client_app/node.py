@@ -4,16 +4,16 @@ import os
 import re
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from flwr.app import Context, Message
 
 from client_app.checksums import fingerprint_of
 from client_app.ledger import LEDGER_FOLDER
-from client_app.policy import Budget
+from client_app.policy import Budget, Policy
 from client_app.store import FROZEN
 from client_app.tasks import as_scored
-from strategies.protocol.messages import ClientInfo, Scores
+from strategies.protocol.messages import ClientInfo
 from strategies.protocol.wire import CONFIG
 from strategies.secure.member import Trust
 from strategies.secure.session import Session
@@ -25,14 +25,13 @@ from task.task import Task
 if TYPE_CHECKING:
     from task.training.learner import Learner
 
-Figures = TypeVar("Figures", ClientInfo, Scores | None)
-
 
 class Node(ABC):
     default_state_dir: str | Path | None = None
     default_device = "auto"
     threads: int | None = None
     budget: Budget | None = None
+    policy: Policy | None = None
 
     def __init__(self, message: Message, context: Context, simulated: bool) -> None:
         self.message, self.context, self.simulated = message, context, simulated
@@ -92,9 +91,9 @@ class Node(ABC):
         """Identify its samples, where they could change between two attempts at a run."""
         return ""
 
-    def disclosed(self, figures: Figures) -> Figures:
-        """Return what may leave of `figures`."""
-        return figures
+    def disclosed(self, info: ClientInfo) -> ClientInfo:
+        """Return what may leave of the facts that it joins with."""
+        return info
 
     def check_training(self, samples: int) -> None:  # noqa: B027
         """Refuse to give an update that rests on so few samples."""

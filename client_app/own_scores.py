@@ -1,6 +1,7 @@
 """A site's own scores, in its own log."""
 
-from strategies.protocol.messages import Instruction, Scores
+from strategies.protocol.messages import Instruction
+from strategies.protocol.scores import Scores
 from task.common import log
 from task.objectives.headline import label, shown
 from task.objectives.tallies import Metrics, Tally, site_metrics

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from strategies.parts.client_rules import ClientRule
-from strategies.protocol.messages import Scores
+from strategies.protocol.scores import Scores
 from task.common import Tensor, Tensors
 from task.objectives import Objective
 from task.objectives.baseline import baseline_tally

@@ -6,7 +6,6 @@ An encoding's residual is stored with the rule's state, under names that no mode
 """
 
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,15 +56,6 @@ class ClientStore:
         self.save_state(version, {})
         (self.folder / _RESET).unlink(missing_ok=True)
         return {}
-
-    def newest(self, versions: Collection[str]) -> str | None:
-        """Return the last of these states that was stored whole, and did not diverge."""
-        for version in sorted(versions, reverse=True):
-            with suppress(DamagedFileError):
-                state, _ = load_tensors(self.state_path(version))
-                if all(np.isfinite(tensor).all() for tensor in state.values()):
-                    return version
-        return None
 
     def save_state(self, version: str, state: Tensors, frozen: Collection[str] = ()) -> None:
         """Of the tensors in `frozen`, only the names are stored."""

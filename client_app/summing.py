@@ -2,16 +2,14 @@
 
 from typing import Any
 
-from client_app.scores import without_histograms
 from client_app.secure_sums import SecureSums
 from strategies.algorithm import Algorithm
 from strategies.parts.client_rules import ClientRule, Update
 from strategies.parts.part import Feature
-from strategies.protocol.messages import Instruction, Scores
-from strategies.secure.scores import scores_to_vector
+from strategies.protocol.messages import Instruction
 from strategies.secure.vectors import to_vector
 from strategies.summands import Summands
-from task.common import RefusalError, Tensors
+from task.common import Tensors
 from task.common.storage import checksum
 
 
@@ -34,27 +32,16 @@ def offer_update(
     )
     members, clip_norm = sums.members("updates"), settings.part_choice("clip-norm")
     vector = summands.vector(update, rule.learner.samples, members, clip_norm)
-    sums.offer("updates", vector, _context(instruction, rule))
+    sums.offer("updates", vector, sum_context(instruction, rule))
 
 
 def offer_figures(
     sums: SecureSums, instruction: Instruction, rule: ClientRule[Any], figures: Tensors
 ) -> None:
     weighted = {name: (figure, rule.learner.samples) for name, figure in figures.items()}
-    sums.offer("warm-up", to_vector(weighted, sums.members("warm-up")), _context(instruction, rule))
-
-
-def offer_scores(
-    sums: SecureSums, instruction: Instruction, rule: ClientRule[Any], scores: Scores
-) -> None:
-    """If one member keeps its histograms, all must. So too with the baseline that it may keep."""
-    if not instruction.histograms:
-        scores = without_histograms(scores.model_copy(update={"of_baseline": None}), 1)
-    try:
-        vector, form = scores_to_vector(scores)
-    except ValueError as error:
-        raise RefusalError(str(error)) from None
-    sums.offer("scores", vector, _context(instruction, rule), form)
+    sums.offer(
+        "warm-up", to_vector(weighted, sums.members("warm-up")), sum_context(instruction, rule)
+    )
 
 
 def _shared(rule: ClientRule[Any]) -> Tensors:
@@ -62,8 +49,11 @@ def _shared(rule: ClientRule[Any]) -> Tensors:
     return {name: tensor for name, tensor in rule.model.items() if name not in left_out}
 
 
-def _context(instruction: Instruction, rule: ClientRule[Any]) -> bytes:
-    """A model that was made to give the others no gradient would show one site's update."""
+def sum_context(instruction: Instruction, rule: ClientRule[Any]) -> bytes:
+    """Return a digest of the model and the settings, which a sum's members must share.
+
+    A model that was made to give the others no gradient would show one site's update.
+    """
     tensors = _shared(rule) | {f".{name}": tensor for name, tensor in rule.auxiliary.items()}
     frozen = {name: rule.model[name] for name in rule.learner.frozen}
     facts = {"algorithm": instruction.algorithm, "settings": sorted(instruction.settings.items())}

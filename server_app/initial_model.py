@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from strategies.provisional import algorithm_of
 from strategies.registry import find_algorithm
 from strategies.run_settings import RunSettings
 from strategies.settings.job import parse_class_weights
+from strategies.strategy import algorithm_of
 from task.common import Tensors, derive_rng, list_few, log
 from task.common.errors import NovalayerError, RefusalError, SettingsError
 from task.common.plugins import describe_error
@@ -26,7 +26,7 @@ def initial_model(settings: RunSettings, spec: DataSpec, example: Task | None = 
 
     job = settings.job
     task = example or _blank_task(settings, spec)
-    algorithm = algorithm_of(find_algorithm(job.algorithm), settings.training, at_client=True)
+    algorithm = algorithm_of(find_algorithm(job.algorithm), settings.training)
     stage = "when it is built" if job.task else f"as factory({spec.input_shape}, {spec.outputs})"
     try:
         learner = Learner(task, CPU, derive_rng(settings.training.seed, "model"), fast=False)

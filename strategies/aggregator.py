@@ -2,15 +2,12 @@
 
 import copy
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic
 
 import numpy as np
 
 from strategies.algorithm import Algorithm
-from strategies.parts.client_rules import SettingsT
 from strategies.parts.part import Feature
 from strategies.parts.robust import ByRank
 from strategies.parts.server_steps import Combined
@@ -29,47 +26,16 @@ class Aggregate:
     details: Details = field(default_factory=dict)
 
 
-class Aggregator(ABC, Generic[SettingsT]):
-    """Folds one round's updates, one at a time, and never changes its arguments.
+class Aggregator:
+    """Folds one round's updates with an algorithm's weighing, combiner and server step.
+
+    The `plain` tensors are neither normalised nor stepped. `clients` counts all there are.
 
     Attributes:
         scalars: The names of the numbers that each update must carry.
         takes_masks: Whether `add` takes masked tensors.
         takes_patches: Whether `add` takes an embedding as its changed rows.
         takes_weights: Whether an upload holds weights, and not changes.
-    """
-
-    scalars: tuple[str, ...] = ()
-    takes_masks = takes_patches = takes_weights = False
-    _all_clients = 1
-    _only_averaged: Collection[str] = ()
-
-    def __init__(
-        self, settings: SettingsT, model: Tensors, buffers: Collection[str], memory: Tensors
-    ) -> None:
-        self.settings, self.model, self.memory = settings, model, memory
-        self.buffers = frozenset(buffers)
-
-    def check(self, scalars: Mapping[str, float], plan: Plan, steps: int) -> None:
-        """Raise `ValueError` if a client that took `steps` cannot have sent `scalars`."""
-
-    def _place(self, clients: int, only_averaged: Collection[str]) -> None:
-        """Learn what the constructor, whose arguments are fixed, does not say."""
-        self._all_clients, self._only_averaged = clients, only_averaged
-
-    @abstractmethod
-    def add(self, samples: int, tensors: Upload, scalars: Mapping[str, float]) -> None:
-        """Fold in one client's update."""
-
-    @abstractmethod
-    def finish(self) -> Aggregate:
-        """Return the result. Called only if something was added."""
-
-
-class PartsAggregator(Aggregator[Any]):
-    """Carries out an algorithm's weighing, combiner and server step.
-
-    The `plain` tensors are neither normalised nor stepped. `clients` counts all there are.
     """
 
     def __init__(
@@ -87,6 +53,7 @@ class PartsAggregator(Aggregator[Any]):
         self._normalisers: list[float] = []
 
     def check(self, scalars: Mapping[str, float], plan: Plan, steps: int) -> None:
+        """Raise `ValueError` if a client that took `steps` cannot have sent `scalars`."""
         self._parts.weighing.normaliser(scalars)
         for name, expected in self._parts.weighing.measure(plan, steps).items():
             if not math.isclose(scalars[name], expected, rel_tol=1e-9):
@@ -116,6 +83,7 @@ class PartsAggregator(Aggregator[Any]):
         return w, a
 
     def finish(self) -> Aggregate:
+        """Take the server step, and return the next model."""
         tau = self._sum_wa / self._sum_w if self._sum_w else 1.0
         if isinstance(self._combiner, ByRank) and self._normalisers:  # A liar chooses its a_i too.
             tau = float(self._combiner.middle(np.array(self._normalisers)))

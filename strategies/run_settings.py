@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
-from strategies.provisional import algorithm_of
 from strategies.registry import ALGORITHMS, find_algorithm
 from strategies.settings.job import JobSettings, MachineSettings, ReadingSettings, SplitSettings
 from strategies.settings.paths import is_path
@@ -13,6 +12,7 @@ from strategies.settings.presets import default_model, presets_for
 from strategies.settings.rounds import SITE_ROUND_TIMEOUT
 from strategies.settings.schema import AUTO, Declaration, Scalar, Section, flat_name
 from strategies.settings.training import TrainingSettings
+from strategies.strategy import algorithm_of
 from task.common.errors import IgnoredSettingError, SettingsError, suggestion
 from task.common.plugins import is_pretrained
 from task.data.named.catalog import DATASETS, HUB_PREFIX

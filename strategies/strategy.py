@@ -8,7 +8,6 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from strategies import provisional
 from strategies.algorithm import Algorithm
 from strategies.engine.evaluation import Evaluation, KeptRound
 from strategies.engine.failures import Watchdog
@@ -21,7 +20,9 @@ from strategies.engine.selection import SELECTORS, Selection, Selector, largest
 from strategies.engine.state import RoundMetrics, ServerState
 from strategies.protocol.wire import pack_model, unpack_model
 from strategies.settings.training import TrainingSettings
+from strategies.swaps import with_chosen_parts
 from task.common import SettingsError, log
+from task.common.plugins import REMOVED_ATTRIBUTES, USE_PARTS
 
 
 class FederatedStrategy(Strategy):
@@ -38,15 +39,17 @@ class FederatedStrategy(Strategy):
     pools_data: ClassVar[bool] = False
     """Whether a simulation's first client is given all the training samples, and alone trains."""
 
-    # The interface of `novalayer.provisional`.
-    rule_type: ClassVar[Any] = provisional.Derived(provisional.derive_rule)
-    aggregator_type: ClassVar[Any] = provisional.Derived(provisional.derive_aggregator)
-    two_uploads: ClassVar[Any] = provisional.Derived(lambda _, parts: len(parts.exchanges) > 1)
-
     # Flower's hooks come in pairs: the first opens a round or an evaluation, the second ends it.
     _federation: Federation | None = None
     _round: Round
     _evaluation: Evaluation | None = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Refuse an attribute that looks as if it chose the algorithm, and would be ignored."""
+        super().__init_subclass__(**options)
+        for name in REMOVED_ATTRIBUTES:
+            if hasattr(cls, name):
+                raise SettingsError(f"{cls.__name__} sets {name}. {USE_PARTS}")
 
     def __init__(self, *, select: Selector | None = None, **settings: object) -> None:
         self.settings = self.settings_type.parse(settings)
@@ -55,7 +58,7 @@ class FederatedStrategy(Strategy):
         self._select = select or (
             largest if self.pools_data else SELECTORS[self.settings.selection]
         )
-        provisional.algorithm_of(type(self), self.settings)  # It refuses parts that do not fit.
+        algorithm_of(type(self), self.settings)  # It refuses parts that do not fit.
 
     @classmethod
     def parts(cls, settings: Any) -> Algorithm:
@@ -65,7 +68,7 @@ class FederatedStrategy(Strategy):
     @classmethod
     def reference(cls) -> str:
         """Return the name by which clients find the class that defines their side of the work."""
-        shared = {"settings_type", "parts", "rule_type", "two_uploads"}
+        shared = {"settings_type", "parts"}
         owner: Any = next(base for base in cls.__mro__ if shared & vars(base).keys())
         is_built_in = owner.__module__.startswith("strategies.algorithms.")
         return owner.name if is_built_in else f"{owner.__module__}:{owner.__qualname__}"
@@ -183,9 +186,9 @@ class FederatedStrategy(Strategy):
             self._federation = federation.join(self.reference(), config)
         federation.state.model = model
         selection = Selection(federation, server_round, self._select)
-        algorithm = provisional.algorithm_of(type(self), federation.settings)
+        algorithm = algorithm_of(type(self), federation.settings)
         kind = SecureRound if federation.settings.sums_securely else Round
-        self._round = kind(selection, algorithm, provisional.declared(self, "aggregator_type"))
+        self._round = kind(selection, algorithm)
         return self._round.start(arrays, config)
 
     def aggregate_train(
@@ -216,3 +219,8 @@ class FederatedStrategy(Strategy):
         given = self.settings.model_dump(by_alias=True, exclude_defaults=True)
         listed = ", ".join(f"{name} = {value}" for name, value in given.items())
         log.info("%s with %s.", type(self).__name__, listed or "its default settings")
+
+
+def algorithm_of(strategy: type[FederatedStrategy], settings: TrainingSettings) -> Algorithm:
+    """Return the strategy's parts, with those that the settings choose swapped in."""
+    return with_chosen_parts(strategy.parts(settings), settings)

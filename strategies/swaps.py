@@ -94,7 +94,7 @@ def _combiner(algorithm: Algorithm, settings: TrainingSettings) -> Algorithm:
     is_robust = name in ("trimmed-mean", "median")
     if is_robust or settings.part_choice("clip-norm"):
         what = f"combine cannot be {name}" if is_robust else "clip-norm cannot be used"
-        if type(algorithm.auxiliary) is not Auxiliary or algorithm.client_rule.outlives_lost_upload:
+        if type(algorithm.auxiliary) is not Auxiliary or algorithm.server_step.needs_plain_mean:
             raise SettingsError(
                 f"{what}: this algorithm's server also keeps a plain mean of what the clients send."
             )

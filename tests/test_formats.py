@@ -7,24 +7,21 @@ import numpy as np
 import pytest
 
 from client_app.app import app
-from novalayer import FedAvg, load_run
+from novalayer import load_run
 from novalayer.comparison.directory import ComparisonDirectory
 from novalayer.comparison.runner import sum_up
 from novalayer.deploy.kit import ServerKit, SiteKit
 from novalayer.launch.runs import reopen
-from novalayer.parts import setting
 from novalayer.report.page import write_report
 from novalayer.trained.export import open_model
 from novalayer.trained.predict import predict_csv
 from server_app.app import serve
 from server_app.run.directory import RunDirectory
 from strategies.engine.network import Network
-from strategies.registry import ALGORITHMS, find_algorithm
 from task.data.samples import ReadOptions
 from tests.support.grid import LocalGrid
-from tests.support.jobs import resume_job, rows_of, run_job, weights_files
+from tests.support.jobs import resume_job, rows_of
 from tests.support.processes import REPOSITORY
-from tests.support.toys import as_record, blob_tasks, first_weights, grid_of, mlp
 
 RELEASED = REPOSITORY / "tests/formats/1"
 
@@ -83,27 +80,3 @@ def test_a_released_federation_trains_on_a_released_partition(tmp_path):
     run = load_run(serve(Network(LocalGrid(app, nodes)), config, print).path)
     assert sum(c["samples"] + c["test_samples"] for c in run.clients.values()) == 40
     assert run.metrics[0]["aggregated"] == ["0", "1"]
-
-
-def test_the_released_algorithm_example_keeps_its_code_beside_a_built_in_of_its_name(
-    tmp_path, monkeypatch
-):
-    example = f"{RELEASED}/examples/own_algorithm.py:FedAdam"
-    job = {"algorithm": example, "model": "mlp", "partition": "iid", "fedadam_lr": 0.02}
-    before = run_job(tmp_path / "before", rounds=6, **job)
-    assert rows_of(before.path)[-1]["global_accuracy"] > 0.7
-
-    class BuiltInSettings(FedAvg.settings_type):
-        fedadam_lr: float = setting(1.0, "Another setting of the same name.", ge=1)
-
-    class BuiltIn(FedAvg):
-        name, settings_type = "fedadam", BuiltInSettings
-
-    monkeypatch.setitem(ALGORITHMS, "fedadam", BuiltIn)
-    run_job(tmp_path / "after", rounds=3, **job)
-    assert weights_files(resume_job(tmp_path / "after", rounds=6).path) == weights_files(
-        before.path
-    )
-    strategy = find_algorithm(example)(fedadam_lr=0.02)
-    result = strategy.start(grid_of(blob_tasks(), tmp_path), as_record(first_weights(mlp)), 1)
-    assert result.train_metrics_clientapp[1]["aggregated"] == 3

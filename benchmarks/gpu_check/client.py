@@ -12,10 +12,10 @@ from torch import nn
 from benchmarks.gpu_check.models import build
 from strategies.algorithm import Algorithm
 from strategies.parts.client_rules import ClientRule
-from strategies.provisional import algorithm_of
 from strategies.registry import ALGORITHMS
 from strategies.settings.presets import presets_for
 from strategies.settings.training import TrainingSettings
+from strategies.strategy import algorithm_of
 from task.common import Tensors, derive_rng
 from task.task import Task
 from task.training.device_model import CPU, DeviceModel
@@ -61,7 +61,7 @@ class Client:
     def start(
         self, task: Task, settings: TrainingSettings, round: int, state: Tensors
     ) -> tuple[Algorithm, ClientRule[Any]]:
-        parts = algorithm_of(ALGORITHMS[self.algorithm], settings, at_client=True)
+        parts = algorithm_of(ALGORITHMS[self.algorithm], settings)
         learner = Learner(task, self.device, derive_rng(0, "model"), fast=self.fast)
         learner.optimizer_type = parts.optimizer
         x = learner.completed(self.global_model)

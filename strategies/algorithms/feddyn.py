@@ -24,7 +24,7 @@ class FedDynSettings(MomentumSettings):
 
 
 class DynamicRegulariser(ClientRule[FedDynSettings]):
-    outlives_lost_upload = allows_dp = True
+    allows_dp = True
 
     def train(self) -> Update:
         x, alpha, learner = self.model, self.settings.feddyn_alpha, self.learner
@@ -41,6 +41,7 @@ class DynamicRegulariser(ClientRule[FedDynSettings]):
 @dataclass(frozen=True)
 class DynamicStep(ServerStep):
     alpha: float
+    needs_plain_mean = True
 
     def apply(self, combined: Combined, memory: Tensors) -> tuple[Tensors, Tensors]:
         pull = self.alpha * combined.participation

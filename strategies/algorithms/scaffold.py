@@ -20,7 +20,7 @@ class ScaffoldSettings(TrainingSettings):
 
 
 class CorrectedTraining(ClientRule[ScaffoldSettings]):
-    outlives_lost_upload = allows_dp = True
+    allows_dp = True
 
     def train(self) -> Update:
         x, c = self.model, self.auxiliary

@@ -123,8 +123,7 @@ class Federation:
             "seconds": seconds if math.isfinite(seconds) else None,
             "position": member.position,
             "version": record.version,
-            "unconfirmed": tuple(t for t in record.unconfirmed if t > (record.version or "")),
-            "keep": (*filter(None, states), *record.unconfirmed),
+            "keep": tuple(filter(None, states)),
             "planned_rounds": self.state.progress.planned_rounds,
         } | orders
         # A client with a state has its own private tensors. The final model goes whole, for export.

@@ -3,12 +3,11 @@
 import itertools
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message
 
-from strategies.aggregator import PartsAggregator, in_dtypes_of
+from strategies.aggregator import Aggregator, in_dtypes_of
 from strategies.algorithm import Algorithm
 from strategies.engine.evaluation import due_row
 from strategies.engine.failures import DivergedError
@@ -30,8 +29,7 @@ from task.common import Tensors
 class Round:
     """`start` sends the first exchange. `finish` takes its replies, and does all the rest."""
 
-    def __init__(self, selection: Selection, algorithm: Algorithm, own_type: Any = None) -> None:
-        """`own_type` is an `Aggregator` class to use in place of the algorithm's server parts."""
+    def __init__(self, selection: Selection, algorithm: Algorithm) -> None:
         federation, number = selection.federation, selection.round
         self._federation, self._settings = federation, federation.settings
         self.state, self._clients = federation.state, federation.state.progress.clients
@@ -44,10 +42,7 @@ class Round:
 
         first, model, memory = federation.roster.first, self.state.model, self.state.memory
         plain = (*first.buffers, *first.averaged)
-        aggregator = PartsAggregator(algorithm, model, plain, memory, len(self._clients))
-        if own_type:
-            aggregator = own_type(self._settings, model, first.buffers, memory)
-            aggregator._place(len(self._clients), first.averaged)
+        aggregator = Aggregator(algorithm, model, plain, memory, len(self._clients))
         shared = {n: t for n, t in model.items() if n not in first.private}
         self._codec = UploadCodec(
             shared,
@@ -64,11 +59,10 @@ class Round:
         self.state.auxiliary = self.state.auxiliary or algorithm.auxiliary.initial(parameters)
         self._aggregator, self._auxiliary = aggregator, algorithm.auxiliary
         expected = algorithm.auxiliary.expected(self.state.auxiliary)
-        self._auxiliary_sums = PartsAggregator(algorithm, expected, expected, {}, clients=1)
+        self._auxiliary_sums = Aggregator(algorithm, expected, expected, {}, clients=1)
         self._reports: dict[str, TrainingReport] = {}
         self._accepted: list[str] = []
         self._figures: Mean | None = None
-        self._state_outlives_loss = algorithm.client_rule.outlives_lost_upload
 
         self._exchanges = [each for each in algorithm.exchanges if each.occurs(self.auxiliary)]
         # Without a share of its own, a straggler would leave no time for the later exchanges.
@@ -89,8 +83,6 @@ class Round:
                 federation.network.nodes()  # A SuperLink that is gone must not pass for dropout.
             self.row.dropped = {client: str(reason) for client, reason in self.dropped.items()}
             self._commit()
-        if self._state_outlives_loss:
-            self._note_unconfirmed()
         self.row.epsilon = self.state.progress.epsilon
         self.state.progress.round, self.state.progress.pending = self.row.round, self.row
         return None if self.row.skipped else self.state.model
@@ -151,8 +143,6 @@ class Round:
             origins = {name: codec.model[name] for name in codec.weights if name in codec.model}
             tensors = clipped(tensors, origins, codec.model.keys() - buffers, limit)
         self._thawed.update(name for name in tensors if name in self._codec.optional)
-        if not isinstance(self._aggregator, PartsAggregator):  # A user's own expects every tensor.
-            tensors = self._unchanged() | dict(tensors)
         self._aggregator.add(training.samples, tensors, training.scalars)
         if auxiliary:
             self._auxiliary_sums.add(training.samples, auxiliary, training.scalars)
@@ -181,12 +171,6 @@ class Round:
     def _open_sum(self, exchange: Exchange) -> dict[Purpose, tuple[str, ...]]:
         """Return the secure sum that this exchange's tensors go to, if there is one."""
         return {}
-
-    def _unchanged(self) -> dict[str, Any]:
-        """Return the upload of a client that has changed nothing."""
-        codec, buffers = self._codec, self._aggregator.buffers
-        as_weights = {*codec.weights, *buffers}
-        return {n: x if n in as_weights else np.zeros_like(x) for n, x in codec.model.items()}
 
     def _address(self, exchange: Exchange, deadline: float) -> dict[str, Message]:
         federation, is_first = self._federation, exchange is self._exchanges[0]
@@ -272,16 +256,6 @@ class Round:
         losses = {client: training.loss for client, training in reports.items()}
         if row.train_loss is None:
             row.train_loss = weighted_mean(losses, {c: own.samples for c, own in reports.items()})
-
-    def _note_unconfirmed(self) -> None:
-        """Let each client that may have trained in vain go on from there. It knows if it did."""
-        token = self._stamp.token
-        for client in self._selection.chosen:
-            record, reason = self._clients[client], self.dropped.get(client)
-            # No checkpoint that is still kept names a state before the previous one.
-            kept = [old for old in record.unconfirmed if old > (record.previous_version or "")]
-            is_lost = reason is None or reason.cause in (Cause.SIMULATED, Cause.LATE, Cause.LOST)
-            record.unconfirmed = [*kept, token] if is_lost and record.version != token else kept
 
     def _count(self, cause: Cause) -> int:
         return sum(reason.cause == cause for reason in self.dropped.values())

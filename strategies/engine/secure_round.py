@@ -7,7 +7,7 @@ from typing import Any
 from flwr.app import ArrayRecord, ConfigRecord, Message
 from pydantic import BaseModel
 
-from strategies.aggregator import PartsAggregator, in_dtypes_of
+from strategies.aggregator import in_dtypes_of
 from strategies.algorithm import Algorithm
 from strategies.engine.round import Round
 from strategies.engine.secure_sum import NoSumError, SecureSum
@@ -49,7 +49,7 @@ class _Saved(BaseModel):
 class SecureRound(Round):
     _sum: SecureSum
 
-    def __init__(self, selection: Selection, algorithm: Algorithm, own_type: None = None) -> None:
+    def __init__(self, selection: Selection, algorithm: Algorithm) -> None:
         super().__init__(selection, algorithm)
         first, shared = self._federation.roster.first, self._codec.model
         self._summands = Summands(
@@ -135,7 +135,6 @@ class SecureRound(Round):
         norm, limit = self._summands.norm(sums, clients), self._settings.part_choice(setting)
         if norm > limit * (1 + _SLACK) + _SLACK:
             raise NoSumError(f"the mean update has the norm {norm:.3g}, and {setting} is {limit:g}")
-        assert isinstance(self._aggregator, PartsAggregator)
         self._aggregator.add_sums(clients, sums)
         self._auxiliary_sums.add_sums(clients, auxiliary)
         self._accepted = list(self._sum.survivors)

@@ -93,8 +93,6 @@ class ClientRecord(ClientFacts):
     """The stored state that counts."""
     previous_version: str | None = None
     """Kept as well, for a resume from the checkpoint before the last."""
-    unconfirmed: list[str] = optional([])
-    """The rounds whose upload was lost, for a rule whose state moves all the same."""
     best: str | None = None
     """With patience, the state of the best round so far. `previous_best` is the one before."""
     previous_best: str | None = None

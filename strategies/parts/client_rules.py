@@ -63,8 +63,6 @@ class ClientRule(ABC, Generic[SettingsT]):
     auxiliary: Tensors = field(default_factory=dict, init=False)
     residual: Tensors = field(default_factory=dict, init=False)
 
-    outlives_lost_upload: ClassVar[bool] = False
-    """Whether a round's state counts even if its upload is lost."""
     allows_dp: ClassVar[bool] = False
     """Whether it reads its samples only through `fit` and `fit_head`. No subclass inherits it."""
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -37,6 +37,9 @@ class Combined:
 
 class ServerStep(Part, ABC):
     """The server's optimiser."""
+
+    needs_plain_mean: ClassVar[bool] = False
+    """Whether its memory must stay the mean of the clients' states, which clipping would undo."""
 
     @abstractmethod
     def apply(self, combined: Combined, memory: Tensors) -> tuple[Tensors, Tensors]:

@@ -1,6 +1,10 @@
 """The base of everything that travels as JSON."""
 
-from pydantic import BaseModel, ConfigDict
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Count = Annotated[int, Field(ge=0, lt=2**48)]
 
 
 class Header(BaseModel):

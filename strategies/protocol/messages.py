@@ -7,8 +7,9 @@ from typing import Annotated
 import numpy as np
 from pydantic import AfterValidator, Field
 
-from strategies.protocol.header import Header
+from strategies.protocol.header import Count, Header
 from strategies.protocol.reasons import BadMessageError, Cause
+from strategies.protocol.scores import Scores
 from strategies.protocol.sums import Answer, Offer, Purpose, Step
 from strategies.settings.schema import Scalar
 from task.data.agreement import Summary
@@ -16,8 +17,7 @@ from task.data.client_data import Name
 from task.data.samples import ReadOptions
 from task.data.spec import DataSpec, optional
 from task.data.tuning import Tuning
-from task.objectives.tallies import Tally
-from task.training.plan import Plan, Score
+from task.training.plan import Plan
 
 PROTOCOL = 2
 
@@ -49,7 +49,6 @@ def plain_text(text: str) -> str:
 
 Text = Annotated[str, AfterValidator(plain_text)]
 Details = dict[str, float | list[float]]
-Count = Annotated[int, Field(ge=0, lt=2**48)]
 
 
 class Stamp(Header):
@@ -77,8 +76,6 @@ class Instruction(Header):
     """How long the handler may take."""
     version: Name | None = None
     """The client state to start from."""
-    unconfirmed: tuple[Name, ...] = ()
-    """Later states that the client may have, of which the newest is to start from instead."""
     keep: tuple[Name, ...] = ()
     """The client states that a checkpoint may still name."""
     of_weights: bool = False
@@ -192,21 +189,6 @@ class TrainingReport(Header):
         details = np.hstack([0.0, *self.details.values()])
         if details.size > _MAX_DETAILS or not np.isfinite(details).all():
             raise BadMessageError("its details are too many, or not finite")
-
-
-class Scores(Header):
-    samples: Count
-    of_global: Score | None
-    of_personal: Score | None
-    """`None` where the client uses the global model."""
-    of_baseline: Tally | None = None
-    """Of a constant prediction, in the last exchange."""
-
-    def is_consistent(self) -> bool:
-        scores = list(filter(None, (self.of_global, self.of_personal)))
-        tallies = [tally for score in scores for tally in (score.tally, score.means) if tally]
-        tallies += [self.of_baseline] if self.of_baseline else []
-        return bool(scores and self.samples) and all(t.samples == self.samples for t in tallies)
 
 
 class Report(Header):

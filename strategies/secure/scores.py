@@ -1,7 +1,7 @@
 """A client's scores as a vector, and the scores of all the clients from the sum of those."""
 
 from strategies.protocol.header import Header
-from strategies.protocol.messages import Scores
+from strategies.protocol.scores import Scores
 from task.common import Tensor
 from task.objectives.tallies import MeanTally
 from task.objectives.tallies.base import require

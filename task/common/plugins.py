@@ -13,6 +13,13 @@ from task.common.errors import SettingsError, suggestion
 
 PRETRAINED_PREFIXES = ("timm:", "hf:")
 
+REMOVED_ATTRIBUTES = ("rule_type", "aggregator_type", "two_uploads")
+USE_PARTS = (
+    "novalayer.provisional, rule_type, aggregator_type and two_uploads are gone: return an "
+    "Algorithm from the strategy's parts(), as CHANGELOG.md shows. To resume a run, make that "
+    "change in its code/algorithm.py."
+)
+
 
 def is_reference(text: str) -> bool:
     return ":" in text and not text.startswith(PRETRAINED_PREFIXES)
@@ -50,13 +57,8 @@ def load_reference(reference: str) -> object:
         raise SettingsError(f"There is no file {path}.")
     try:
         found: object = _load_file(path) if path else importlib.import_module(place)
-    except ModuleNotFoundError as error:
-        raise SettingsError(
-            f"{reference} needs the module {error.name}, which is not installed here."
-            + (" A file cannot import the files beside it." if path else "")
-        ) from None
     except Exception as error:
-        raise SettingsError(f"Cannot load {place}: {describe_error(error)}") from error
+        raise SettingsError(_why_not_loaded(reference, error)) from error
     for part in attribute.split("."):
         if not hasattr(found, part):
             raise SettingsError(f"{place} has no {attribute}.{suggestion(part, dir(found))}")
@@ -64,6 +66,16 @@ def load_reference(reference: str) -> object:
     if not callable(found):
         raise SettingsError(f"{reference} is not a function or a class.")
     return found
+
+
+def _why_not_loaded(reference: str, error: Exception) -> str:
+    place = reference.rpartition(":")[0]
+    if any(name in str(error) for name in ("provisional", *REMOVED_ATTRIBUTES)):
+        return f"Cannot load {place}: {USE_PARTS}"
+    if isinstance(error, ModuleNotFoundError):
+        hint = " A file cannot import the files beside it." if file_of(reference) else ""
+        return f"{reference} needs the module {error.name}, which is not installed here.{hint}"
+    return f"Cannot load {place}: {describe_error(error)}"
 
 
 def describe_error(error: BaseException) -> str:

@@ -7,7 +7,7 @@ from torch import nn
 
 from novalayer import FedAvg, FedNova, Task
 from novalayer.parts import Masked, Normalised
-from strategies.aggregator import PartsAggregator
+from strategies.aggregator import Aggregator
 from task.training.plan import Plan
 from tests.support.toys import (
     batch_norm_mlp,
@@ -24,7 +24,7 @@ from tests.support.toys import (
 def aggregator(size=1, **settings):
     model = {"x": np.zeros(size), "running_var": np.ones(1)}
     parts = FedNova.parts(FedNova(**settings).settings)
-    return PartsAggregator(parts, model, ["running_var"], {}, 2)
+    return Aggregator(parts, model, ["running_var"], {}, 2)
 
 
 def test_normaliser_with_momentum():

@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 
 import novalayer
 from examples.scaffold import Scaffold
-from novalayer import FLAYER, FedAvg, FedNova, FlayerNova, SettingsError, parts, provisional
+from novalayer import FLAYER, FedAvg, FedNova, FlayerNova, SettingsError, parts
 from novalayer.parts import (
     Algorithm,
     Auxiliary,
@@ -264,7 +264,7 @@ def test_the_default_parts_are_fedavgs():
     assert kinds(Algorithm()) == kinds(FedAvg.parts(FedAvg().settings))
 
 
-@pytest.mark.parametrize("module", [novalayer, parts, provisional], ids=lambda m: m.__name__)
+@pytest.mark.parametrize("module", [novalayer, parts], ids=lambda m: m.__name__)
 def test_everything_public_is_documented(module):
     manual = "".join(page.read_text() for page in REPOSITORY.glob("docs/*.md"))
     assert [name for name in module.__all__ if not re.search(rf"\b{name}\b", manual)] == []

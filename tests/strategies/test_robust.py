@@ -9,13 +9,13 @@ from scipy.stats import trim_mean
 
 from benchmarks.liars import run_with_liars
 from novalayer import SettingsError
-from strategies.aggregator import PartsAggregator
+from strategies.aggregator import Aggregator
 from strategies.parts.robust import Median, TrimmedMean, clipped
 from strategies.protocol import wire
 from strategies.protocol.sparse import Masked
-from strategies.provisional import algorithm_of
 from strategies.registry import ALGORITHMS
 from strategies.run_settings import RunSettings
+from strategies.strategy import algorithm_of
 from tests.support.jobs import run_job
 
 
@@ -46,7 +46,7 @@ def test_the_updates_wait_on_disk():
 def test_a_liars_samples_and_steps_do_not_lengthen_fednovas_step():
     settings = RunSettings.resolve({"algorithm": "fednova", "combine": "median"}).training
     parts = algorithm_of(ALGORITHMS["fednova"], settings)
-    aggregator = PartsAggregator(parts, {"w": np.zeros(1)}, (), {}, 3)
+    aggregator = Aggregator(parts, {"w": np.zeros(1)}, (), {}, 3)
     for samples, steps in ((10, 2), (10, 2), (10**9, 10**6)):
         aggregator.add(samples, {"w": np.full(1, steps)}, {"a": steps})
     assert aggregator.finish().model["w"] == -2

@@ -1,27 +1,23 @@
-"""Strategies of one's own: through `novalayer.provisional`, Flower's hooks and new settings."""
+"""Strategies of one's own: through parts, Flower's hooks and new settings."""
 
-import sys
 from dataclasses import replace
 from typing import Literal
 
-import numpy as np
 import pytest
 from flwr.app import ConfigRecord
 from flwr.serverapp.strategy import Strategy
 from pydantic import Field, field_validator, model_validator
 
 from novalayer import FLAYER, FedAvg, FedNova, SettingsError, build_client_app
-from novalayer.provisional import (
-    Aggregate,
-    Aggregator,
-    ClientRule,
-    FedAvgRule,
+from novalayer.parts import (
+    Algorithm,
     FederatedStrategy,
-    MeanAggregator,
+    LocalTraining,
     TrainingSettings,
     Update,
     setting,
 )
+from strategies.registry import find_algorithm
 from tests.support.grid import LocalGrid
 from tests.support.jobs import FEDERATED
 from tests.support.toys import (
@@ -48,56 +44,7 @@ def test_a_subclass_with_a_name_of_its_own_runs_as_its_base(algorithm, tmp_path)
     assert same_bytes(ours.learned, theirs.learned)
 
 
-# The three classes have no room for auxiliary tensors, or for a step that a setting chooses.
-CLOSED = sorted(FEDERATED.keys() - {"scaffold", "feddbe", "fedadam", "fedyogi", "fedadagrad"})
-
-
-@pytest.mark.parametrize("algorithm", [FEDERATED[name] for name in CLOSED], ids=CLOSED)
-def test_a_built_in_can_be_put_together_from_its_three_classes(algorithm, tmp_path, monkeypatch):
-    class Rebuilt(FederatedStrategy):
-        settings_type, two_uploads = algorithm.settings_type, algorithm.two_uploads
-        rule_type = type("Rule", (algorithm.rule_type,), {})
-        aggregator_type = type("Sums", (algorithm.aggregator_type,), {})
-
-    Rebuilt.__qualname__ = "Rebuilt"
-    monkeypatch.setattr(sys.modules[__name__], "Rebuilt", Rebuilt, raising=False)
-    settings = {"local_epochs": "1..3"} | ({"server_momentum": 0.5} if algorithm is FedNova else {})
-    ours, theirs = (train(kind(**settings), TASKS, tmp_path, 3) for kind in (Rebuilt, algorithm))
-    assert same_bytes(ours.learned, theirs.learned)
-    assert Rebuilt.two_uploads == algorithm.name.endswith("nova")
-
-
-class ChangesByHand(ClientRule):
-    def train(self):
-        self.learner.load(self.model)
-        fit = self.learner.fit(self.plan, self.rng("train"))
-        upload = self.learner.weights()
-        upload |= {name: self.model[name] - upload[name] for name in self.learner.layout.positions}
-        return Update(fit, upload, {"a": float(fit.steps)})
-
-
-class FedNovaWithOwnRule(FedNova):
-    rule_type = ChangesByHand
-
-
-class FedNovaInOneUpload(FedNova):
-    two_uploads = False
-
-
-@pytest.mark.parametrize("variant", [FedNovaWithOwnRule, FedNovaInOneUpload])
-def test_one_of_the_three_classes_can_be_replaced(variant, tmp_path):
-    kinds = set()
-
-    def network(client, request, deliver):
-        kinds.add(request.metadata.message_type)
-        return deliver()
-
-    ours = train(variant(local_epochs="1..3"), TASKS, tmp_path, network=network)
-    assert same_bytes(ours.model, train(FedNova(local_epochs="1..3"), TASKS, tmp_path).model)
-    assert ("train.upload" in kinds) == variant.two_uploads
-
-
-class DoubledLoss(FedAvgRule):
+class DoubledLoss(LocalTraining):
     def train(self):
         task = self.learner.task
         self.learner.task = replace(task, loss=lambda *batch: 2 * task.loss(*batch))
@@ -105,20 +52,9 @@ class DoubledLoss(FedAvgRule):
 
 
 class WithDoubledLoss(FedAvg):
-    rule_type = DoubledLoss
-
-
-class FedNovaMadePlain(FedNova):
-    settings_type, rule_type, aggregator_type = TrainingSettings, FedAvgRule, MeanAggregator
-
-
-class OwnMomentum(TrainingSettings):
-    server_momentum: float = 0.9
-
-
-class Borrowing(FederatedStrategy):
-    settings_type, two_uploads = OwnMomentum, True
-    rule_type, aggregator_type = FedNova.rule_type, FedNova.aggregator_type
+    @classmethod
+    def parts(cls, settings):
+        return Algorithm(client_rule=DoubledLoss)
 
 
 class ChangedLater(FedNova):
@@ -127,34 +63,28 @@ class ChangedLater(FedNova):
         self.settings = self.settings.model_copy(update={"server_momentum": 0.9})
 
 
-class AggregatorOnTheInstance(FedNova):
-    def __init__(self):
-        super().__init__()
-        self.aggregator_type = lambda _, *rest: FedNova.aggregator_type(OwnMomentum(), *rest)
-
-
-class ScoredOtherwise(FLAYER.rule_type):
-    def personal_model(self):
-        return self.model
-
-
-class FlayerScoredOtherwise(FLAYER):
-    rule_type = ScoredOtherwise
-
-
 @pytest.mark.parametrize(
     ("own", "built_in"),
-    [
-        (WithDoubledLoss, FedAvg(lr=0.02)),
-        (FedNovaMadePlain, FedAvg()),
-        (Borrowing, FedNova(server_momentum=0.9)),
-        (ChangedLater, FedNova(server_momentum=0.9)),
-        (AggregatorOnTheInstance, FedNova(server_momentum=0.9)),
-        (FlayerScoredOtherwise, FLAYER()),
-    ],
+    [(WithDoubledLoss, FedAvg(lr=0.02)), (ChangedLater, FedNova(server_momentum=0.9))],
 )
 def test_what_a_subclass_changes_has_its_effect_and_no_other(own, built_in, tmp_path):
     assert same_bytes(*(train(s, TASKS, tmp_path, 3).model for s in (own(), built_in)))
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "from novalayer.provisional import FederatedStrategy as Own",
+        "from novalayer import provisional",
+        "from novalayer import FedAvg\nclass Rule(FedAvg.rule_type): ...",
+        "from novalayer import FedNova\nclass Own(FedNova): two_uploads = False",
+        "from novalayer import FedAvg\nclass Own(FedAvg): aggregator_type = object",
+    ],
+)
+def test_code_that_uses_a_removed_name_is_told_the_upgrade_step(code, tmp_path):
+    (tmp_path / "own.py").write_text(code)
+    with pytest.raises(SettingsError, match=r"return an Algorithm from the strategy's parts\(\)"):
+        find_algorithm(f"{tmp_path}/own.py:Own")
 
 
 def test_a_hook_may_skip_an_evaluation_under_flowers_loop(tmp_path):
@@ -164,28 +94,6 @@ def test_a_hook_may_skip_an_evaluation_under_flowers_loop(tmp_path):
 
     result = Strategy.start(Sparing(), grid_of(blob_tasks(), tmp_path), START, 4)
     assert list(result.evaluate_metrics_clientapp) == [2, 4]
-
-
-def test_an_aggregator_of_ones_own_sees_what_the_built_in_one_would(tmp_path):
-    seen = []
-
-    class Spy(Aggregator):
-        scalars = ("a",)
-
-        def add(self, samples, tensors, scalars):
-            seen.append((scalars, tensors["0.weight"], self.buffers))
-
-        def finish(self):
-            return Aggregate(self.model)
-
-    class Spying(FedNova):
-        aggregator_type = Spy
-
-    train(Spying(), TASKS[:1], tmp_path, 1)
-    [(scalars, change, buffers)] = seen
-    trained = train(FedAvg(), TASKS[:1], tmp_path, 1).model["0.weight"]
-    np.testing.assert_array_equal(change, first_weights(batch_norm_mlp)["0.weight"] - trained)
-    assert (scalars, len(buffers)) == ({"a": 3}, 3)
 
 
 def test_start_goes_through_flowers_hooks(tmp_path):
@@ -256,7 +164,7 @@ class OwnSettings(TrainingSettings):
         return self
 
 
-class Reporting(FedAvgRule):
+class Reporting(LocalTraining):
     def train(self):
         update = super().train()
         seen = [float(self.settings.nesterov), self.settings.beta, float(self.settings.order)]
@@ -264,7 +172,11 @@ class Reporting(FedAvgRule):
 
 
 class Own(FederatedStrategy):
-    settings_type, rule_type, aggregator_type = OwnSettings, Reporting, MeanAggregator
+    settings_type = OwnSettings
+
+    @classmethod
+    def parts(cls, settings):
+        return Algorithm(client_rule=Reporting)
 
 
 @pytest.mark.parametrize("switch", [True, "true"])

@@ -11,7 +11,6 @@ from torch import nn
 
 from novalayer import FLAYER, FedAdam, FedAvg, FedNova, SettingsError
 from novalayer.parts import Algorithm, FederatedStrategy, Momentum, TrainingSettings, setting
-from novalayer.provisional import FedAvgRule, MeanAggregator
 from strategies.protocol.precision import narrow, narrowed_form, widen
 from strategies.protocol.reasons import BadMessageError
 from strategies.protocol.sparse import SparseEntries
@@ -104,15 +103,6 @@ class WithTheSameNames(FederatedStrategy):
 
 def test_an_own_setting_with_the_name_of_a_swap_stays_its_own(tmp_path):
     assert weight_after(WithTheSameNames(lr=0.5, top_k=9), tmp_path, 2) == 7
-
-
-def test_a_swap_is_refused_where_a_class_stands_in_for_the_part():
-    class Closed(FederatedStrategy):
-        rule_type, aggregator_type = FedAvgRule, MeanAggregator
-
-    for swap, attribute in (({"top_k": 0.1}, "rule_type"), ({"server_lr": 2}, "aggregator_type")):
-        with pytest.raises(SettingsError, match=f"this algorithm sets {attribute}"):
-            Closed(**swap)
 
 
 def test_top_k_sends_later_what_it_holds_back(tmp_path):
