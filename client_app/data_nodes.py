@@ -32,6 +32,7 @@ from task.data.disclosure import check_withheld_classes, summary_of
 from task.data.holdout import Division, Holdout
 from task.data.samples import ReadOptions, Samples
 from task.data.spec import DataSpec
+from task.data.split_record import SPLIT_RECORD, SplitRecord
 from task.own_task import Client, find_task, read_clients
 from task.task import Task, pooled
 
@@ -166,6 +167,8 @@ class SiteNode(DataNode):
         own |= ReadOptions().model_dump(include=_SITES_OWN)
         if isinstance(names := self.config.get("column-names"), str):
             own["column_names"] = tuple(split_list(names))
+        if encoding := self.config.get("encoding"):
+            own["encoding"] = str(encoding)
         if "columns-file" in self.config:
             own["column_map"] = read_column_map(Path(str(self.config["columns-file"])))
         self._options = self.task.reading.model_copy(update=agreed | own)
@@ -194,8 +197,8 @@ class SiteNode(DataNode):
         if self._prepared and not self._prepared.spec.name:
             raise RefusalError("its data was encoded by its own statistics, which DP cannot cover")
         options = self._options
-        if self.task.class_weights != "none" or options.group_column or options.order_column:
-            raise RefusalError("DP cannot cover class-weights, group-column or order-column")
+        if self.task.class_weights != "none" or options.order_column:
+            raise RefusalError("DP cannot cover class-weights or order-column")
 
     def summarise(self) -> Summary:
         if self._withholds_summary and not (self._prepared and self._prepared.spec.name):
@@ -219,14 +222,22 @@ class SiteNode(DataNode):
         check_withheld_classes(samples, self.spec, self._options)
         targets, inputs = samples.targets(self.spec), samples.encode(self.spec)
         manifest = Manifest(client=self.client, spec=self.spec)
-        data = ClientData.of_rows(manifest, inputs, targets, *rows)
+        data = ClientData.of_rows(manifest, inputs, targets, *rows, samples.people)
         data.save(self._encoded, linked=True)
         return data
 
     def finish(self) -> dict[str, Any]:
+        task = self.task
+        if self.spec.kind != "task":
+            SplitRecord.of(self.data).save(self._encoded.with_name(SPLIT_RECORD))
         shutil.rmtree(self._encoded, ignore_errors=True)
-        spec = self.spec.model_dump(mode="json")
-        return {**self.task.export_facts, "label_column": self._options.label_column, "spec": spec}
+        path = str(self._path.absolute())
+        return {
+            **task.export_facts,
+            "label_column": self._options.label_column,
+            "spec": self.spec.model_dump(mode="json"),
+            "split": {"data": path, "seed": task.seed, "test_fraction": task.test_fraction},
+        }
 
     @property
     def _withholds_summary(self) -> bool:

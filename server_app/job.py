@@ -28,14 +28,14 @@ from strategies.registry import find_algorithm
 from strategies.run_settings import RunSettings, is_given
 from strategies.settings.job import MachineSettings, SplitSettings
 from strategies.settings.schema import AUTO, Scalar, split_list
-from task.common import SettingsError, log
+from task.common import SettingsError, column_key, log
 from task.common.plugins import as_bundled
 from task.data.checks import check_data
 from task.data.spec import DataSpec
 from task.own_task import find_task
 from task.task import Task
 
-_READ_AGAIN = ("time-column", "positive-class", "label-map", "column-names")
+_READ_AGAIN = ("time-column", "positive-class", "label-map", "column-names", "missing-values")
 """What a newcomer's file is read with, by `predict` and `adapt`."""
 
 
@@ -222,8 +222,10 @@ def export_facts(config: Mapping[str, Scalar]) -> dict[str, Scalar]:
     for name in ("lr", "freeze", "lora-rank", "optimizer", "class-weights"):
         facts |= {name.replace("-", "_"): config[name]} if name in config else {}
     reading = {name: config[name] for name in _READ_AGAIN if config.get(name)}
-    if config.get("group-column"):
+    if column_key(str(config.get("group-column", ""))) not in ("", AUTO, "none"):
         reading["group-column"] = config["group-column"]
+    if config.get("encoding", "utf-8") != "utf-8":
+        reading["encoding"] = config["encoding"]
     if config.get("absent-columns") == "missing":
         reading["absent-columns"] = "missing"
     if len(split_list(str(config.get("label-column", "")))) > 1:

@@ -37,6 +37,7 @@ class SplitData:
     """`None` for a run that has begun, which has its own."""
     _shares: dict[str, Share]
     _encoded: dict[str, tuple[Inputs, Tensor]]
+    _people: dict[str, Tensor | None]
 
     @classmethod
     def load(
@@ -72,7 +73,8 @@ class SplitData:
         checks = check_split(holders, summaries, shares, settings, spec) if summaries else None
         encoded = source.encode(holders, spec)
         _note_unseen(spec, [encoded[s.holder][1][s.rows.train] for s in shares.values()])
-        return cls(settings, spec, moved, _real_names(holders), checks, shares, encoded)
+        people = {holder: samples.people for holder, samples in holders.items()}
+        return cls(settings, spec, moved, _real_names(holders), checks, shares, encoded, people)
 
     @property
     def ids(self) -> list[str]:
@@ -87,7 +89,8 @@ class SplitData:
         for client, share in self._shares.items():
             manifest = Manifest(client=client, spec=self.spec)
             inputs, labels = self._encoded[share.holder]
-            yield client, ClientData.of_rows(manifest, inputs, labels, *share.rows)
+            people = self._people[share.holder]
+            yield client, ClientData.of_rows(manifest, inputs, labels, *share.rows, people)
 
     def example(self) -> None:
         """The model is tried on blank samples, as it is across sites."""

@@ -24,7 +24,8 @@ from task.common.storage import write_atomically, write_json, writing
 from task.data.checks import Checks
 from task.data.spec import DataSpec, optional
 
-FORMAT = 1
+FORMAT = 2
+"""Of a new run. A run keeps the number that it began with, and every earlier one is read."""
 
 _PACKAGES = ("novalayer", "flwr", "ray", "torch", "torchvision", "numpy")
 
@@ -51,6 +52,8 @@ class RunInfo(BaseModel):
     """The clients' names as the data spells them, by id, where the two differ."""
     blocks: tuple[str, ...] = optional(())
     """The modules that FLAYER gives a rate each."""
+    grouped: bool = optional(False)
+    """Whether some client has several samples of one person, so that they are not independent."""
 
 
 class RunDirectory:

@@ -3,6 +3,7 @@
 import math
 from typing import Annotated, Any, Literal
 
+import webencodings
 from pydantic import AfterValidator
 
 from strategies.settings.schema import Section, setting, split_list, split_pairs
@@ -10,7 +11,7 @@ from task.common import SettingsError, column_key
 from task.common.plugins import is_reference
 from task.data.holdout import Fold
 from task.data.named.catalog import DATASETS
-from task.data.samples import ReadOptions
+from task.data.samples import ALL_COLUMNS, ReadOptions
 from task.data.spec import ObjectiveName
 from task.data.tuning import Tuning
 
@@ -38,6 +39,33 @@ def _code(text: str) -> str:
     if text and not is_reference(text):
         raise ValueError("it names no function")
     return text
+
+
+def known_encoding(text: str) -> str:
+    """Return the text if it is empty or names an encoding. Raises `ValueError`."""
+    if text and webencodings.lookup(text) is None:
+        raise ValueError("it names no encoding")
+    return text
+
+
+def _codes(text: str) -> str:
+    parse_missing_values(text)
+    return text
+
+
+def parse_missing_values(text: str) -> dict[str, tuple[str, ...]]:
+    """Read `-999,cholesterol=0` as the codes by column. Raises `ValueError`."""
+    found: dict[str, tuple[str, ...]] = {}
+    for item in split_list(text):
+        if "=" not in item:
+            name, codes = ALL_COLUMNS, [item]
+        else:
+            column, code = split_list(item, "=")
+            name, codes = column_key(column), [code]
+            if code.startswith("[") and code.endswith("]"):  # A list in a TOML table.
+                codes = [each.strip("'") for each in split_list(code[1:-1])]
+        found[name] = (*found.get(name, ()), *codes)
+    return found
 
 
 def parse_class_weights(text: str) -> Literal["balanced"] | dict[str, float]:
@@ -135,10 +163,26 @@ class ReadingSettings(Section):
         "", "Which sheet of an .xlsx or .ods file to read.", form="a sheet's name or number"
     )
     group_column: str = setting(
-        "", "Rows that share its value, such as a patient's, are held out together.", form=_COLUMN
+        "",
+        "Rows that share its value, such as a patient's, are held out together, unless it is none.",
+        auto="an identifier that recurs, or for images a recurring stem of the files' names.",
+        form="a column's name, auto or none",
     )
     order_column: str = setting(
         "", "A date or a number. The latest rows by it are held out.", form=_COLUMN
+    )
+    encoding: Annotated[str, AfterValidator(known_encoding)] = setting(
+        "utf-8",
+        "The encoding of a text table that has no byte-order mark.",
+        form="an encoding's name, such as utf-8, windows-1252, iso-8859-2 or shift_jis",
+    )
+    missing_values: Annotated[str, AfterValidator(_codes)] = setting(
+        "",
+        "Codes that stand for a missing value, in every column or in one.",
+        form="values such as -999,9999, or pairs such as cholesterol=0",
+    )
+    accept_checks: str = setting(
+        "", "Columns that are right as they are, though a check would stop the run.", form=_COLUMNS
     )
     absent_columns: Literal["refuse", "missing"] = setting(
         "refuse", "Whether a table that lacks a column is refused, or has it missing in every row."
@@ -161,6 +205,12 @@ class ReadingSettings(Section):
         0.25, "The share that a client holds out, unless it has test samples.", ge=0, lt=1
     )
 
+    @property
+    def named_group_column(self) -> str | None:
+        """The column that group-column names, or `None` for auto and none."""
+        name = column_key(self.group_column)
+        return None if name in ("", "auto", "none") else name
+
     def options(self, client_column: str = "") -> ReadOptions:
         kinds: dict[str, Any] = {}
         for kind in ("numeric", "categorical", "text"):
@@ -180,12 +230,16 @@ class ReadingSettings(Section):
             column_names=tuple(split_list(self.column_names)),
             sheet=self.sheet or None,
             client_column=column_key(client_column) or None,
-            group_column=column_key(self.group_column) or None,
+            group_column=self.named_group_column,
+            splits_by_row=column_key(self.group_column) == "none",
             order_column=column_key(self.order_column) or None,
             absent_columns=self.absent_columns,
             ignore_columns=tuple(map(column_key, split_list(self.ignore_columns))),
             kinds=kinds,
             decimal=None if self.decimal == "detect" else self.decimal,
+            encoding=None if self.encoding in ("", "utf-8") else self.encoding,
+            missing_values=parse_missing_values(self.missing_values),
+            accepted_columns=tuple(map(column_key, split_list(self.accept_checks))),
         )
 
 

@@ -23,6 +23,7 @@ Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
 MANIFEST = "client.json"
 SAMPLES = "samples.safetensors"
 _RANKS = "ranks"
+_PEOPLE = ("train_people", "test_people")
 
 
 class Manifest(FrozenModel):
@@ -41,6 +42,8 @@ class ClientData:
     test: tuple[Inputs, Tensor]
     ranks: Tensor | None = None
     """Of the training samples, where validation must keep groups whole or take the latest."""
+    people: tuple[Tensor, Tensor] | None = None
+    """The person behind each training and each test sample, as a number, where people recur."""
 
     @classmethod
     def of_rows(
@@ -51,8 +54,11 @@ class ClientData:
         train: Tensor,
         test: Tensor,
         ranks: Tensor | None = None,
+        people: Tensor | None = None,
     ) -> Self:
-        return cls(manifest, (inputs[train], labels[train]), (inputs[test], labels[test]), ranks)
+        parts = (inputs[train], labels[train]), (inputs[test], labels[test])
+        own = None if people is None else (people[train], people[test])
+        return cls(manifest, *parts, ranks, own)
 
     def for_spec(self, spec: DataSpec) -> Self:
         """Return the samples as a run with `spec` needs them, or raise `RefusalError`."""
@@ -60,7 +66,8 @@ class ClientData:
         if spec == own:
             return self
         train, test = ((refit(x, own, spec), y) for x, y in (self.train, self.test))
-        return type(self)(self.manifest.model_copy(update={"spec": spec}), train, test, self.ranks)
+        manifest = self.manifest.model_copy(update={"spec": spec})
+        return replace(self, manifest=manifest, train=train, test=test)
 
     def as_samples(self) -> Prepared:
         inputs = concatenate([self.train[0], self.test[0]])
@@ -114,11 +121,18 @@ class ClientData:
         ranks = tensors.get(_RANKS)
         if ranks is not None and (ranks.shape != (len(train[1]),) or ranks.dtype.kind != "i"):
             raise DataError(f"{_RANKS} in {path} needs one whole number for each training sample.")
-        return cls(manifest, train, test, ranks)
+        people = None
+        if _PEOPLE[0] in tensors:
+            people = tensors[_PEOPLE[0]], tensors[_PEOPLE[1]]
+            for name, own, (_, targets) in zip(_PEOPLE, people, (train, test), strict=True):
+                if own.shape != (len(targets),) or own.dtype.kind != "i":
+                    raise DataError(f"{name} in {path} needs one whole number for each sample.")
+        return cls(manifest, train, test, ranks, people)
 
     def tensors(self) -> Tensors:
         """Of images that are read as needed, these hold only what they are read from."""
-        return self._tensors(lazy_images.stored)
+        people = dict(zip(_PEOPLE, self.people, strict=True)) if self.people else {}
+        return self._tensors(lazy_images.stored) | people
 
     def _tensors(self, describe: Callable[[Inputs], Tensors]) -> Tensors:
         ranks = {} if self.ranks is None else {_RANKS: self.ranks}

@@ -15,7 +15,7 @@ from task.common.names import list_few, tidy, value_key, value_order
 from task.data.column_map import ColumnRule
 from task.data.label_map import rename
 from task.data.lazy import Inputs
-from task.data.spec import DataSpec, FrozenModel, ObjectiveName
+from task.data.spec import DataSpec, FrozenModel, ObjectiveName, optional
 from task.data.summary import FEWEST_ROWS, ColumnSummary, Summary
 
 if TYPE_CHECKING:
@@ -24,6 +24,14 @@ if TYPE_CHECKING:
 LONG_READ = 100_000_000
 """Reading more bytes than this is announced."""
 NO_ROWS = np.zeros(0, np.int64)
+REVISION = 2
+"""The rules by which data is read and split today. A run keeps those that it began with.
+
+Revision 1 guessed a file's encoding, kept a totals row, grouped only by a given group-column, split
+copies of a row apart, and ranked survival times within each file.
+"""
+ALL_COLUMNS = ""
+"""The key in `ReadOptions.missing_values` of the codes that hold for every column."""
 
 
 class ReadOptions(FrozenModel):
@@ -45,11 +53,20 @@ class ReadOptions(FrozenModel):
     sheet: str | None = None
     client_column: str | None = None
     group_column: str | None = None
+    splits_by_row: bool = optional(False)
+    """Whether group-column is none."""
     order_column: str | None = None
     absent_columns: Literal["refuse", "missing"] = "refuse"
     ignore_columns: tuple[str, ...] = ()
     kinds: dict[str, Literal["numeric", "categorical", "text"]] = Field(default_factory=dict)
     decimal: Literal["point", "comma"] | None = None
+    encoding: str | None = optional(None)
+    """Of a text file without a byte-order mark. `None` is UTF-8."""
+    missing_values: dict[str, tuple[str, ...]] = optional({})
+    """The codes that stand for a missing value, by column."""
+    accepted_columns: tuple[str, ...] = optional(())
+    """The columns for which a failed check does not stop the run."""
+    revision: int = optional(REVISION)
     natural: bool | None = None
     """Whether a folder's subfolders are clients. `None` goes by their look."""
     unlabelled: bool = False
@@ -62,6 +79,11 @@ class ReadOptions(FrozenModel):
     """Behind any figure or category in the summary."""
     fewest_class_rows: int = 1
     """Behind a class's name in the summary."""
+
+    @property
+    def finds_groups(self) -> bool:
+        """Whether a reader looks for the samples of one person by itself."""
+        return self.revision > 1 and not (self.group_column or self.splits_by_row)
 
     def in_own_names(self) -> "ReadOptions":
         """Name the columns that tell a header from other rows as the holder's file does."""
@@ -161,8 +183,15 @@ class Samples(ABC):
     """A table's cells."""
     groups: Tensor | None = None
     """A number that the samples of one group, such as a patient, share."""
+    copies: Tensor | None = None
+    """A number that identical or related samples share. It affects the split alone."""
     times: Tensor | None = None
     """Given where the latest samples are to be held out."""
+
+    @property
+    def people(self) -> Tensor | None:
+        """Number the person behind each sample. `None` if each sample is another person's."""
+        return self.groups
 
     @abstractmethod
     def summarise(self, train_rows: Tensor, test_rows: Tensor = NO_ROWS) -> Summary: ...
