@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from task.common import SettingsError
 from task.training.plan import Plan
 
-# The library rounds each loss upwards on this grid, so its ε is an upper bound.
-_GRID = 1e-3
-_TOLERANCE = 1.002
+GRID = 1e-4
+"""The library's default spacing of privacy losses. On any grid its ε is an upper bound."""
+_RELATIVE_TOLERANCE = 1e-3
 _LEAST_NOISE, _MOST_NOISE = 0.25, 1e5
 
 
@@ -20,7 +20,7 @@ class Charge(NamedTuple):
 
     rate: float
     noise: float
-    """The noise's deviation, as a multiple of the clipping norm."""
+    """The noise's standard deviation, as a multiple of the clipping norm."""
     steps: int
 
 
@@ -28,52 +28,68 @@ def sampling_rate(plan: Plan, samples: int) -> float:
     return min(plan.batch_size / max(samples, 1), 1.0)
 
 
-def epsilon_of(charges: Iterable[Charge], delta: float) -> float:
+def epsilon_of(charges: Iterable[Charge], delta: float, grid: float = GRID) -> float:
+    """Return the ε of all the charges together."""
     steps: Counter[tuple[float, float]] = Counter()
     for charge in charges:
         steps[charge.rate, charge.noise] += charge.steps
-    total = None
-    for (rate, noise), count in sorted((+steps).items()):
-        losses = _one_step(rate, noise).self_compose(count)
-        total = losses if total is None else total.compose(losses)
-    return float(total.get_epsilon_for_delta(delta)) if total else 0.0
+    merged = tuple(Charge(rate, noise, count) for (rate, noise), count in sorted((+steps).items()))
+    return _composed_epsilon(merged, delta, grid) if merged else 0.0
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=1024)
 def noise_for(rate: float, steps: int, epsilon: float, delta: float) -> float:
-    """Return nearly the least noise with which the steps spend at most `epsilon`."""
+    """Return the least noise, to a thousandth, with which the steps spend at most `epsilon`."""
+    accounting = library()
 
     def suffices(noise: float) -> bool:
         return epsilon_of([Charge(rate, noise, steps)], delta) <= epsilon
 
-    low, high = 2.0, 2.0
+    def event(noise: float) -> Any:
+        step = accounting.PoissonSampledDpEvent(rate, accounting.GaussianDpEvent(noise))
+        return accounting.SelfComposedDpEvent(step, steps)
+
+    # The bracket is sought from above: with little noise the library takes much time and memory.
+    low = high = max(2.0, rate * math.sqrt(steps))
     while not suffices(high):
         low, high = high, 2 * high
         if high > _MOST_NOISE:
             raise SettingsError(
                 f"No noise gives a dp-epsilon as low as {epsilon:g} in {steps} steps."
             )
-    # From above, because little noise takes the library long.
-    while low == high or suffices(low):
+    while suffices(low):
         if low <= _LEAST_NOISE:
             return low
-        low, high = low / math.sqrt(2), low
-    while high > low * _TOLERANCE:
-        middle = math.sqrt(low * high)
-        low, high = (low, middle) if suffices(middle) else (middle, high)
-    return high
+        low, high = max(low / math.sqrt(2), _LEAST_NOISE), low
+    bracket, tolerance = accounting.ExplicitBracketInterval(low, high), _RELATIVE_TOLERANCE * low
+    return float(
+        accounting.calibrate_dp_mechanism(
+            accounting.pld.PLDAccountant, event, epsilon, delta, bracket, tol=tolerance
+        )
+    )
 
 
 def library() -> Any:
+    """Import dp-accounting, which is an optional dependency and takes over a second."""
     try:
-        from dp_accounting.pld import privacy_loss_distribution
+        import dp_accounting.pld
     except ImportError:
         advice = "In novalayer's folder, run: pip install '.[dp]'"
         raise SettingsError(f"dp-epsilon needs dp-accounting, which is missing. {advice}") from None
-    return privacy_loss_distribution
+    return dp_accounting
 
 
-@lru_cache(maxsize=64)
-def _one_step(rate: float, noise: float) -> Any:
-    options = {"sampling_prob": rate, "value_discretization_interval": _GRID}
-    return library().from_gaussian_mechanism(noise, **options)
+@lru_cache(maxsize=1024)
+def _composed_epsilon(charges: tuple[Charge, ...], delta: float, grid: float) -> float:
+    """Do as `PLDAccountant` does, but without building a step's distribution in every round."""
+    total, *others = (_one_step(r, noise, grid).self_compose(steps) for r, noise, steps in charges)
+    for losses in others:
+        total = total.compose(losses)
+    return float(total.get_epsilon_for_delta(delta))
+
+
+@lru_cache(maxsize=8)  # Each holds megabytes.
+def _one_step(rate: float, noise: float, grid: float) -> Any:
+    return library().pld.privacy_loss_distribution.from_gaussian_mechanism(
+        noise, sampling_prob=rate, value_discretization_interval=grid
+    )
