@@ -37,6 +37,11 @@ def epsilon_of(charges: Iterable[Charge], delta: float, grid: float = GRID) -> f
     return _composed_epsilon(merged, delta, grid) if merged else 0.0
 
 
+def has_fallen(epsilon: float, earlier: float) -> bool:
+    """Tell whether an ε is below an earlier one, by more than two processors' rounding."""
+    return epsilon < earlier * (1 - 1e-4)
+
+
 @lru_cache(maxsize=1024)
 def noise_for(rate: float, steps: int, epsilon: float, delta: float) -> float:
     """Return the least noise, to a thousandth, with which the steps spend at most `epsilon`."""
