@@ -50,6 +50,9 @@ class Task:
         collate: Makes a batch of a list of a `Dataset`'s samples. The default is torch's.
         ranks: A whole number for each training sample. Validation then takes the samples of the
             highest ranks, and never parts those of one rank, such as a patient's.
+        groups: A whole number for each training sample that says whose it is, where one person
+            has several.
+        test_groups: The same for the held-out samples.
     """
 
     model: Callable[[], torch.nn.Module]
@@ -63,6 +66,8 @@ class Task:
     metrics: OwnMetrics | None = None
     collate: Callable[[list[Any]], Any] | None = None
     ranks: Tensor | None = None
+    groups: Tensor | None = None
+    test_groups: Tensor | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.objective, str) and self.objective not in get_args(ObjectiveName):
@@ -124,20 +129,39 @@ def subset(samples: Samples, rows: Tensor) -> Samples:
 def for_validation(task: Task, fraction: float, rng: np.random.Generator) -> Task:
     """Set a share of the training samples aside, to be scored in place of the test samples."""
     if task.ranks is None:
-        rows = map(np.sort, hold_out(rng.permutation(count_of(task.train)), fraction))
+        rows = list(map(np.sort, hold_out(rng.permutation(count_of(task.train)), fraction)))
     else:
         is_out = hold_out_highest(np.asarray(task.ranks), fraction)
-        rows = map(np.flatnonzero, (~is_out, is_out))
+        rows = list(map(np.flatnonzero, (~is_out, is_out)))
     train, held_out = (subset(task.train, own) for own in rows)
-    return replace(task, train=train, test=held_out, ranks=None)
+    groups, test_groups = (None if task.groups is None else task.groups[own] for own in rows)
+    return replace(
+        task, train=train, test=held_out, ranks=None, groups=groups, test_groups=test_groups
+    )
 
 
 def pooled(task: Task, everyone: Iterable[Task]) -> Task:
     """Give `task` the training samples of `everyone`."""
-    parts: Sequence[Samples] = [other.train for other in everyone]
-    if not is_dataset(task.train):
-        inputs, targets = zip(*parts, strict=True)
-        return replace(task, train=(lazy.concatenate(inputs), np.concatenate(targets)), ranks=None)
-    from torch.utils.data import ConcatDataset
+    tasks = list(everyone)
+    parts: Sequence[Samples] = [other.train for other in tasks]
+    if is_dataset(task.train):
+        from torch.utils.data import ConcatDataset
 
-    return replace(task, train=ConcatDataset(parts), ranks=None)
+        train: Samples = ConcatDataset(parts)
+    else:
+        inputs, targets = zip(*parts, strict=True)
+        train = lazy.concatenate(inputs), np.concatenate(targets)
+    return replace(task, train=train, ranks=None, groups=_joined_groups(tasks))
+
+
+def _joined_groups(tasks: Sequence[Task]) -> Tensor | None:
+    """Number the groups of several clients so that no two clients share a number."""
+    if all(task.groups is None for task in tasks):
+        return None
+    parts, start = [], 0
+    for task in tasks:
+        count = count_of(task.train)
+        own = np.arange(count) if task.groups is None else task.groups
+        parts.append(start + np.unique(own, return_inverse=True)[1])
+        start += count
+    return np.concatenate(parts)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from task.common import Tensor
+from task.metrics import Metrics
 
 if TYPE_CHECKING:
     import torch
@@ -31,3 +32,23 @@ class Objective:
     score: Measure | None
     tally: "Callable[[Tensor, Tensor], Tally | None] | None" = None
     name: "ObjectiveName | None" = None
+
+    @property
+    def has_metrics(self) -> bool:
+        return self.tally is not None
+
+    def metrics(self, outputs: Tensor, targets: Tensor) -> Metrics:
+        """Return the exact metrics of these samples, or nothing if they have none."""
+        from task.objectives.tallies import site_metrics
+
+        tally = self.tally(outputs, targets) if self.tally else None
+        return site_metrics(tally) if tally else {}
+
+    def baseline_metrics(self, outputs: Tensor, targets: Tensor) -> Metrics:
+        """Return the metrics of the best constant for `targets`, in place of these `outputs`."""
+        from task.objectives.baseline import baseline_tally
+        from task.objectives.tallies import site_metrics
+
+        tally = self.tally(outputs, targets) if self.tally else None
+        tally = tally and baseline_tally(self, targets, targets, tally)
+        return site_metrics(tally) if tally else {}

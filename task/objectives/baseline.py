@@ -13,6 +13,9 @@ RULES = {
     "regression": "always giving each client's mean",
     "survival": "giving every sample the same risk",
 }
+SHARED_RULES = {
+    name: rule.replace("each client's", "the federation's") for name, rule in RULES.items()
+}
 
 
 def baseline_tally(objective: Objective, train: Tensor, test: Tensor, like: Tally) -> Tally | None:

@@ -2,6 +2,11 @@
 
 import re
 from collections.abc import Mapping
+from typing import TypeVar
+
+from task.metrics import RECALL
+
+T = TypeVar("T")
 
 _LABELS = {
     "accuracy": "accuracy",
@@ -33,7 +38,7 @@ def shown(metrics: Mapping[str, object]) -> list[str]:
     first = headline(metrics)
     if first is None:
         return []
-    second = "auc" if "sensitivity" in metrics else "mae"
+    second = "auc" if "sensitivity" in metrics or recalls(metrics) else "mae"
     return [first, second] if second in metrics and second != first else [first]
 
 
@@ -41,6 +46,25 @@ def higher_is_better(name: str) -> bool:
     return not any(_ERRORS.fullmatch(word) for word in re.split(r"[\W_]+", name.lower()))
 
 
+def direction(name: str, declared: Mapping[str, bool | None]) -> int:
+    """Return 1 if higher values are better, -1 if lower ones are, and 0 if that is not known.
+
+    `declared` is the field `higher_is_better` of a row, which lists a task's own metrics.
+    """
+    if name in declared:
+        return {True: 1, False: -1, None: 0}[declared[name]]
+    if name in ("loss", "mae", "rmse"):
+        return -1
+    return int(name in (*_LABELS, "sensitivity", "specificity") or name.startswith(RECALL))
+
+
+def recalls(metrics: Mapping[str, T]) -> dict[str, T]:
+    """Return each class's recall by the class's name, where no class is the positive one."""
+    return {n.removeprefix(RECALL): v for n, v in metrics.items() if n.startswith(RECALL)}
+
+
 def label(name: str) -> str:
     """Return a metric's name as it is written within a sentence."""
+    if name.startswith(RECALL):
+        return f"recall of {name.removeprefix(RECALL)}"
     return _LABELS.get(name, name)

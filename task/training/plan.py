@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from task.common import Tensor
-from task.objectives.tallies import MeanTally, Tally
+from task.objectives.tallies import MeanTally, Metrics, Tally, site_metrics
 
 RatePolicy = Callable[[Mapping[str, float]], Mapping[str, float]]
 """Maps each parameter's gradient norm on an epoch's first batch to its rate for that epoch."""
@@ -75,3 +75,7 @@ class Score:
     tally: Tally | None = None
     means: MeanTally | None = None
     """The task's own metrics."""
+
+    def metrics(self) -> Metrics:
+        tallies = filter(None, (self.tally, self.means))
+        return {name: value for tally in tallies for name, value in site_metrics(tally).items()}
