@@ -3,6 +3,7 @@
 import hashlib
 import re
 import shutil
+from functools import partial
 from pathlib import Path
 
 from flwr.app import Context, Message
@@ -12,6 +13,7 @@ from client_app.approved_code import require_approved
 from client_app.data_nodes import SiteNode
 from client_app.ledger import Ledger
 from client_app.policy import APPROVED_FOLDER, RUN_ID, SIGNING_KEY, Policy, PolicyError
+from client_app.signing_keys import check_roster
 from strategies.protocol.messages import DESCRIBE, ClientInfo, Instruction
 from strategies.protocol.reasons import BadMessageError
 from strategies.protocol.wire import unpack_header
@@ -23,6 +25,12 @@ from task.common.plugins import is_reference
 from task.data.holdout import Division
 from task.data.samples import Samples
 from task.task import Task
+
+_SINGLE_UPDATES = (
+    "the run would show the server its own update. A secure sum needs two sites or more, and "
+    "cannot go with another combine, top-k or transfer-precision. To allow single updates, its "
+    "operator can set `{} = false` in site.toml"
+)
 
 
 class ControlledSite(SiteNode):
@@ -73,28 +81,25 @@ class ControlledSite(SiteNode):
 
     def check_settings(self, settings: TrainingSettings) -> None:
         policy = self.policy
-        if policy.require_secure_sum and not settings.sums_securely:
-            raise PolicyError("require-secure-sum", "the run needs combine = secure-sum")
-        if policy.require_secure_scores and not settings.sums_scores:
-            raise PolicyError("require-secure-scores", "the run needs secure-scores")
+        if not settings.sums_securely:
+            for rule in ("require-secure-scores", "require-secure-sum"):
+                if getattr(policy, rule.replace("-", "_")):
+                    raise PolicyError(rule, _SINGLE_UPDATES.format(rule))
         if policy.needs_dp and not settings.is_private:
             rule = "require-dp" if policy.require_dp else "dp-budget"
             raise PolicyError(rule, "the run needs dp-epsilon")
-        if settings.sums_securely and not policy.roster:
-            how = "`novalayer deploy roster` there pins them"
-            raise PolicyError("roster", f"a secure sum needs the other sites' signing keys. {how}")
         super().check_settings(settings)
 
     def check_sum(self, session: Session) -> None:
         """Once its vector has left, the others decide. So the threshold itself must be enough."""
-        fewest = self.policy.fewest_sites
-        if session.threshold < fewest:
-            reason = f"the sum could be over {session.threshold} sites. Set min-clients to {fewest}"
-            raise PolicyError("fewest-sites", reason)
+        if session.threshold < self.policy.threshold:
+            reason = f"the sum could be over {session.threshold} sites, and it needs"
+            raise PolicyError("fewest-sites", f"{reason} {self.policy.threshold}")
 
     def trust(self) -> Trust:
-        roster = set(map(bytes.fromhex, self.policy.roster.values()))
-        return Trust(bytes.fromhex(str(self.config[SIGNING_KEY])), roster)
+        roster = self.policy.roster
+        check = partial(check_roster, roster) if roster else self.key_store.check_and_pin
+        return Trust(bytes.fromhex(str(self.config[SIGNING_KEY])), self.name, check)
 
     def check_training(self, samples: int) -> None:
         fewest = self.policy.fewest_samples
@@ -113,6 +118,8 @@ class ControlledSite(SiteNode):
             counts = None  # The total would give away a count that is left out.
         held_out = info.test_samples if info.test_samples >= fewest else 0
         told: dict[str, object] = {"test_samples": held_out, "label_counts": counts}
+        told["has_few_test_samples"] = 0 < info.test_samples < fewest
+        told["fewest_sites"] = self.policy.threshold
         told["shares_histograms"] = self.policy.share_histograms
         return info.model_copy(update=told)
 

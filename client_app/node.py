@@ -11,6 +11,7 @@ from flwr.app import Context, Message
 from client_app.checksums import fingerprint_of
 from client_app.ledger import LEDGER_FOLDER
 from client_app.policy import Budget, Policy
+from client_app.signing_keys import KEYS_FOLDER, KeyStore
 from client_app.store import FROZEN
 from client_app.tasks import as_scored
 from strategies.protocol.messages import ClientInfo
@@ -67,9 +68,18 @@ class Node(ABC):
 
     def folder(self, run: str) -> Path:
         """Return this client's folder for the run with this id."""
+        return self.state_dir / run / self.client
+
+    @property
+    def state_dir(self) -> Path:
         home = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "novalayer"
-        root = self.config.get("state-dir") or self.default_state_dir or home
-        return Path(str(root)).expanduser() / run / self.client
+        return Path(
+            str(self.config.get("state-dir") or self.default_state_dir or home)
+        ).expanduser()
+
+    @property
+    def key_store(self) -> KeyStore:
+        return KeyStore(self.state_dir / KEYS_FOLDER / self.name)
 
     def ledger_folder(self, run: str) -> Path:
         """The ledger is of the node's data, and so lies beside the folders of the runs."""
@@ -105,7 +115,12 @@ class Node(ABC):
         """Refuse to join this secure sum."""
 
     def trust(self) -> Trust:
-        return Trust()
+        """Return its identity in a secure sum. Other sites pin it, so it must not change."""
+        return Trust() if self.simulated else Trust(self.key_store.own_key(), self.name)
+
+    def withholds_scores(self, settings: TrainingSettings) -> bool:
+        """Tell whether its own scores and training loss leave only in a sum."""
+        return settings.sums_scores or bool(self.policy and self.policy.require_secure_scores)
 
     def finish(self) -> dict[str, Any]:
         """Tidy up after a run, and return what a site stores in order to rebuild the model."""

@@ -49,16 +49,28 @@ class Policy(BaseModel):
     max_minutes: float | None = Field(None, gt=0)
     require_secure_sum: bool = False
     require_secure_scores: bool = False
-    fewest_sites: int = Field(FEWEST_MEMBERS, ge=FEWEST_MEMBERS)
-    """In any secure sum that it joins."""
+    """Whether it also keeps its own scores and loss to itself."""
+    fewest_sites: int | None = Field(None, ge=FEWEST_MEMBERS)
+    """In any secure sum that it joins. Without it, three if it requires sums, and else two."""
     roster: dict[str, Annotated[str, Field(pattern="^[0-9a-f]{64}$")]] = {}
-    """The other sites' public signing keys, by name."""
+    """The other sites' public signing keys, by name. Without any, it pins them on first sight."""
     require_dp: bool = False
     dp_budget: float | None = Field(None, gt=0)
     """The ε of all its runs together, at `dp_delta`."""
     dp_delta: float = Field(1e-5, ge=1e-12, lt=1)
     dp_readings: int = Field(3, ge=1)
     """How many encodings and ways to read its data it tries, where it requires DP."""
+
+    @property
+    def threshold(self) -> int:
+        """The fewest sites that must last through a secure sum that it joins.
+
+        A roster guards against a server that breaks the protocol. The proof for that case needs
+        more than two thirds of all the sites, this one included (Bonawitz et al., CCS 2017).
+        """
+        requires_sums = self.require_secure_sum or self.require_secure_scores
+        fewest = self.fewest_sites or (3 if requires_sums else FEWEST_MEMBERS)
+        return max(fewest, 2 * (len(self.roster) + 1) // 3 + 1)
 
     @property
     def needs_dp(self) -> bool:

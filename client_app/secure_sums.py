@@ -23,7 +23,8 @@ _SIGNED = "signed-survivors.json"
 
 class SecureSums:
     def __init__(self, node: Node, instruction: Instruction, min_clients: int) -> None:
-        self._node, self._instruction, self._min_clients = node, instruction, min_clients
+        self._node, self._instruction = node, instruction
+        self._min_clients = max(min_clients, instruction.fewest_sites)
         self._stamp = instruction.stamp
         self._folder = node.folder(self._stamp.run)
         self.offers: dict[Purpose, Offer] = {}

@@ -28,7 +28,8 @@ def offer_update(
         takes_weights=not algorithm.encodes(Feature.CHANGES),
         auxiliary=algorithm.auxiliary.expected(rule.auxiliary),
         weighing=algorithm.weighing,
-        has_loss=settings.sums_scores and not settings.is_private,
+        least_weight=instruction.least_weight,
+        has_loss=not settings.is_private,
     )
     members, clip_norm = sums.members("updates"), settings.part_choice("clip-norm")
     vector = summands.vector(update, rule.learner.samples, members, clip_norm)
@@ -57,4 +58,4 @@ def sum_context(instruction: Instruction, rule: ClientRule[Any]) -> bytes:
     tensors = _shared(rule) | {f".{name}": tensor for name, tensor in rule.auxiliary.items()}
     frozen = {name: rule.model[name] for name in rule.learner.frozen}
     facts = {"algorithm": instruction.algorithm, "settings": sorted(instruction.settings.items())}
-    return bytes.fromhex(checksum(tensors | frozen, facts))
+    return bytes.fromhex(checksum(tensors | frozen, facts | {"weight": instruction.least_weight}))

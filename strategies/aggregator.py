@@ -60,20 +60,20 @@ class Aggregator:
                 given = f"{name}_i is {scalars[name]:g}"
                 raise ValueError(f"{given}, but {steps} steps give {expected:g}")
 
-    def add(self, samples: int, tensors: Upload, scalars: Mapping[str, float]) -> None:
+    def add(self, samples: float, tensors: Upload, scalars: Mapping[str, float]) -> None:
         w, a = self._count_in(samples, scalars)
         for name, tensor in tensors.items():
             self._combiner.add(name, tensor, w, 1.0 if name in self._plain else a)
         self._received.update(tensors)
 
-    def add_sums(self, clients: Iterable[tuple[int, Mapping[str, float]]], sums: Tensors) -> None:
+    def add_sums(self, clients: Iterable[tuple[float, Mapping[str, float]]], sums: Tensors) -> None:
         """Take Σ w_i u_i / a_i in place of the updates. `clients` are their samples and scalars."""
         total = sum(self._count_in(samples, scalars)[0] for samples, scalars in clients)
         for name, tensor in sums.items():
             self._combiner.add(name, tensor, total, total)
         self._received.update(sums)
 
-    def _count_in(self, samples: int, scalars: Mapping[str, float]) -> tuple[float, float]:
+    def _count_in(self, samples: float, scalars: Mapping[str, float]) -> tuple[float, float]:
         w = self._parts.weighing.weight(samples, scalars)
         a = self._parts.weighing.normaliser(scalars)
         self._count += 1

@@ -12,7 +12,7 @@ from strategies.settings.presets import default_model, presets_for
 from strategies.settings.rounds import SITE_ROUND_TIMEOUT
 from strategies.settings.schema import AUTO, Declaration, Scalar, Section, flat_name
 from strategies.settings.training import TrainingSettings
-from strategies.strategy import algorithm_of
+from strategies.strategy import algorithm_of, default_combine
 from task.common.errors import IgnoredSettingError, SettingsError, suggestion
 from task.common.plugins import is_pretrained
 from task.data.named.catalog import DATASETS, HUB_PREFIX
@@ -99,6 +99,7 @@ class RunSettings:
         optimizer = str(values["optimizer"]) if is_given(values, "optimizer") else "sgd"
         presets = presets_for(dataset, chosen.task or model, momentum, optimizer)
         presets |= {"dataset": "", "partition": "iid"} if chosen.task else {}
+        presets |= default_combine(strategy, values)
         presets["round-timeout"] = SITE_ROUND_TIMEOUT if at_sites else 0.0
         presets |= {"partition": "natural"} if values.get("client-column") else {}
         presets |= {"test-set": "clients"} if values.get("fold") else {}

@@ -1,7 +1,7 @@
 """The Flower strategy that every algorithm extends."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
@@ -18,7 +18,10 @@ from strategies.engine.round import Round
 from strategies.engine.secure_round import SecureRound
 from strategies.engine.selection import SELECTORS, Selection, Selector, largest
 from strategies.engine.state import RoundMetrics, ServerState
+from strategies.engine.wrappers import check_wrapper
 from strategies.protocol.wire import pack_model, unpack_model
+from strategies.settings.privacy import FEWEST_MEMBERS, SECURE_SUM
+from strategies.settings.schema import AUTO, Scalar, flat_name, split_list
 from strategies.settings.training import TrainingSettings
 from strategies.swaps import with_chosen_parts
 from task.common import SettingsError, log
@@ -52,7 +55,8 @@ class FederatedStrategy(Strategy):
                 raise SettingsError(f"{cls.__name__} sets {name}. {USE_PARTS}")
 
     def __init__(self, *, select: Selector | None = None, **settings: object) -> None:
-        self.settings = self.settings_type.parse(settings)
+        self._given = {flat_name(name): value for name, value in settings.items()}
+        self.settings = self.settings_type.parse(settings, default_combine(type(self), self._given))
         if select is not None and "selection" in settings:
             raise SettingsError("Give only one of select and selection.")
         self._select = select or (
@@ -106,7 +110,7 @@ class FederatedStrategy(Strategy):
                 result.evaluate_metrics_serverapp[state.progress.round] = metrics
 
         evaluate_centrally()
-        federation = Federation(Network(grid), settings, state).join(self.reference(), config)
+        federation = self._join(grid, settings, state, config)
         for rows in self.run(federation, num_rounds, config, last_config):
             trained = state.progress.pending
             if trained is not None:
@@ -182,8 +186,9 @@ class FederatedStrategy(Strategy):
             if self.settings.patience or self.settings.is_private:
                 name = "patience" if self.settings.patience else "dp-epsilon"
                 raise SettingsError(f"{name} needs this strategy's own start().")
-            federation = Federation(Network(grid), self.settings, ServerState(model))
-            self._federation = federation.join(self.reference(), config)
+            federation = self._join(grid, self.settings, ServerState(model), config)
+            self._federation = federation
+            check_wrapper(self, algorithm_of(type(self), federation.settings), federation)
         federation.state.model = model
         selection = Selection(federation, server_round, self._select)
         algorithm = algorithm_of(type(self), federation.settings)
@@ -220,7 +225,45 @@ class FederatedStrategy(Strategy):
         listed = ", ".join(f"{name} = {value}" for name, value in given.items())
         log.info("%s with %s.", type(self).__name__, listed or "its default settings")
 
+    def _join(
+        self, grid: Grid, settings: TrainingSettings, state: ServerState, config: ConfigRecord
+    ) -> Federation:
+        """Wait for the clients, and sum securely if they turn out to be real sites."""
+        network = Network(grid)
+        federation = Federation(network, settings, state).join(self.reference(), config)
+        if settings.expected_sites or federation.roster.simulated or not network.has_supernodes():
+            return federation
+        chosen = default_combine(type(self), self._given, at_sites=True)
+        if not chosen:
+            return federation
+        federation.roster.close()
+        secure = settings.parse(settings.flat() | chosen)
+        return Federation(network, secure, state).join(self.reference(), config)
+
 
 def algorithm_of(strategy: type[FederatedStrategy], settings: TrainingSettings) -> Algorithm:
     """Return the strategy's parts, with those that the settings choose swapped in."""
     return with_chosen_parts(strategy.parts(settings), settings)
+
+
+def default_combine(
+    strategy: type[FederatedStrategy], given: Mapping[str, object], at_sites: bool = False
+) -> dict[str, Scalar]:
+    """Return the default for `combine`, where that is a secure sum.
+
+    It is one across sites, unless the `given` settings or the algorithm need single updates.
+    """
+    kind = strategy.settings_type
+    is_open = given.get("combine") in (None, AUTO) and kind.swaps_a_part("combine")
+    if not is_open or not (at_sites or given.get("expected-sites") not in (None, AUTO, "")):
+        return {}
+    secure: dict[str, Scalar] = {"combine": SECURE_SUM}
+    own = {name: value for name, value in given.items() if name in kind.declarations()}
+    try:
+        settings, _ = kind.read(own | secure, {})
+        algorithm_of(strategy, settings)
+    except SettingsError:
+        return {}
+    sites = split_list(settings.expected_sites)
+    selected = settings.count(len(sites)) if sites else settings.clients_per_round
+    return secure if selected is None or selected >= FEWEST_MEMBERS else {}

@@ -28,6 +28,7 @@ class Summands:
     takes_weights: bool
     auxiliary: Tensors
     weighing: Weighing
+    least_weight: float
     has_loss: bool
 
     @property
@@ -72,7 +73,7 @@ class Summands:
         auxiliary = {name: sums[_AUXILIARY + name] for name in self.auxiliary}
         return model, auxiliary, float(sums[_LOSS]) if self.has_loss else None
 
-    def norm(self, sums: Tensors, clients: Sequence[tuple[int, Mapping[str, float]]]) -> float:
+    def norm(self, sums: Tensors, clients: Sequence[tuple[float, Mapping[str, float]]]) -> float:
         """Return a norm of the mean change that exceeds no bound on each client's own."""
         factors = [self._factors(*client) for client in clients]
         stepped = self.model.keys() - {*self.buffers, *self.averaged}
@@ -91,8 +92,9 @@ class Summands:
         is_parameter = name != _LOSS and name.partition("/")[2] not in self.buffers
         return 2.0**16 if is_parameter and isinstance(self.weighing, Equal) else 1.0
 
-    def _factors(self, samples: int, scalars: Mapping[str, float]) -> tuple[float, float]:
-        return self.weighing.weight(samples, scalars), self.weighing.normaliser(scalars)
+    def _factors(self, samples: float, scalars: Mapping[str, float]) -> tuple[float, float]:
+        weight = self.weighing.weight(max(samples, self.least_weight), scalars)
+        return weight, self.weighing.normaliser(scalars)
 
     @property
     def _as_weights(self) -> Collection[str]:

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from client_app.ledger import LEDGER_FOLDER, Ledger
 from client_app.policy import Policy
@@ -18,18 +18,34 @@ def roster(
         list[str] | None,
         Argument(metavar="[LINE|FILE]...", help="The other sites' lines, or files that hold them."),
     ] = None,
+    forget: Annotated[
+        str | None, Option(metavar="NAME", help="Drop the key of a site that has left or rejoined.")
+    ] = None,
+    state_dir: StateOption = None,
 ) -> None:
-    """Print this site's signing key, or pin those of the sites that it may sum securely with."""
-    from novalayer.deploy.roster import own_line, pin
+    """Show the signing keys of secure sums, or accept only those that the other sites gave you."""
+    from novalayer.deploy import roster as keys
 
-    kit = opened(folder, None, None)
+    kit = opened(folder, None, state_dir)
+    if forget:
+        keys.forget(kit, forget)
     if lines:
-        say(f"This site joins secure sums with {list_few(pin(kit, lines)) or 'nobody'}.")
-        return
-    say(own_line(kit))
-    pinned = list_few(sorted(kit.config.policy.roster)) if kit.config.policy else ""
-    advice = "Give that line to the other sites, and not through the server's operator."
-    say(f"{advice} Pinned here: {pinned or 'nobody'}.", on_stderr=True)
+        keys.pin(opened(folder, None, state_dir), lines)
+    if not lines and not forget:
+        say(keys.own_line(kit))
+        say(
+            "Give that line to the other sites, and not through the server's operator.",
+            on_stderr=True,
+        )
+    policy = kit.current_policy() or Policy()
+    if policy.roster:
+        trusted = f"This site joins secure sums with {list_few(sorted(policy.roster))}."
+    else:
+        pins = keys.key_store(kit).pinned().items()
+        trusted = "This site pins each key on first sight." + "".join(
+            f"\n  {name}: {key}" for name, key in pins
+        )
+    say(f"{trusted}\nA sum needs at least {policy.threshold} sites.", on_stderr=not lines)
 
 
 def ledger(folder: SiteArgument, state_dir: StateOption = None) -> None:

@@ -4,11 +4,12 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from client_app.signing_keys import KEYS_FOLDER, KeyStore
 from novalayer.deploy.approval import editing_policy
 from novalayer.deploy.kit import SiteKit
 from novalayer.deploy.node_config import signing_key
 from strategies.secure.session import signer_of
-from task.common import SettingsError
+from task.common import SettingsError, list_few
 
 _PREFIX = "novalayer-signer:"
 _LINE = re.compile(rf"{_PREFIX}([\w.-]+):([0-9a-f]{{64}})(?![0-9a-f])", re.ASCII)
@@ -35,6 +36,22 @@ def pin(kit: SiteKit, given: Sequence[str]) -> list[str]:
     with editing_policy(kit) as policy:
         policy.setdefault("roster", {}).update(roster)
     return sorted(roster)
+
+
+def key_store(kit: SiteKit) -> KeyStore:
+    return KeyStore(kit.state_dir / KEYS_FOLDER / kit.config.name)
+
+
+def forget(kit: SiteKit, name: str) -> None:
+    """Drop a site's key, from the roster and from those that were pinned on first sight."""
+    roster, store = kit.config.policy.roster if kit.config.policy else {}, key_store(kit)
+    if name not in roster and name not in store.pinned():
+        known = list_few(sorted({*roster, *store.pinned()})) or "nobody"
+        raise SettingsError(f"This site has no key of {name}. It has those of {known}.")
+    store.forget(name)
+    if name in roster:
+        with editing_policy(kit) as policy:
+            del policy["roster"][name]
 
 
 def _read(given: str) -> list[tuple[str, str, str]]:

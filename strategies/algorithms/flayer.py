@@ -16,7 +16,7 @@ from strategies.parts.client_rules import ClientRule, Update
 from strategies.parts.encodings import Encoding, keep_most_changed
 from strategies.parts.part import Feature
 from strategies.protocol.messages import Details
-from strategies.protocol.sparse import dense, entries_sent
+from strategies.protocol.sparse import Masked, dense, entries_sent
 from strategies.settings.schema import setting, split_list
 from strategies.settings.training import TrainingSettings
 from strategies.strategy import FederatedStrategy
@@ -57,7 +57,7 @@ class FlayerSettings(TrainingSettings):
     flayer_mask: Literal["kernels", "all", "none"] = setting(
         "kernels",
         "What is masked: kernels and vectors, every tensor but the head's, or nothing.",
-        auto="kernels if combine is mean, else none.",
+        auto="none if combine is trimmed-mean or median, else kernels.",
     )
     flayer_prior: float = setting(
         0.0,
@@ -67,10 +67,9 @@ class FlayerSettings(TrainingSettings):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_masks_for_other_combiners(cls, values: Any) -> Any:
-        return (
-            {"flayer-mask": "none"} | values if cls.is_chosen(values, "combine", "mean") else values
-        )
+    def _without_masks_for_robust_combiners(cls, values: Any) -> Any:
+        is_robust = values.get("combine") in ("trimmed-mean", "median")
+        return {"flayer-mask": "none"} | values if is_robust else values
 
     @model_validator(mode="after")
     def _steers_by_noised_values(self) -> Self:
@@ -226,10 +225,22 @@ class LayerMasks(Encoding):
         return kernel if kernel > 1 else tensor.size
 
 
-class NoMasks(LayerMasks):
-    """Sends every entry, so that the parts which cannot take masks may follow."""
+class DenseMasks(LayerMasks):
+    """Sends every entry, and the global model's value for one that is masked (Equation 10).
+
+    A secure sum needs this form, since the number of clients behind each entry is no part of it.
+    """
 
     provides = ()
+
+    def encode(self, update: Update, rule: ClientRule[Any]) -> Update:
+        update = super().encode(update, rule)
+        tensors = dict(update.tensors)
+        for name, upload in tensors.items():
+            if isinstance(upload, Masked):
+                tensors[name] = whole = rule.model[name].copy()
+                whole[upload.kept] = upload.values
+        return replace(update, tensors=tensors)
 
 
 class FLAYER(FederatedStrategy):
@@ -245,5 +256,6 @@ class FLAYER(FederatedStrategy):
 
     @classmethod
     def parts(cls, settings: FlayerSettings) -> Algorithm:
-        masks = NoMasks if settings.flayer_mask == "none" else LayerMasks
+        is_dense = settings.flayer_mask == "none" or settings.sums_securely
+        masks = DenseMasks if is_dense else LayerMasks
         return Algorithm(client_rule=FlayerRule, encodings=[masks(settings.flayer_mask)])

@@ -11,7 +11,10 @@ from strategies.strategy import FederatedStrategy
 
 class LocalSettings(MomentumSettings):
     def unused(self) -> dict[str, str]:
-        return super().unused() | self.idle_parts("local shares no update", *ALL_PARTS)
+        idle = self.idle_parts("local shares no update", *ALL_PARTS)
+        if self.combine in ("mean", "secure-sum"):  # These also say how its scores are added.
+            del idle["combine"]
+        return super().unused() | idle
 
 
 class AllPrivate(PartlyPrivate[LocalSettings]):

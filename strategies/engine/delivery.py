@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from flwr.app import Message
 
@@ -13,6 +13,31 @@ from strategies.engine.network import Inbox, Network
 from strategies.protocol.messages import EVALUATE, UPLOAD
 
 _RECENT_SECONDS = 0.25
+# For a simulation's worker to start, or to notice that its time is up.
+_WORKER_SLACK_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Deadline:
+    """The time that the clients have for one exchange."""
+
+    seconds: float
+    is_for_each: bool = False
+    """Whether a client's time begins when a worker takes its message, as in a simulation."""
+    start: float = field(default_factory=time.monotonic)
+
+    def seconds_to_work(self) -> float:
+        """Return the time that a client is given in a message that is made now."""
+        return self.seconds if self.is_for_each else max(self.seconds_to_wait(self.start), 0.01)
+
+    def seconds_to_wait(self, last_reply: float) -> float:
+        """Return how much longer the server waits.
+
+        A simulated client stops by itself when its time is up, and says so. The server gives
+        up only if all the workers stay silent for longer than that.
+        """
+        end = last_reply + _WORKER_SLACK_SECONDS if self.is_for_each else self.start
+        return end + self.seconds - time.monotonic()
 
 
 @dataclass(frozen=True)
@@ -40,14 +65,15 @@ class Window:
 def deliver(
     network: Network,
     requests: Sequence[Message],
-    deadline: float,
+    deadline: Deadline,
     window: Window | None,
     model_bytes: int = 0,
 ) -> Iterator[Message]:
-    """Yield the replies that arrive before `deadline`, a time on the monotonic clock."""
+    """Yield the replies that arrive before the `deadline`."""
     arrived: dict[str, Message] = {}
     recent: deque[float] = deque()
     sent = answered = 0
+    last_reply, is_over = time.monotonic(), False
     poll_seconds = 0.005 if window else min(0.1 + 0.01 * len(requests), 1.0)
 
     def sendable(folded: int) -> int:
@@ -70,7 +96,7 @@ def deliver(
         inbox = stack.enter_context(closing(Inbox(network, poll_seconds, backlog)))
         for folded, request in enumerate(requests):
             while True:
-                left = deadline - time.monotonic()
+                left = 0.0 if is_over else deadline.seconds_to_wait(last_reply)
                 end = sendable(folded)
                 if left > 0 and end > sent:
                     inbox.send(requests[sent:end], separately=window is None)
@@ -78,9 +104,11 @@ def deliver(
                 ready = request.metadata.message_id in arrived
                 for reply in inbox.collect(wait=0 if ready else min(left, _RECENT_SECONDS)):
                     arrived[reply.metadata.reply_to_message_id] = reply
-                    recent.append(time.monotonic())
+                    last_reply = time.monotonic()
+                    recent.append(last_reply)
                     answered += 1
                 if left <= 0:
+                    is_over = True
                     inbox.close()
                 if left <= 0 or request.metadata.message_id in arrived:
                     break

@@ -4,14 +4,13 @@ import gc
 import math
 import os
 import secrets
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Self
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 
-from strategies.engine.delivery import Window, deliver
+from strategies.engine.delivery import Deadline, Window, deliver
 from strategies.engine.failures import UnresumableError, reason_for
 from strategies.engine.journal import Journal
 from strategies.engine.network import Network
@@ -78,12 +77,12 @@ class Federation:
         run = self.state.progress.run
         return Stamp(run=run, attempt=self._attempt, nonce=self._nonce, round=round)
 
-    def deadline(self, share: float = 1.0) -> float:
-        """Return the time, on the monotonic clock, when `share` of a round's time is up."""
-        seconds = self.settings.round_timeout
+    def deadline(self, share: float = 1.0) -> Deadline:
+        """Return the deadline that gives the clients `share` of a round's time from now."""
+        seconds, simulated = self.settings.round_timeout, self.roster.simulated
         if seconds is None:
-            seconds = 0.0 if self.roster.simulated else SITE_ROUND_TIMEOUT
-        return time.monotonic() + seconds * share if seconds else math.inf
+            seconds = 0.0 if simulated else SITE_ROUND_TIMEOUT
+        return Deadline(seconds * share or math.inf, is_for_each=simulated)
 
     def broadcast(self, model: ArrayRecord, exact: bool = False) -> Records:
         """Return the global model, in the precision that it travels in, and what goes with it."""
@@ -107,14 +106,14 @@ class Federation:
         member: Member,
         message_type: str,
         round: int,
-        deadline: float,
+        deadline: Deadline,
         config: ConfigRecord,
         broadcast: Records,
         **orders: object,
     ) -> Message:
         """Return a message to one client. `orders` are fields of its `Instruction`."""
         record = self.state.progress.clients[member.info.client]
-        seconds = max(deadline - time.monotonic(), 0.01)
+        seconds = deadline.seconds_to_work()
         states = record.version, record.previous_version, record.best, record.previous_best
         broadcast, frozen = self.roster.frozen.for_client(member.info.client, broadcast)
         orders = {
@@ -124,6 +123,7 @@ class Federation:
             "position": member.position,
             "version": record.version,
             "keep": tuple(filter(None, states)),
+            "fewest_sites": self.roster.fewest_sites,
             "planned_rounds": self.state.progress.planned_rounds,
         } | orders
         # A client with a state has its own private tensors. The final model goes whole, for export.
@@ -131,10 +131,13 @@ class Federation:
             broadcast = self.without_private(broadcast)
         header = wire.pack_header(self._instruction.model_copy(update=orders))
         content = RecordDict({wire.HEADER: header, wire.CONFIG: config, **broadcast})
-        ttl = min(seconds + _CLOCK_SLACK_SECONDS, _FOREVER_SECONDS)
+        lifetime = math.inf if deadline.is_for_each else seconds + _CLOCK_SLACK_SECONDS
+        ttl = min(lifetime, _FOREVER_SECONDS)
         return Message(content, member.node, message_type, ttl=ttl, group_id=str(round))
 
-    def deliver(self, requests: Sequence[Message], deadline: float = 0.0) -> Iterator[Message]:
+    def deliver(
+        self, requests: Sequence[Message], deadline: Deadline | None = None
+    ) -> Iterator[Message]:
         """Send `requests`, and yield the replies in their order. The default is a round's time."""
         model_bytes = sum(tensor.nbytes for tensor in self.state.model.values())
         window = Window(self._workers, model_bytes) if self.roster.simulated else None

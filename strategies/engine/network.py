@@ -27,6 +27,10 @@ class Network:
         """Return the connected nodes. This raises if the SuperLink is gone."""
         return set(self.grid.get_node_ids())
 
+    def has_supernodes(self) -> bool:
+        """Tell whether a SuperLink stands behind the grid, which knows a key for each node."""
+        return any(node.public_key for node in self.grid.get_nodes())
+
     def registered_names(self) -> dict[int, str]:
         return {node.node_id: node.name for node in self.grid.get_nodes()}
 

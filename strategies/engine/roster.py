@@ -13,6 +13,7 @@ from strategies.engine.state import ClientRecord, ServerState, id_order
 from strategies.protocol.messages import JOIN, ClientInfo
 from strategies.protocol.reasons import BadMessageError
 from strategies.protocol.wire import signature
+from strategies.settings.privacy import FEWEST_MEMBERS
 from strategies.settings.schema import split_list
 from strategies.settings.training import TrainingSettings
 from task.common import SettingsError, log
@@ -36,6 +37,9 @@ class Roster(NodeQuery[ClientInfo]):
         self._expected_sites = split_list(settings.expected_sites)
         self._model_names, self._signature = set(state.model), signature(state.model)
         self.frozen = FrozenTensors(state)
+        self.fewest_sites = 0
+        """The lowest threshold of a secure sum that all the members accept."""
+        self._needed = max(settings.min_clients, FEWEST_MEMBERS if settings.sums_securely else 1)
         self._members: dict[str, Member] = {}
         self._announces = bool(self._expected_sites)
         self._present: dict[str, Member] = {}
@@ -51,7 +55,9 @@ class Roster(NodeQuery[ClientInfo]):
         self.wait_for(self._missing, required=self._expected_sites or None)
         self._announces = True
         self._progress.has_global_model = not self.first.private
-        if not self._expected_sites:
+        if self._expected_sites:
+            self._settings.check_sum_size(len(self._members))
+        else:
             self._settings.check_count(len(self._members))
         devices = Counter(member.info.device for member in self._members.values())
         where = ", ".join(f"{count} on {device}" for device, count in sorted(devices.items()))
@@ -64,7 +70,7 @@ class Roster(NodeQuery[ClientInfo]):
 
         def too_few() -> str | None:
             connected = self._online()
-            if len(connected) >= self._settings.min_clients:
+            if len(connected) >= self._needed:
                 return None
             absent = [m.info.name for c, m in self._members.items() if c not in connected]
             return ", ".join(absent) or "more clients"
@@ -87,7 +93,7 @@ class Roster(NodeQuery[ClientInfo]):
             joined = {member.info.name for member in self._online().values()}
             return ", ".join(site for site in self._expected_sites if site not in joined) or None
         size = self.first.federation_size if self._members else None
-        expected = size or self._settings.min_clients
+        expected = size or self._needed
         short = expected - len(self._members)
         return f"{short} of {expected} clients" if short > 0 else None
 
@@ -119,6 +125,7 @@ class Roster(NodeQuery[ClientInfo]):
         except SettingsError as error:
             raise BadMessageError(str(error)) from None
 
+        self._adopt_threshold(info)
         if not self._members and not self._expected_sites:
             self.simulated |= info.simulated
         self._members[client] = Member(node, info, position)
@@ -134,6 +141,19 @@ class Roster(NodeQuery[ClientInfo]):
         if self._announces:
             joined = f"{info.name} joined as client {client}"
             log.info("%s with %d samples, on %s.", joined, info.samples, info.device)
+
+    def _adopt_threshold(self, info: ClientInfo) -> None:
+        """Raise the secure sums' threshold to the site's, if the run can meet it."""
+        sites = max(len(self._expected_sites), len(self._members.keys() | {info.client}))
+        selected = self._settings.count(max(sites, FEWEST_MEMBERS))
+        if self._settings.sums_securely and info.fewest_sites > selected:
+            raise BadMessageError(
+                f"its policy (`fewest-sites`, or two thirds of its `roster`) joins only sums of "
+                f"at least {info.fewest_sites} sites, and a round selects {selected}"
+            )
+        self.fewest_sites = max(self.fewest_sites, info.fewest_sites)
+        if self._settings.sums_securely:
+            self._needed = max(self._needed, self.fewest_sites)
 
 
 def _key_id(checksum: str) -> str:

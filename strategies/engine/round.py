@@ -9,6 +9,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message
 
 from strategies.aggregator import Aggregator, in_dtypes_of
 from strategies.algorithm import Algorithm
+from strategies.engine.delivery import Deadline
 from strategies.engine.evaluation import due_row
 from strategies.engine.failures import DivergedError
 from strategies.engine.scoring import weighted_mean
@@ -116,7 +117,9 @@ class Round:
         training = reply.report.training
         if training is None:
             raise BadMessageError("the reply reports no training")
-        if training.loss is None and not (self._settings.sums_scores or self._settings.is_private):
+        if training.loss is None and not (
+            self._settings.sums_securely or self._settings.is_private
+        ):
             raise BadMessageError("it reports no training loss")
         plan = self._settings.plan(self.row.round, client)
         training.check(self._clients[client].samples, plan, self._aggregator.scalars)
@@ -143,9 +146,10 @@ class Round:
             origins = {name: codec.model[name] for name in codec.weights if name in codec.model}
             tensors = clipped(tensors, origins, codec.model.keys() - buffers, limit)
         self._thawed.update(name for name in tensors if name in self._codec.optional)
-        self._aggregator.add(training.samples, tensors, training.scalars)
+        samples = max(training.samples, self._selection.least_weight)
+        self._aggregator.add(samples, tensors, training.scalars)
         if auxiliary:
-            self._auxiliary_sums.add(training.samples, auxiliary, training.scalars)
+            self._auxiliary_sums.add(samples, auxiliary, training.scalars)
         self._accepted.append(client)
 
     def take_figures(self, client: str, reply: Reply, like: Tensors) -> None:
@@ -172,7 +176,7 @@ class Round:
         """Return the secure sum that this exchange's tensors go to, if there is one."""
         return {}
 
-    def _address(self, exchange: Exchange, deadline: float) -> dict[str, Message]:
+    def _address(self, exchange: Exchange, deadline: Deadline) -> dict[str, Message]:
         federation, is_first = self._federation, exchange is self._exchanges[0]
         kinds = dict.fromkeys(exchange.recipients(self), exchange.message_type)
         broadcast: Records = {}
@@ -191,6 +195,7 @@ class Round:
         orders = self._scoring.orders(self.online, self._config, self.row) if is_first else {}
         orders["sums"] = orders.get("sums", {}) | self._open_sum(exchange)
         orders |= {"exchange": exchange.name, "of_weights": self._aggregator.takes_weights}
+        orders["least_weight"] = self._selection.least_weight
         request: Callable[..., Message] = partial(federation.request, **orders)
         return {c: request(self.online[c], kinds[c], *common, score=c in scorers) for c in kinds}
 

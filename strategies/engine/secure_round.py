@@ -42,6 +42,7 @@ class _Saved(BaseModel):
     row_before: RoundMetrics | None
     clients: dict[str, ClientRecord]
     chosen: list[str]
+    least_weight: float = 0.0
     dropped: dict[str, Reason]
     reports: dict[str, TrainingReport]
 
@@ -59,7 +60,8 @@ class SecureRound(Round):
             takes_weights=self._aggregator.takes_weights,
             auxiliary=self._auxiliary_sums.model,
             weighing=algorithm.weighing,
-            has_loss=self._settings.sums_scores and not self._settings.is_private,
+            least_weight=selection.least_weight,
+            has_loss=not self._settings.is_private,
         )
         self._basis = digest(self.state.model, self._summands.model)
         self._unmasked: Tensor | None = None
@@ -130,7 +132,8 @@ class SecureRound(Round):
     def _accept(self, total: Tensor) -> None:
         sums, auxiliary, loss = self._summands.read(total)
         reports = [self._reports[client] for client in self._sum.survivors]
-        clients = [(report.samples, report.scalars) for report in reports]
+        least = self._summands.least_weight
+        clients = [(max(report.samples, least), report.scalars) for report in reports]
         setting = "clip-norm" if self._settings.part_choice("clip-norm") else "max-sum-norm"
         norm, limit = self._summands.norm(sums, clients), self._settings.part_choice(setting)
         if norm > limit * (1 + _SLACK) + _SLACK:
@@ -154,6 +157,7 @@ class SecureRound(Round):
             row_before=self.state.progress.pending,
             clients=self._clients,
             chosen=self._selection.chosen,
+            least_weight=self._summands.least_weight,
             dropped=self.dropped
             | {c: why for c, why in self._sum.lost.items() if c not in self._sum.survivors},
             reports={client: self._reports[client] for client in self._sum.survivors},
@@ -175,6 +179,9 @@ class SecureRound(Round):
         for name, value in saved.row_before or ():
             setattr(before, name, value)  # The loop that yields this row holds it already.
         self._clients.update(saved.clients)
+        # The saved sum decides its own layout: the one of an earlier release may lack the loss.
+        summands = replace(self._summands, least_weight=saved.least_weight, has_loss=False)
+        self._summands = replace(summands, has_loss=saved.offers[0].length > summands.length)
         self._selection.chosen, self._reports = saved.chosen, saved.reports
         self.dropped.clear()
         self.dropped.update(saved.dropped)

@@ -20,7 +20,8 @@ from strategies.secure.session import Session
 from strategies.secure.unmasking import unmasked
 from task.common import Tensor
 
-# Each of the four steps may take this share of round-timeout.
+# The share of round-timeout for a step that carries only keys. The masked upload is as large as
+# a model, and gets all of it.
 _STEP_SHARE = 0.1
 
 
@@ -60,7 +61,7 @@ class SecureSum:
             stamp=federation.stamp(round),
             purpose=purpose,
             members=tuple(sorted(members, key=id_order)),
-            min_clients=federation.settings.min_clients,
+            min_clients=max(federation.settings.min_clients, federation.roster.fewest_sites),
         )
         return cls(federation, online, session, config, row)
 
@@ -149,7 +150,8 @@ class SecureSum:
     ) -> tuple[str, ...]:
         """Return the clients whose answers `take` has accepted."""
         federation, stamp = self.federation, self.session.stamp
-        deadline, requests, accepted = federation.deadline(_STEP_SHARE), {}, []
+        deadline = federation.deadline(1.0 if name == "masked upload" else _STEP_SHARE)
+        requests, accepted = {}, []
         for client in clients:
             if client not in self.online:
                 self.lost[client] = Reason(Cause.NOT_CONNECTED, exchange=name)

@@ -53,9 +53,23 @@ def _uniform(round: int, candidates: Candidates, count: int, rng: Rng) -> list[s
 
 
 def _by_size(round: int, candidates: Candidates, count: int, rng: Rng) -> list[str]:
-    sizes = np.array([candidate.samples for candidate in candidates], np.float64)
-    drawn = rng.choice(len(candidates), count, replace=False, p=sizes / sizes.sum())
-    return [candidates[i].id for i in drawn]
+    """Systematic sampling, under which a client's chance is exactly min(1, samples / spacing)."""
+    shuffled = [candidates[i] for i in rng.permutation(len(candidates))]
+    spacing = _spacing(shuffled, count)
+    ends = np.cumsum([min(candidate.samples / spacing, 1.0) for candidate in shuffled])
+    drawn = np.searchsorted(ends[:-1], rng.random() + np.arange(count), side="right")
+    return [shuffled[i].id for i in drawn]
+
+
+def _spacing(candidates: Candidates, count: int) -> float:
+    """Return the number of samples from which a client is certain to be among `count` by size."""
+    sizes = sorted((candidate.samples for candidate in candidates), reverse=True)
+    remaining = sum(sizes)
+    for size in sizes:
+        if size * count <= remaining:
+            break
+        remaining, count = remaining - size, count - 1
+    return remaining / count
 
 
 def _lowest(
@@ -147,6 +161,11 @@ class Selection:
         for stranger in sorted(chosen.difference(ids)):
             raise SettingsError(f"select chose {stranger}, which is not a candidate.")
         self.chosen = self.largest_first(chosen)
+        self.least_weight = _spacing(candidates, count) if count and select is _by_size else 0.0
+        """A client's samples over its chance of being drawn by size, unless it is certain to be.
+
+        Weighting by its samples alone would count its size twice.
+        """
         self.simulated_loss = {c: faults.first_loss(c, clients[c].bad_link) for c in self.chosen}
         for client in self.chosen:
             clients[client].times_selected += 1

@@ -19,7 +19,7 @@ class Weighing(Part, ABC):
     """The names of the numbers that each update must carry."""
 
     @abstractmethod
-    def weight(self, samples: int, scalars: Mapping[str, float]) -> float:
+    def weight(self, samples: float, scalars: Mapping[str, float]) -> float:
         """Return w_i."""
 
     def normaliser(self, scalars: Mapping[str, float]) -> float:
@@ -34,14 +34,14 @@ class Weighing(Part, ABC):
 class BySamples(Weighing):
     """w_i = n_i, the client's training samples (McMahan et al., AISTATS 2017)."""
 
-    def weight(self, samples: int, scalars: Mapping[str, float]) -> float:
+    def weight(self, samples: float, scalars: Mapping[str, float]) -> float:
         return samples
 
 
 class Equal(Weighing):
     """w_i = 1, as in SCAFFOLD (Karimireddy et al., ICML 2020)."""
 
-    def weight(self, samples: int, scalars: Mapping[str, float]) -> float:
+    def weight(self, samples: float, scalars: Mapping[str, float]) -> float:
         return 1
 
 

@@ -19,7 +19,7 @@ from task.data.spec import DataSpec, optional
 from task.data.tuning import Tuning
 from task.training.plan import Plan
 
-PROTOCOL = 2
+PROTOCOL = 3
 
 DESCRIBE = "query.describe"
 JOIN = "query.join"
@@ -88,6 +88,10 @@ class Instruction(Header):
     final: bool = False
     sums: dict[Purpose, tuple[Name, ...]] = optional({})
     """The secure sums that this message opens, each with the clients that are asked to join it."""
+    fewest_sites: Count = optional(0)
+    """The lowest threshold of a secure sum that every site's policy accepts."""
+    least_weight: float = optional(0.0)
+    """A client with fewer samples counts as if it had so many. `Selection` says why."""
     step: Step | None = optional(None)
     histograms: bool = optional(False)
     """Whether scores that are summed have them."""
@@ -160,6 +164,10 @@ class ClientInfo(Identity):
     checksum: Text = ""
     """Of a site's samples, as KEY-ID:DIGEST."""
     shares_histograms: bool = True
+    has_few_test_samples: bool = optional(False)
+    """Whether it has held-out samples, but too few to tell their number."""
+    fewest_sites: Count = optional(0)
+    """The lowest threshold of a secure sum that it joins."""
 
 
 class TrainingReport(Header):

@@ -6,8 +6,9 @@ from pydantic import Field
 
 from strategies.protocol.header import Header
 from task.data.client_data import Name
+from task.data.spec import optional
 
-Purpose = Literal["updates", "warm-up", "scores"]
+Purpose = Literal["updates", "warm-up", "scores", "test-scores"]
 StepName = Literal["shares", "masked upload", "consistency", "unmasking"]
 Key = Annotated[bytes, Field(min_length=32, max_length=32)]
 Signature = Annotated[bytes, Field(min_length=64, max_length=64)]
@@ -18,9 +19,11 @@ class Offer(Header):
     """A member's public keys for one sum, and what it has to add."""
 
     client: Name
+    site: Name | None = optional(None)
+    """The name under which the others pin its signing key, if that is not its client id."""
     context: Key
     """A digest of the settings and the model that it was sent."""
-    length: Annotated[int, Field(gt=0, lt=2**40)]
+    length: Annotated[int, Field(ge=0, lt=2**40)]
     form: Annotated[str, Field(max_length=1 << 16)]
     """What the vector's entries are, where the server cannot know that."""
     cipher_key: Key

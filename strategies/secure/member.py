@@ -1,7 +1,7 @@
 """A site's side of one sum: the rounds 0 to 4 of the paper's Figure 4."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Self
 
@@ -19,10 +19,12 @@ _STEPS = ("shares", "masked upload", "consistency", "unmasking")
 
 @dataclass(frozen=True)
 class Trust:
-    """Without these, a member signs with a key for this sum alone, and accepts any signer."""
+    """Who a member is, and whom it accepts. A simulated client has no lasting key."""
 
     signing_key: bytes | None = None
-    roster: Collection[bytes] | None = None
+    site: str | None = None
+    check_signers: Callable[[Collection[Offer]], None] | None = None
+    """Raises `ValueError` if one of the other members' signing keys is not trusted."""
 
 
 class Member(BaseModel):
@@ -54,6 +56,7 @@ class Member(BaseModel):
         context, length, form = summand
         unsigned = Offer(
             client=client,
+            site=None if trust.site == client else trust.site,
             context=context,
             length=length,
             form=form,
@@ -144,11 +147,10 @@ class Member(BaseModel):
             raise ValueError("a key is there twice")
         for offer in offers:
             self.session.check(offer)
-            is_known = trust.roster is None or offer.signer in trust.roster
-            if not is_known and offer != self.offer:
-                raise ValueError(f"the signing key of client {offer.client} is not in its roster")
             if offer.summand != self.offer.summand:
                 raise ValueError(f"client {offer.client} was sent another model or other settings")
+        if trust.check_signers:
+            trust.check_signers([offer for offer in offers if offer != self.offer])
 
     def _check_group(self, group: Collection[str], before: Collection[str], verb: str) -> None:
         if len(set(group)) < len(group) or not set(group) <= set(before):

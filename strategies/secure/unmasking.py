@@ -17,7 +17,8 @@ def unmasked(
     revealed: Mapping[str, Mapping[str, bytes]],
 ) -> Tensor:
     """`revealed` has the shares by their holder. Raises `ValueError` if one of them is wrong."""
-    total, holders = masked_sum.copy(), list(revealed)[: session.threshold]
+    # More shares than the threshold do no harm, and a sum that an earlier release saved needs 3.
+    total, holders = masked_sum.copy(), list(revealed)[: max(session.threshold, 3)]
     for client, offer in sharers.items():
         secret = shamir.combine({session.place(h): revealed[h][client] for h in holders})
         if client in survivors:

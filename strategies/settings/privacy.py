@@ -1,11 +1,11 @@
 """The settings for secure sums, differential privacy and sites that lie."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from strategies.settings.parts import PartSettings
 from strategies.settings.schema import setting
 
-FEWEST_MEMBERS, MOST_MEMBERS = 3, 200
+FEWEST_MEMBERS, MOST_MEMBERS = 2, 200
 SECURE_SUM = "secure-sum"
 
 
@@ -14,6 +14,7 @@ class PrivacySettings(PartSettings):
         "mean",
         "secure-sum gives the mean without showing the server any one update. trimmed-mean and "
         "median withstand clients that lie.",
+        auto="secure-sum across sites, unless the run needs single updates; else mean.",
     )
     trim: float = setting(
         0.2, "The share of the updates that trimmed-mean leaves out at each end.", gt=0, lt=0.5
@@ -23,7 +24,7 @@ class PrivacySettings(PartSettings):
         1000.0, "A round whose secure sum gives a longer mean update is skipped.", gt=0
     )
     secure_scores: bool = setting(
-        False, "Also hide each client's scores and training loss in secure sums."
+        False, "With a secure sum: no client tells its own scores or training loss."
     )
     dp_epsilon: float = setting(
         0.0,
@@ -49,11 +50,6 @@ class PrivacySettings(PartSettings):
     @property
     def is_private(self) -> bool:
         return bool(self.part_choice("dp-epsilon"))
-
-    @classmethod
-    def is_chosen(cls, values: Any, name: str, usual: object) -> bool:
-        """Tell whether `values`, which are not checked yet, give another value than the usual."""
-        return cls.swaps_a_part(name) and values.get(name, usual) != usual
 
     def unused(self) -> dict[str, str]:
         combine, idle = self.part_choice("combine"), super().unused()

@@ -23,7 +23,7 @@ class TrainingSettings(PrivacySettings, RoundSettings):
         if self.sums_scores or self.is_private:
             mode = "dp-epsilon" if self.is_private else "secure-scores"
             needs_losses = mode, "it needs each client's own loss"
-            refused["patience"] = needs_losses
+            refused |= {"patience": needs_losses} if self.is_private else {}
             refused |= {"selection": needs_losses} if self.selection == "highest-loss" else {}
         if self.is_private:
             drawn = "dp-epsilon", "each batch is a Poisson sample"
@@ -38,12 +38,21 @@ class TrainingSettings(PrivacySettings, RoundSettings):
 
     def check_count(self, clients: int) -> None:
         super().check_count(clients)
-        counts = {"a round selects": self.count(clients)} if self.sums_securely else {}
-        counts |= {"secure-scores would add up": clients} if self.sums_scores else {}
-        for what, count in counts.items():
-            if not FEWEST_MEMBERS <= count <= MOST_MEMBERS:
-                limits = f"{FEWEST_MEMBERS} to {MOST_MEMBERS}"
-                raise SettingsError(f"A secure sum takes {limits} clients, but {what} {count}.")
+        self.check_sum_size(clients)
+
+    def check_sum_size(self, clients: int) -> None:
+        """Refuse a secure sum that so many `clients` are too few or too many for."""
+        if not self.sums_securely:
+            return
+        if clients > MOST_MEMBERS:  # All of them are in the sum of scores.
+            fault = f"at most {MOST_MEMBERS} clients, and there are {clients}"
+        elif self.count(clients) < FEWEST_MEMBERS:
+            fault = f"at least {FEWEST_MEMBERS} clients, and a round selects {self.count(clients)}"
+        else:
+            return
+        raise SettingsError(
+            f"A secure sum takes {fault}. With combine = mean the server sees each update instead."
+        )
 
 
 class MomentumSettings(TrainingSettings):

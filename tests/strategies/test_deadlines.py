@@ -1,7 +1,6 @@
 import gc
 import math
 import threading
-import time
 import weakref
 
 import pytest
@@ -10,7 +9,7 @@ from torch import nn
 
 from novalayer import FLAYER, FedAvg, FedNova, NovalayerError, Task
 from strategies.engine import delivery
-from strategies.engine.delivery import Window
+from strategies.engine.delivery import Deadline, Window
 from strategies.engine.failures import WorkerLostError, reason_for
 from strategies.engine.network import Network
 from strategies.engine.state import ServerState
@@ -65,7 +64,7 @@ def test_a_pull_that_blocks_holds_up_nobody_else():
 
     grid = Blocking(lambda request, _: Message(RecordDict(), reply_to=request), 3)
     requests = [Message(RecordDict(), node, "train") for node in grid.nodes]
-    replies = list(delivery.deliver(Network(grid), requests, time.monotonic() + 2, None))
+    replies = list(delivery.deliver(Network(grid), requests, Deadline(2), None))
     release.set()
     assert [reply.metadata.src_node_id for reply in replies] == list(grid.nodes)[1:]
 
@@ -74,7 +73,7 @@ def test_a_simulation_holds_only_a_few_updates_and_yields_them_in_order():
     grid = LocalGrid(lambda request, _: Message(RecordDict(), reply_to=request), 40)
     requests = [Message(RecordDict(), node, "train") for node in grid.nodes]
     replies = delivery.deliver(
-        Network(grid), requests, math.inf, Window(workers=2, model_bytes=45 << 20)
+        Network(grid), requests, Deadline(math.inf), Window(workers=2, model_bytes=45 << 20)
     )
     for folded, (node, reply) in enumerate(zip(grid.nodes, replies, strict=True)):
         assert reply.metadata.src_node_id == node
@@ -158,7 +157,7 @@ class Spoiling(LocalGrid):
         return super().pull_messages(message_ids)
 
     def losses(self, window):
-        replies = delivery.deliver(Network(self), self.requests, time.monotonic() + 20, window)
+        replies = delivery.deliver(Network(self), self.requests, Deadline(20), window)
         return [reply.has_error() for reply in replies]
 
 

@@ -1,6 +1,7 @@
 """The secure sum's members and its unmasking, against a server that does not keep to it."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from hypothesis import given
 from hypothesis import strategies as st
 
+from client_app.signing_keys import check_roster
 from strategies.protocol.messages import Stamp
 from strategies.protocol.sums import Step
 from strategies.secure import shamir
@@ -30,7 +32,8 @@ def session_of(members=NAMES, round=1):
 class Sum:
     def __init__(self):
         self.session, keys = session_of(), {name: new_secret() for name in NAMES}
-        self.trust = {n: Trust(keys[n], {*map(signer_of, keys.values())}) for n in NAMES}
+        roster = {name: signer_of(key).hex() for name, key in keys.items()}
+        self.trust = {n: Trust(keys[n], n, partial(check_roster, roster)) for n in NAMES}
         self.members = {n: Member.advertise(self.session, n, SUMMAND, self.trust[n]) for n in NAMES}
         self.offers = {name: member.offer for name, member in self.members.items()}
         drawn = np.random.default_rng(0).integers(2**64, size=(len(NAMES), 9), dtype=np.uint64)
