@@ -23,7 +23,7 @@ _SIGNED = "signed-survivors.json"
 
 class SecureSums:
     def __init__(self, node: Node, instruction: Instruction, min_clients: int) -> None:
-        self._node, self._instruction = node, instruction
+        self.node, self._instruction = node, instruction
         self._min_clients = max(min_clients, instruction.fewest_sites)
         self._stamp = instruction.stamp
         self._folder = node.folder(self._stamp.run)
@@ -32,17 +32,14 @@ class SecureSums:
 
     def members(self, purpose: Purpose) -> int:
         members = self._instruction.sums.get(purpose, ())
-        if (
-            self._node.client not in members
-            or not len(set(members)) == len(members) <= MOST_MEMBERS
-        ):
+        if self.node.client not in members or not len(set(members)) == len(members) <= MOST_MEMBERS:
             raise RefusalError("it was not asked to a secure sum that it can join")
         return len(members)
 
     def offer(self, purpose: Purpose, vector: Tensor, context: bytes, form: str = "") -> None:
         """Keep `vector` for the masked upload, and make the keys for it."""
         self.members(purpose)
-        members, node = self._instruction.sums[purpose], self._node
+        members, node = self._instruction.sums[purpose], self.node
         session = Session(
             stamp=self._stamp, purpose=purpose, members=members, min_clients=self._min_clients
         )
@@ -70,7 +67,7 @@ class SecureSums:
         )
         if not path.exists():
             raise RefusalError("it no longer has the keys of this secure sum")
-        member, trust = Member.model_validate_json(path.read_bytes()), self._node.trust()
+        member, trust = Member.model_validate_json(path.read_bytes()), self.node.trust()
         answer, records = Answer(), {}
         try:
             member.admit(step)
@@ -99,11 +96,11 @@ class SecureSums:
         digest = hashlib.sha256(json.dumps(sorted(member.survivors)).encode()).hexdigest()
         if signed.setdefault(f"{member.session.purpose} {self._stamp.round}", digest) != digest:
             raise ValueError("it has signed other survivors for this round")
-        write_atomically(path, json.dumps(signed).encode(), durable=not self._node.simulated)
+        write_atomically(path, json.dumps(signed).encode(), durable=not self.node.simulated)
 
     def _save(self, member: Member) -> None:
         path, text = self._path(member.session.purpose, "json"), member.model_dump_json().encode()
-        write_atomically(path, text, durable=not self._node.simulated, mode=0o600)
+        write_atomically(path, text, durable=not self.node.simulated, mode=0o600)
 
     def _path(self, purpose: Purpose, suffix: str) -> Path:
         return self._folder / f"sum-{self._stamp.token}-{purpose}.{suffix}"

@@ -32,7 +32,8 @@ def offer_update(
         has_loss=not settings.is_private,
     )
     members, clip_norm = sums.members("updates"), settings.part_choice("clip-norm")
-    vector = summands.vector(update, rule.learner.samples, members, clip_norm)
+    loss = update.fit.loss if sums.node.withholds_scores(settings) else 0.0
+    vector = summands.vector(update, rule.learner.samples, members, clip_norm, loss)
     sums.offer("updates", vector, sum_context(instruction, rule))
 
 

@@ -20,12 +20,12 @@ from task.data.spec import DataSpec
 
 _GENERAL: tuple[type[Section], ...] = (JobSettings, SplitSettings, ReadingSettings, MachineSettings)
 _TABLE_ONLY = (
-    *("decimal", "absent-columns"),
+    *("decimal", "absent-columns", "missing-values", "accept-checks"),
     *(f"{kind}-columns" for kind in ("ignore", "numeric", "categorical", "text")),
 )
 _OWN_FILES_ONLY = (
     *("label-column", "time-column", "label-map", "objective", "column-names", "sheet"),
-    *("group-column", "order-column"),
+    *("group-column", "order-column", "encoding"),
 )
 _NOT_FOR_A_TASK = (
     *("model", "freeze", "lora-rank", "class-weights", "augment", "max-samples", "data-dir"),
@@ -124,6 +124,9 @@ class RunSettings:
         changed = {*reading.model_dump(by_alias=True, exclude_defaults=True)}
         if dataset and chosen.public_data and not at_sites:
             ignored["public-data"] = f"{dataset} has a fixed form"
+        if at_sites:
+            unused = (n for n in SIMULATION_ONLY if n in without_defaults(values))
+            ignored |= dict.fromkeys(unused, "each site has its own data and device")
         if chosen.task:
             idle = dict.fromkeys(_NOT_FOR_A_TASK, "the task brings its own data, model and loss")
             changed = {name for name in without_defaults(values) if is_given(values, name)}
@@ -172,10 +175,9 @@ def _check_privacy(
         return
     if job.class_weights != "none":
         raise SettingsError("class-weights cannot go with dp-epsilon: clipping would undo them.")
-    if reading.group_column or reading.order_column:
+    if reading.order_column:
         raise SettingsError(
-            "group-column and order-column cannot go with dp-epsilon, which protects single rows. "
-            "Give each person one row."
+            "order-column cannot go with dp-epsilon: the split must not depend on the rows' values."
         )
     if is_own_data and not job.task and not job.public_data:
         raise SettingsError(

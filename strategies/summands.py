@@ -35,8 +35,13 @@ class Summands:
     def length(self) -> int:
         return sum(tensor.size for tensor in self._like.values())
 
-    def vector(self, update: Update, samples: int, members: int, clip_norm: float) -> Tensor:
-        """Check a client's own update, as the server cannot, and return what it adds."""
+    def vector(
+        self, update: Update, samples: int, members: int, clip_norm: float, withheld_loss: float
+    ) -> Tensor:
+        """Check a client's own update, as the server cannot, and return what it adds.
+
+        `withheld_loss` is its training loss, or 0 if it tells that in its report.
+        """
         tensors = update.tensors
         for name in sorted(tensors.keys() ^ self.model.keys()):
             why = "is frozen or private" if name in tensors else "is missing"
@@ -46,7 +51,7 @@ class Summands:
             tensors = clipped(tensors, origins, self.model.keys() - self.buffers, clip_norm)
         w, a = self._factors(samples, update.scalars)
         parts = {_AUXILIARY + name: (tensor, w) for name, tensor in update.auxiliary.items()}
-        parts |= {_LOSS: (np.array(update.fit.loss), samples)} if self.has_loss else {}
+        parts |= {_LOSS: (np.array(withheld_loss), samples)} if self.has_loss else {}
         for name, tensor in tensors.items():
             is_plain = name in self.buffers or name in self.averaged
             parts[_MODEL + name] = dense(tensor), w if is_plain else w / a
@@ -65,7 +70,7 @@ class Summands:
         return to_vector({n: (t, f * self._unit(n)) for n, (t, f) in parts.items()}, members)
 
     def read(self, total: Tensor) -> tuple[Tensors, Tensors, float | None]:
-        """Return the sums of the model's tensors, of the auxiliary ones, and of n_i · loss."""
+        """Return the sums of the model's tensors, of the auxiliary ones, and of n_i · withheld loss."""
         sums = {n: t / self._unit(n) for n, t in from_vector(total, self._like).items()}
         model = {name: sums[_MODEL + name] for name in self.model}
         for name in self._with_infinities:

@@ -24,6 +24,7 @@ from strategies.protocol.wire import Records, Reply
 from strategies.settings.job import MachineSettings
 from strategies.settings.rounds import SITE_ROUND_TIMEOUT
 from strategies.settings.training import TrainingSettings
+from task.training.private.accountant import has_fallen
 
 # A timeout cancels nothing in Flower, so messages expire shortly after their deadline.
 _CLOCK_SLACK_SECONDS = 10.0
@@ -123,6 +124,7 @@ class Federation:
             "position": member.position,
             "version": record.version,
             "keep": tuple(filter(None, states)),
+            "epsilon": record.epsilon or 0.0,
             "fewest_sites": self.roster.fewest_sites,
             "planned_rounds": self.state.progress.planned_rounds,
         } | orders
@@ -180,14 +182,20 @@ class Federation:
             report = wire.unpack_header(reply.content, Report)
         except BadMessageError as error:
             return Reason(Cause.DAMAGED, str(error))
+        record = self.state.progress.clients[client]
+        spent = record.epsilon or 0.0
         if report.stamp != stamp:
             fault = f"is not for this round: it is stamped {report.stamp.token}"
         elif report.client != client:
             fault = f"is from client {report.client}"
         elif not set(reply.content.array_records) <= wire.UPLOADED:
             fault = "holds tensors that were not asked for"
+        elif report.epsilon is not None and has_fallen(report.epsilon, spent):
+            fault = f"says that its ε has fallen from {spent:.3g} to {report.epsilon:.3g}"
+        elif self.settings.is_private and report.training and report.epsilon is None:
+            fault = "gives no ε for its training"
         else:
             if report.epsilon is not None and self.settings.is_private:
-                self.state.progress.clients[client].epsilon = report.epsilon
+                record.epsilon = max(report.epsilon, spent)
             return Reply(report, reply.content)
         return Reason(Cause.DAMAGED, f"the reply {fault}")

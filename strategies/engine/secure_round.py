@@ -141,8 +141,9 @@ class SecureRound(Round):
         self._aggregator.add_sums(clients, sums)
         self._auxiliary_sums.add_sums(clients, auxiliary)
         self._accepted = list(self._sum.survivors)
-        if loss is not None:
-            self.row.train_loss = loss / sum(report.samples for report in reports)
+        if loss is not None and any(report.loss is None for report in reports):
+            told = sum(report.samples * (report.loss or 0.0) for report in reports)
+            self.row.train_loss = (loss + told) / sum(report.samples for report in reports)
 
     def _save(self) -> None:
         if self._federation.journal is None:

@@ -97,6 +97,8 @@ class Instruction(Header):
     """Whether scores that are summed have them."""
     planned_rounds: Count = optional(0)
     """The rounds that `dp-epsilon` is spread over."""
+    epsilon: float = optional(0.0)
+    """What the client last said that the run had spent. A ledger with less has lost charges."""
 
 
 class TaskConfig(Header):

@@ -33,10 +33,10 @@ class PrivacySettings(PartSettings):
         le=100,
     )
     dp_delta: float = setting(
-        1e-5, "The δ of that ε. Keep it below 1 / a client's samples.", ge=1e-12, lt=1
+        1e-5, "The δ of that ε. Keep it below 1 / the people at a client.", ge=1e-12, lt=1
     )
     dp_clip: float = setting(
-        1.0, "The L2 norm that each sample's gradient is clipped to.", ge=1e-6, le=1e6
+        1.0, "The L2 norm that each person's gradient is clipped to.", ge=1e-6, le=1e6
     )
 
     @property

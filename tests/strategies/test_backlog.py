@@ -9,7 +9,7 @@ import pytest
 from flwr.app import Array, ArrayRecord, Message, RecordDict
 
 from strategies.engine import backlog
-from strategies.engine.delivery import deliver
+from strategies.engine.delivery import Deadline, deliver
 from strategies.engine.network import Network
 from task.common.errors import StorageError
 from tests.support.grid import LocalGrid
@@ -36,7 +36,7 @@ class Sites(LocalGrid):
         return [Message(content, reply_to=self.requests[number])]
 
     def replies(self):
-        return deliver(Network(self), self.requests, time.monotonic() + 60, None, 4 * ENTRIES)
+        return deliver(Network(self), self.requests, Deadline(60), None, 4 * ENTRIES)
 
 
 @pytest.fixture(autouse=True)
@@ -77,8 +77,6 @@ def test_pulls_that_are_stuck_give_up_their_turns(monkeypatch):
             return super().pull_messages(message_ids)
 
     sites = Stuck()
-    replies = list(
-        deliver(Network(sites), sites.requests[:12], time.monotonic() + 3, None, 1 << 30)
-    )
+    replies = list(deliver(Network(sites), sites.requests[:12], Deadline(3), None, 1 << 30))
     release.set()
     assert [reply.metadata.src_node_id for reply in replies] == list(sites.nodes)[8:12]
