@@ -73,6 +73,8 @@ class DataSpec(FrozenModel):
     """A pretrained model's own way to its input size."""
     tokenizer: str | None = optional(None)
     """The pretrained model whose tokenizer makes the `tokens`."""
+    revision: int = optional(1)
+    """The rules by which the run reads and splits its data. See `samples.REVISION`."""
 
     @model_validator(mode="after")
     def _has_what_its_objective_needs(self) -> Self:
@@ -119,11 +121,11 @@ class DataSpec(FrozenModel):
         """Return targets in the form in which they are stored, and reach the loss.
 
         A class is an index. A regression's target is standardised, and a multi-label one holds a
-        0 or a 1 for each label. A survival target is the rank of its time among its holder's, which
-        is all that Cox's loss and the C-index need, and then 1 for an event or 0 if censored.
+        0 or a 1 for each label. A survival target is its time, and then 1 for an event or 0 if
+        censored. Revision 1 has the time's rank within its file.
         """
         if self.objective == "survival":
-            return np.ones((count, 2), np.int64)
+            return np.ones((count, 2), np.float64 if self.revision > 1 else np.int64)
         if self.objective == "multi-label":
             return np.zeros((count, len(self.classes)), np.float32)
         return np.zeros(count, np.int64 if self.objective == "classes" else np.float32)
