@@ -2,7 +2,6 @@
 
 import csv
 import json
-import re
 import shutil
 
 import numpy as np
@@ -24,14 +23,13 @@ from server_app.app import serve
 from server_app.run.directory import RunDirectory
 from strategies.engine.network import Network
 from task.data.samples import ReadOptions
+from tests.support.formats import copy_study
 from tests.support.grid import LocalGrid
 from tests.support.hospitals import run_at_sites
 from tests.support.jobs import resume_job, rows_of
 from tests.support.processes import REPOSITORY, novalayer
 
 RELEASED = REPOSITORY / "tests/formats/1"
-# A run reads public-data only when it begins, and may not change that setting.
-OLD_PATH = re.compile(r'(?<!public-data = ")/tmp/study')
 
 
 @pytest.mark.parametrize(
@@ -88,11 +86,7 @@ def test_a_released_federation_trains_on_a_released_partition(tmp_path):
 
 @pytest.fixture
 def study(tmp_path):
-    """A copy of what 93a57af wrote, with the paths that its text files hold changed to match."""
-    folder = shutil.copytree(REPOSITORY / "tests/formats/93a57af", tmp_path / "study")
-    for file in (*folder.rglob("*.toml"), *folder.rglob("*.json")):
-        file.write_text(OLD_PATH.sub(str(folder), file.read_text()))
-    return folder
+    return copy_study(tmp_path)
 
 
 def last_row_then(study, name):
