@@ -70,7 +70,7 @@ class Summands:
         return to_vector({n: (t, f * self._unit(n)) for n, (t, f) in parts.items()}, members)
 
     def read(self, total: Tensor) -> tuple[Tensors, Tensors, float | None]:
-        """Return the sums of the model's tensors, of the auxiliary ones, and of n_i · withheld loss."""
+        """Return the sums of the model's tensors, the auxiliary ones, and n_i · withheld loss."""
         sums = {n: t / self._unit(n) for n, t in from_vector(total, self._like).items()}
         model = {name: sums[_MODEL + name] for name in self.model}
         for name in self._with_infinities:

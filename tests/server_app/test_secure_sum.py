@@ -7,7 +7,7 @@ import pytest
 from flwr.app import Array
 from safetensors.numpy import load_file
 
-from novalayer import SettingsError, load_run
+from novalayer import FLAYER, SettingsError, load_run
 from novalayer.report import write_report
 from strategies.protocol import wire
 from strategies.protocol.messages import Instruction, Report
@@ -17,6 +17,7 @@ from tests.server_app.test_hosted import run_hosted
 from tests.support.grid import lost, round_of
 from tests.support.hospitals import LABELS, run_at_sites, settings_for, write_hospitals
 from tests.support.jobs import FEDERATED, resume_job, rows_of, run_job, untimed_rows, weights_files
+from tests.support.toys import blob_tasks, first_weights, mlp, train
 
 SMALL = {"model": "mlp", "max_samples": 300, "alpha": 1, "local_steps": "2..5", "eval_every": 0}
 SECURE = {"combine": "secure-sum"}
@@ -52,15 +53,16 @@ def distance(one, other):
     )
 
 
-def plain(job):
+def without_masks(job):
+    """In a sum a masked entry counts as unchanged, and in the plain mean as absent."""
     return job | ({"flayer_mask": "none"} if job["algorithm"].startswith("flayer") else {})
 
 
 @pytest.mark.parametrize("algorithm", sorted(FEDERATED.keys() - {"local"}))
 def test_the_model_is_the_plain_one_after_five_rounds(algorithm, tmp_path):
-    job = SMALL | {"algorithm": algorithm, "rounds": 5}
+    job = without_masks(SMALL | {"algorithm": algorithm, "rounds": 5})
     secure = run_job(tmp_path / "secure", 3, **job, **SECURE)
-    assert distance(secure, run_job(tmp_path / "plain", 3, **plain(job))) < 1e-5
+    assert distance(secure, run_job(tmp_path / "plain", 3, **job)) < 1e-5
     assert [row["aggregated"] for row in rows_of(secure.path)] == [["0", "1", "2"]] * 5
 
 
@@ -73,12 +75,41 @@ def test_infinite_buffers_and_frozen_layers_come_through(model, tmp_path):
 
 @pytest.fixture(scope="module")
 def job():
-    return SMALL | SECURE | {"algorithm": "flayer-nova", "rounds": 3, "eval_every": 1}
+    return without_masks(
+        SMALL | SECURE | {"algorithm": "flayer-nova", "rounds": 3, "eval_every": 1}
+    )
 
 
 @pytest.fixture(scope="module")
 def unbroken(job, tmp_path_factory):
     return run_job(tmp_path_factory.mktemp("unbroken"), 5, **job)
+
+
+def test_in_a_sum_an_entry_that_flayer_masks_counts_as_unchanged(tmp_path):
+    tasks, start, total = blob_tasks(), first_weights(mlp), 0
+    for place, task in enumerate(tasks):
+
+        def alone(round, candidates, count, rng, place=place):
+            return [str(place)]
+
+        # With one client, the plain mean leaves its masked entries as they were.
+        own = train(FLAYER(flayer_mask="all", select=alone), tasks, tmp_path, 1).model["0.weight"]
+        assert 0.5 < np.mean(own == start["0.weight"]) < 1
+        total += own * len(task.train[1]) / 75
+    summed = train(FLAYER(flayer_mask="all", **SECURE), tasks, tmp_path, 1).model
+    np.testing.assert_allclose(summed["0.weight"], total, atol=1e-6)
+
+
+def test_the_masked_upload_gets_as_long_as_a_plain_one(tmp_path):
+    seconds = {}
+
+    def network(client, request, deliver):
+        if step := step_of(request):
+            seconds[step] = wire.unpack_header(request.content, Instruction).seconds
+        return deliver()
+
+    run_job(tmp_path, 2, network=network, **SMALL, **SECURE, rounds=1, round_timeout=500)
+    assert (seconds["upload"], seconds["masked upload"], seconds["shares"]) == (500, 500, 50)
 
 
 def test_other_masks_and_one_node_for_all_give_the_same_bytes(job, unbroken, tmp_path):
@@ -89,7 +120,7 @@ def test_other_masks_and_one_node_for_all_give_the_same_bytes(job, unbroken, tmp
 
 @pytest.fixture(scope="module")
 def without_one(job, tmp_path_factory):
-    clear = plain(job) | {"combine": "mean"}
+    clear = job | {"combine": "mean"}
     return run_job(tmp_path_factory.mktemp("without"), 5, network=losing("1", "upload"), **clear)
 
 
@@ -190,7 +221,7 @@ def test_all_that_the_server_receives_is_uncorrelated_with_the_updates(job, tmp_
 
 @pytest.mark.parametrize(
     ("entry", "settings", "why"),
-    [(0, {}, "max-sum-norm is 1000"), (0, {"clip_norm": 5}, "clip-norm is 5"), (-1, {}, "broke")],
+    [(1, {}, "max-sum-norm is 1000"), (1, {"clip_norm": 5}, "clip-norm is 5"), (-1, {}, "broke")],
 )
 def test_a_sum_that_a_client_has_spoiled_is_skipped(entry, settings, why, job, tmp_path):
     def network(client, request, deliver):
@@ -209,7 +240,7 @@ def test_a_sum_that_a_client_has_spoiled_is_skipped(entry, settings, why, job, t
 
 def test_clients_clip_as_the_plain_server_does(job, tmp_path):
     secure = run_job(tmp_path / "secure", 3, **job, clip_norm=0.01)
-    clear = plain(job) | {"combine": "mean"}
+    clear = job | {"combine": "mean"}
     assert distance(secure, run_job(tmp_path / "plain", 3, **clear, clip_norm=0.01)) < 1e-5
     assert distance(secure, run_job(tmp_path / "whole", 3, **clear)) > 1e-3
 
@@ -256,22 +287,20 @@ def test_summed_scores_are_the_pooled_ones_and_no_sites_own_is_told(objective, t
 def test_scores_of_too_few_sites_stay_hidden(tmp_path):
     def network(client, request, deliver):
         is_scoring = request.metadata.message_type == "evaluate"
-        return lost(request) if is_scoring and client == "0" else deliver()
+        return lost(request) if is_scoring and client != "0" else deliver()
 
     run_job(tmp_path, 3, network=network, **SMALL, **SECURE, rounds=1, secure_scores=True)
     [row] = rows_of(tmp_path)
     assert (row["evaluated"], row["personal_loss"]) == ([], None)
-    assert "the secure sum needs 3" in json.dumps(row["not_evaluated"])
+    assert "the secure sum needs 2" in json.dumps(row["not_evaluated"])
 
 
 @pytest.mark.parametrize(
     ("settings", "why"),
     [
-        ({"flayer-mask": "kernels"}, "entries that it alone sends"),
         ({"top-k": 0.1}, "entries that it alone sends"),
         ({"transfer-precision": "int8"}, "always takes 8 bytes"),
-        ({"secure-scores": True, "patience": 3}, "each client's own loss"),
-        ({"algorithm": "local"}, "local shares no update"),
+        ({"secure-scores": True, "selection": "highest-loss"}, "each client's own loss"),
         ({"trim": 0.1}, "combine is secure-sum"),
     ],
 )
@@ -280,7 +309,7 @@ def test_what_cannot_be_summed_is_refused_with_the_reason(settings, why):
         RunSettings.resolve(SECURE | settings)
 
 
-@pytest.mark.parametrize("clients", [2, 201])
-def test_too_few_or_too_many_clients_are_refused_before_the_run(clients):
-    with pytest.raises(SettingsError, match="takes 3 to 200 clients"):
+@pytest.mark.parametrize(("clients", "limit"), [(1, "at least 2"), (201, "at most 200")])
+def test_too_few_or_too_many_clients_are_refused_before_the_run(clients, limit):
+    with pytest.raises(SettingsError, match=f"takes {limit} clients"):
         RunSettings.resolve(SECURE).check_clients(list(map(str, range(clients))))

@@ -18,6 +18,8 @@ from tests.support.grid import LocalGrid, round_of
 from tests.support.jobs import FEDERATED, flower_config, rows_of, run_job
 from tests.support.toys import same_bytes
 
+SECURE = {"combine": "secure-sum"}
+
 
 @pytest.fixture
 def sites(tmp_path):
@@ -43,8 +45,8 @@ def edit_manifest(folder, edit):
 
 def test_sites_give_the_simulations_model_and_keep_their_own(sites, tmp_path):
     sites["b"]["share-label-counts"] = True
-    run = submit(tmp_path / "run", LocalGrid(app, sites.values()), data_dir="/nowhere")
-    simulated = run_job(tmp_path / "simulated", 3, rounds=2, local_steps=2)
+    run = submit(tmp_path / "run", LocalGrid(app, sites.values()))
+    simulated = run_job(tmp_path / "simulated", 3, **SECURE, rounds=2, local_steps=2)
     assert run.model.read_bytes() == simulated.model.read_bytes()
 
     at_site = tmp_path / "c/state" / run.info().id / "2"
@@ -58,7 +60,9 @@ def test_sites_give_the_simulations_model_and_keep_their_own(sites, tmp_path):
 @pytest.mark.parametrize("algorithm", FEDERATED)
 def test_every_algorithm_gives_the_simulations_models_at_sites(algorithm, sites, tmp_path):
     submit(tmp_path / "run", LocalGrid(app, sites.values()), algorithm=algorithm)
-    simulated = run_job(tmp_path / "simulated", 3, rounds=2, local_steps=2, algorithm=algorithm)
+    simulated = run_job(
+        tmp_path / "simulated", 3, **SECURE, rounds=2, local_steps=2, algorithm=algorithm
+    )
     at_site, expected = open_model(tmp_path / "c/state", "2"), open_model(simulated.path, "2")
     assert same_bytes(at_site.weights, expected.weights)
     if algorithm in ("fedper", "fedrep", "local"):
@@ -97,7 +101,7 @@ def test_another_protocol_is_refused_by_name(sites, tmp_path):
             )
         return deliver()
 
-    with pytest.raises(NovalayerError, match=r"b cannot take part.*protocol 1.*protocol 2"):
+    with pytest.raises(NovalayerError, match=r"b cannot take part.*protocol 1.*protocol 3"):
         submit(tmp_path / "run", LocalGrid(app, sites.values(), network))
 
 
@@ -171,7 +175,12 @@ def test_sites_with_different_tables_agree_as_the_simulation_does(tables, tmp_pa
         return reply
 
     simulated = run_job(
-        tmp_path / "simulated", 3, dataset=str(tmp_path / "tables"), rounds=2, local_steps=2
+        tmp_path / "simulated",
+        3,
+        dataset=str(tmp_path / "tables"),
+        **SECURE,
+        rounds=2,
+        local_steps=2,
     )
     run = submit(tmp_path / "run", LocalGrid(app, tables.values(), network))
 
@@ -250,4 +259,7 @@ def test_a_damaged_answer_is_asked_again_of_its_site_alone(sites, tmp_path, monk
 def test_a_new_algorithm_with_auxiliary_tensors_runs_at_sites(sites, tmp_path):
     job = {"algorithm": "examples.scaffold:Scaffold", "rounds": 3, "local_steps": 2}
     run = submit(tmp_path / "run", LocalGrid(app, sites.values()), **job)
-    assert run.model.read_bytes() == run_job(tmp_path / "simulated", 3, **job).model.read_bytes()
+    assert (
+        run.model.read_bytes()
+        == run_job(tmp_path / "simulated", 3, **job, **SECURE).model.read_bytes()
+    )

@@ -5,8 +5,11 @@ import weakref
 
 import pytest
 from flwr.app import Error, Message, RecordDict
+from flwr.clientapp import ClientApp
 from torch import nn
 
+from client_app.handlers import add_handlers
+from client_app.node import Node
 from novalayer import FLAYER, FedAvg, FedNova, NovalayerError, Task
 from strategies.engine import delivery
 from strategies.engine.delivery import Deadline, Window
@@ -113,6 +116,31 @@ def test_a_hung_handler_is_interrupted(tmp_path):
     rows = train(FedAvg(round_timeout=2), [Task(mlp, blobs(9, 0), loss=loss)], tmp_path, 2).rows
     assert rows[0].dropped == {"0": "no reply before the deadline"}
     assert rows[1].aggregated == ["0"]
+
+
+def test_a_simulated_clients_wait_for_a_worker_does_not_count_against_it(tmp_path):
+    """One worker serves the clients in turn, and the first two use up all of their time."""
+
+    def loss(outputs, targets):
+        threading.Event().wait(600)
+
+    tasks = [Task(mlp, blobs(30, i), loss=loss) for i in range(2)] + blob_tasks([9] * 6)
+    app = add_handlers(ClientApp(), node_of(tasks, tmp_path), lambda: True)
+    state = ServerState(first_weights(mlp))
+    strategy = FedAvg(round_timeout=2, eval_every=0)
+    [[], [row]] = rounds_of(strategy, LocalGrid(app, len(tasks)), state, 1)
+    assert row.dropped == dict.fromkeys("01", "no reply before the deadline")
+    assert row.aggregated == list("234567")
+
+
+def node_of(tasks, folder):
+    class ToyNode(Node):
+        default_state_dir, default_device = folder, "cpu"
+
+        def load_task(self):
+            return tasks[int(self.client)]
+
+    return ToyNode
 
 
 def test_a_round_below_the_minimum_is_skipped_and_commits_nothing(tmp_path):

@@ -8,7 +8,7 @@ from novalayer import FLAYER, Candidate, FedAvg, FedNova, SettingsError, Task
 from strategies.algorithms.fednova import FedNovaSettings
 from strategies.engine.selection import SELECTORS, Faults
 from tests.support.grid import lost, round_of
-from tests.support.toys import blob_tasks, mlp, same_bytes, train
+from tests.support.toys import blob_tasks, least_squares, mlp, same_bytes, train
 
 FIVE = blob_tasks((10, 10, 10, 10, 20))
 
@@ -68,6 +68,32 @@ def test_random_selection(name, share):
     rng = np.random.default_rng(0)
     picks = [SELECTORS[name](1, candidates, 1, rng) == ["a"] for _ in range(2000)]
     assert np.mean(picks) == pytest.approx(share, abs=0.04)
+
+
+@pytest.mark.parametrize("combine", ["mean", "secure-sum"])
+@pytest.mark.parametrize("sizes", [(2, 3, 4, 5), (1, 2, 3, 30)])
+def test_selection_by_size_counts_size_once(sizes, combine, tmp_path):
+    """A step takes a client to its own optimum, so a round's model shows each one's weight."""
+    tasks = [
+        least_squares(np.eye(4).repeat(n, axis=0), np.eye(4)[i].repeat(n))
+        for i, n in enumerate(sizes)
+    ]
+    settings = {"lr": 4, "batch_size": 200, "clients_per_round": 2, "combine": combine}
+    start = {"weight": np.zeros((1, 4))}
+    outcome = train(FedAvg(selection="size", **settings), tasks, tmp_path, 1, start=start)
+    weights = outcome.model["weight"][0][list(map(int, outcome.rows[0].aggregated))]
+    # Those that are drawn count the same. One that is certain to be keeps its own share.
+    assert weights == pytest.approx([1 / 6, 5 / 6] if 30 in sizes else [0.5, 0.5], abs=1e-6)
+
+    candidates = [
+        Candidate(id=str(i), samples=n, times_selected=0, last_loss=None)
+        for i, n in enumerate(sizes)
+    ]
+    rng = np.random.default_rng(0)
+    drawn = Counter(c for _ in range(2000) for c in set(SELECTORS["size"](1, candidates, 2, rng)))
+    chances = [1 / 6, 2 / 6, 3 / 6, 1] if 30 in sizes else np.array(sizes) / 7
+    assert drawn.total() == 4000
+    assert [drawn[str(i)] / 2000 for i in range(4)] == pytest.approx(chances, abs=0.03)
 
 
 def test_least_selected_takes_turns(tmp_path):

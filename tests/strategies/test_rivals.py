@@ -12,6 +12,7 @@ from novalayer import (
     FedAvg,
     FedBN,
     FedDBE,
+    FedDyn,
     FedRep,
     FlayerNova,
     NovalayerError,
@@ -97,21 +98,26 @@ def test_class_shares_need_classes_and_a_bias(tmp_path):
             train(FLAYER(flayer_prior=1), [task], tmp_path)
 
 
-def test_a_simulated_loss_moves_a_control_variate_as_a_real_one_does(tmp_path):
+@pytest.mark.parametrize("algorithm", [Scaffold, FedDyn])
+def test_a_lost_upload_leaves_no_trace_at_its_client(algorithm, tmp_path):
     tasks = [least_squares([[1]] * n, [b] * n) for n, b in ((1, 4), (3, 8), (4, 100))]
     start = {"weight": np.zeros((1, 1))}
-    simulated = train(Scaffold(lr=0.1, drop_upload=0.4), tasks, tmp_path / "a", 9, start=start)
+    lossy = train(algorithm(lr=0.1, drop_upload=0.4), tasks, tmp_path / "a", 9, start=start)
+    assert sum(len(row.dropped) for row in lossy.rows) > 5
 
-    def network(client, request, deliver):
-        reply, number = deliver(), round_of(request)
-        is_lost = number <= 9 and client in simulated.rows[number - 1].dropped
-        return lost(request) if is_lost else reply
+    def never_arrives(client, request, deliver):
+        number = round_of(request)
+        is_lost = 0 < number <= 9 and client in lossy.rows[number - 1].dropped
+        return lost(request) if is_lost else deliver()
 
-    strategy = Scaffold(lr=0.1, max_skipped_rounds=9)
-    real = train(strategy, tasks, tmp_path / "b", 9, start=start, network=network)
-    assert sum(len(row.dropped) for row in real.rows) > 5
-    assert same_bytes(real.model, simulated.model)
-    assert len(list(tmp_path.glob("b/*/0/state-*"))) < 9
+    strategy = algorithm(lr=0.1, max_skipped_rounds=9)
+    idle = train(strategy, tasks, tmp_path / "b", 9, start=start, network=never_arrives)
+    assert same_bytes(idle.model, lossy.model)
+
+    clients = lossy.state.progress.clients.items()
+    files = [next(tmp_path.glob(f"a/*/{c}/state-{own.version}.*")) for c, own in clients]
+    at_server = (lossy.state.auxiliary or lossy.state.memory)["weight"]
+    assert at_server == pytest.approx(np.mean([load_file(file)["weight"] for file in files]))
 
 
 def test_fedbn_finds_batch_norm_by_its_type():

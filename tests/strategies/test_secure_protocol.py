@@ -167,8 +167,10 @@ def test_a_step_is_taken_in_turn_and_again_only_as_it_was():
         )
 
 
-@pytest.mark.parametrize(("members", "threshold"), [(3, 3), (4, 3), (5, 3), (6, 4), (10, 6)])
-def test_the_threshold_is_above_half_and_at_least_three(members, threshold):
+@pytest.mark.parametrize(
+    ("members", "threshold"), [(1, 2), (2, 2), (3, 2), (4, 3), (5, 3), (6, 4), (10, 6)]
+)
+def test_the_threshold_is_above_half_and_at_least_two(members, threshold):
     assert session_of(tuple(map(str, range(members)))).threshold == threshold
 
 
