@@ -14,8 +14,6 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
-        with:
-          fetch-depth: 0  # A test runs the released code beside this one.
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
