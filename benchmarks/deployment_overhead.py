@@ -28,9 +28,9 @@ DELAY, BITS = 0.1, 50e6
 def overhead(folder: Path) -> list[bool]:
     """Warm sites beside stock SuperNodes, with one step of the CNN a round."""
     medians = {}
-    for kind, trusting in (("stock", "ab"), ("warm", "")):
-        with Federation(folder / kind, "ab", trusting) as federation:
-            _start(federation, (28, 28))
+    for kind in ("stock", "warm"):
+        with Federation(folder / kind, "ab") as federation:
+            _start(federation, (28, 28), stock=kind == "stock")
             for algorithm in ALGORITHMS:
                 seconds = [row["seconds"] for row in _rounds(federation, algorithm, ROUNDS)]
                 median = medians[kind, algorithm] = statistics.median(seconds)
@@ -79,13 +79,16 @@ def slow_link(folder: Path) -> list[bool]:
     return []
 
 
-def _start(federation: Federation, shape: tuple[int, ...]) -> None:
+def _start(federation: Federation, shape: tuple[int, ...], *, stock: bool = False) -> None:
     rng = np.random.default_rng(0)
     federation.start_server()
     for name in federation.names:
         data = federation.folder / f"{name}.npz"
         np.savez(data, x=rng.integers(256, size=(50, *shape), dtype=np.uint8), y=np.arange(50) % 10)
-        federation.start_site(name, data).wait_for("Connected")
+        if stock:
+            federation.start_supernode(name, data).wait_for("SuperNode ID")
+        else:
+            federation.start_site(name, data).wait_for("Connected")
 
 
 def _rounds(federation: Federation, algorithm: str, rounds: int, **settings: object) -> list[dict]:

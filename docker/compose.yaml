@@ -100,7 +100,7 @@ services:
   job:
     <<: *image
     command: [novalayer, deploy, submit, server, --algorithm, flayer, --rounds, "${ROUNDS:-5}"]
-    # The Control API listens on the server's loopback only.
+    # The Control API listens on the server's loopback only, and its secret is in the volume.
     network_mode: service:superlink
     restart: "no"
     depends_on:

@@ -15,11 +15,7 @@ invite)
   done
   ;;
 join)
-  if [ ! -f site/site.toml ]; then
-    novalayer deploy join "post/$2.invitation" site
-    # The digits are public, so the report may have its plots.
-    sed -i 's/^share-histograms = false/share-histograms = true/' site/site.toml
-  fi
+  [ -f site/site.toml ] || novalayer deploy join "post/$2.invitation" site
   [ ! -f site/request.txt ] || cp site/request.txt "post/$2.request"
   if [ ! -f site/data/client.json ]; then
     split=$(mktemp -d)

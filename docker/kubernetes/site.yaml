@@ -34,6 +34,7 @@ spec:
             capabilities: { drop: [ALL] }
           volumeMounts:
             - { name: home, mountPath: /srv/novalayer }
+            - { name: data, mountPath: /srv/novalayer/data, readOnly: true }
             - { name: invitation, mountPath: /srv/novalayer/invited, readOnly: true }
       containers:
         - name: site

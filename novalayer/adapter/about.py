@@ -13,6 +13,9 @@ HOLD_SECONDS = 10.0
 STAGE = ("novalayer-stage", "1")
 """On a push: take the reply's parts, and tell the ServerApp nothing yet."""
 
+LATE = 1
+"""The result of a push whose reply was discarded, because its message had expired."""
+
 LARGEST_PART = 32 << 20
 """gRPC refuses more by its declared size. Flower cuts tensors into parts of 5 MB."""
 

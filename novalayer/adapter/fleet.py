@@ -3,7 +3,6 @@
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
-from contextlib import suppress
 from typing import Any
 
 import grpc
@@ -27,12 +26,15 @@ from flwr.supercore.inflatable.inflatable_object import (
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from pydantic import ValidationError
 
-from novalayer.adapter.about import LARGEST_PART, METHOD, REPEAT, STAGE, About
+from novalayer.adapter.about import LARGEST_PART, LATE, METHOD, REPEAT, STAGE, About
 from novalayer.adapter.envelope import Envelope, Parts
 from strategies.protocol.messages import plain_text
 from task.common import NovalayerError
 
 _CALL_SECONDS = 30.0
+# Flower counts a node as gone after a minute without a heartbeat. This leaves time to notice a
+# connection that has died without a reset, and to make a new one.
+ALIVE_SECONDS = 20.0
 _LONGEST_SECONDS = 24 * 3600.0
 # Each tensor is two calls at least, and each call a round trip.
 _CALLS_AT_ONCE = 32
@@ -57,10 +59,10 @@ class TooLargeError(NovalayerError):
 
 
 class Fleet:
-    """A connection. Without `ca` it has no TLS, and registers its `key` by itself."""
+    """A connection over TLS, to a server that has admitted the `key`."""
 
     def __init__(
-        self, address: str, ca: bytes | None, key: ec.EllipticCurvePrivateKey, proxy: str | None
+        self, address: str, ca: bytes, key: ec.EllipticCurvePrivateKey, proxy: str | None
     ) -> None:
         self._address, self._ca, self._key, self._proxy = address, ca, key, proxy
         self._public_key = public_key_to_bytes(key.public_key())
@@ -74,11 +76,8 @@ class Fleet:
         route = ("grpc.http_proxy", self._proxy) if self._proxy else ("grpc.enable_http_proxy", 0)
         options = [route, ("grpc.max_receive_message_length", LARGEST_PART)]
         options.append(("grpc.use_local_subchannel_pool", 1))  # Or it inherits a dead socket.
-        if self._ca is None:
-            self._channel = grpc.insecure_channel(self._address, options)
-        else:
-            trust = grpc.ssl_channel_credentials(self._ca)
-            self._channel = grpc.secure_channel(self._address, trust, options)
+        trust = grpc.ssl_channel_credentials(self._ca)
+        self._channel = grpc.secure_channel(self._address, trust, options)
         signer = NodeAuthClientInterceptor(self._key, self._key.public_key())
         self._stub = FleetStub(grpc.intercept_channel(self._channel, signer))
 
@@ -110,9 +109,6 @@ class Fleet:
     def sign_on(self, earlier: int | None) -> int:
         """Return the node's id. After a kill, the server still counts the `earlier` one online."""
         key, interval = self._public_key, HEARTBEAT_DEFAULT_INTERVAL
-        if self._ca is None:
-            with suppress(LinkError):  # It has been, if this is a reconnection.
-                self._call("RegisterNode", fleet_pb2.RegisterNodeFleetRequest(public_key=key))
         try:
             request = fleet_pb2.ActivateNodeRequest(public_key=key, heartbeat_interval=interval)
             self._node = Node(node_id=self._call("ActivateNode", request).node_id)
@@ -130,12 +126,12 @@ class Fleet:
         request = heartbeat_pb2.SendNodeHeartbeatRequest(
             node=self._node, heartbeat_interval=HEARTBEAT_DEFAULT_INTERVAL
         )
-        if not self._call("SendNodeHeartbeat", request).success:
+        if not self._call("SendNodeHeartbeat", request, ALIVE_SECONDS).success:
             raise NotAcceptedError("the server does not know this node")
 
     def check_running(self, run: int) -> None:
         """Raise `GoneError` if the run has ended."""
-        self._call("GetRun", run_pb2.GetRunRequest(node=self._node, run_id=run))
+        self._call("GetRun", run_pb2.GetRunRequest(node=self._node, run_id=run), ALIVE_SECONDS)
 
     def poll(self) -> Envelope | None:
         """Our SuperLink gives the same message again, until `send` or `confirm`."""
@@ -178,6 +174,7 @@ class Fleet:
         return parts
 
     def send(self, reply: Message) -> None:
+        """Upload a reply. Raise `GoneError` if the server has discarded it."""
         with no_object_id_recompute():
             vars(reply.metadata)["_message_id"] = reply.object_id
             parts, tree = get_all_nested_objects(reply), get_object_tree(reply)
@@ -213,7 +210,11 @@ class Fleet:
             for waiting in pushes:
                 waiting.cancel()
         if self._stages:
-            self._call("PushMessages", request)
+            is_taken = LATE not in self._call("PushMessages", request).results.values()
+        else:  # A plain SuperLink asks for no part of a reply that it discards.
+            is_taken = bool(wanted)
+        if not is_taken:
+            raise GoneError
 
     def confirm(self, envelope: Envelope) -> None:
         request = message_pb2.ConfirmMessageReceivedRequest(

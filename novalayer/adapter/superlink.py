@@ -1,6 +1,6 @@
 """Flower's SuperLink, with the checks of a node that it lacks, and deliveries that bear a kill.
 
-Usage: python -m novalayer.adapter.superlink MOST_REPLY_BYTES [the arguments of flower-superlink]
+Usage: python -m novalayer.adapter.superlink MOST_REPLY_BYTES SECRET_FILE [flower-superlink's own]
 
 Flower 1.39 lets any key activate any other, which keeps that site from connecting. It takes a
 node's word for whose reply it sends, and a reply of any size. It hands a message out once, and
@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -29,7 +30,9 @@ from flwr.supercore.inflatable.inflatable_object import iterate_object_tree
 from flwr.supercore.utils import get_metadata_bytes
 
 from novalayer import __version__
-from novalayer.adapter.about import HOLD_SECONDS, LARGEST_PART, METHOD, REPEAT, STAGE, About
+from novalayer.adapter.about import HOLD_SECONDS, LARGEST_PART, LATE, METHOD, REPEAT, STAGE, About
+from novalayer.adapter.access import SecretAuthentication
+from novalayer.adapter.sweeper import Sweeper
 from strategies.protocol.messages import PROTOCOL
 
 _UPLOAD_SECONDS = 1.0
@@ -46,6 +49,8 @@ class _Delivery:
     """The id of the reply that is being uploaded."""
     uploaded: dict[str, int] = field(default_factory=dict)
     """The size of each part of that reply."""
+    accepted: str = ""
+    """The id of the last reply that was stored for the ServerApp."""
     news: threading.Event = field(default_factory=threading.Event)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -56,14 +61,24 @@ class Interceptor(NodeAuthServerInterceptor):
         self._most_reply_bytes = most_reply_bytes
         self._deliveries: dict[int, _Delivery] = {}
         self._state = state_factory.state()
-        store = self._state.store_message_ins
+        self.sweeper = Sweeper(self._state)
+        store = self._state.store_message_and_object_tree
 
-        def store_and_wake(message: Message) -> str | None:
-            stored = store(message)
-            self._delivery(message.metadata.dst_node_id).news.set()
-            return stored
+        def store_and_note(message: Message, *tree_and_session: Any) -> tuple[bool, list[str]]:
+            is_stored, missing = store(message, *tree_and_session)
+            if is_stored:
+                self._note_stored(message)
+            return is_stored, missing
 
-        vars(self._state)["store_message_ins"] = store_and_wake
+        vars(self._state)["store_message_and_object_tree"] = store_and_note
+
+    def _note_stored(self, message: Message) -> None:
+        metadata = message.metadata
+        self.sweeper.watch(message)
+        if metadata.reply_to_message_id:
+            self._delivery(metadata.src_node_id).accepted = metadata.message_id
+        else:
+            self._delivery(metadata.dst_node_id).news.set()
 
     def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
         if details.method == METHOD:
@@ -104,7 +119,7 @@ class Interceptor(NodeAuthServerInterceptor):
         elif isinstance(request, fleet_pb2.PushMessagesRequest) and STAGE in headers:
             return self._stage(request, delivery)
         elif isinstance(request, fleet_pb2.PushMessagesRequest):
-            delivery.unanswered, delivery.staged = None, ""
+            return self._push(partial(handler, request, context), request, delivery)
         elif isinstance(request, message_pb2.ConfirmMessageReceivedRequest):
             delivery.unanswered = None
             self._unstage(delivery)
@@ -153,15 +168,27 @@ class Interceptor(NodeAuthServerInterceptor):
 
     def _stage(self, request: Any, delivery: _Delivery) -> fleet_pb2.PushMessagesResponse:
         """The same reply again needs only the parts that are still missing."""
-        if delivery.unanswered is None:
-            return fleet_pb2.PushMessagesResponse()
         tree = request.message_object_trees[0]
+        if delivery.unanswered is None or not self._is_awaited(delivery.unanswered):
+            return fleet_pb2.PushMessagesResponse()  # The push that follows learns why.
         if tree.object_id != delivery.staged:
             self._unstage(delivery)
             delivery.staged, delivery.uploaded = tree.object_id, {}
         session = self._state.start_session(delivery.unanswered.messages_list[0].metadata.run_id)
         missing = self._state.preregister_object_tree(tree, session)
         return fleet_pb2.PushMessagesResponse(objects_to_push=missing, session_id=session)
+
+    def _push(self, push: Callable[[], Any], request: Any, delivery: _Delivery) -> Any:
+        """Announce a reply. Flower reports success even if it has discarded that reply."""
+        reply = request.messages_list[0].metadata.message_id
+        response = push()
+        delivery.unanswered = None
+        if reply != delivery.accepted:
+            response.results[reply] = LATE
+        elif reply == delivery.staged:
+            delivery.staged = ""
+        self._unstage(delivery)
+        return response
 
     def _unstage(self, delivery: _Delivery) -> None:
         if delivery.staged:
@@ -177,12 +204,24 @@ def _speaks_for_itself(request: object, signer: bytes | None) -> bool:
     return True
 
 
-if __name__ == "__main__":
+def main() -> None:
+    most_reply_bytes, secret = int(sys.argv.pop(1)), Path(sys.argv.pop(1)).read_bytes()
+
+    def interceptor(state_factory: LinkStateFactory) -> Interceptor:
+        made = Interceptor(most_reply_bytes, state_factory)
+        made.sweeper.start()
+        return made
+
     command = vars(importlib.import_module("flwr.superlink.cli.flower_superlink"))
     changes = {
-        "NodeAuthServerInterceptor": partial(Interceptor, int(sys.argv.pop(1))),
+        "NodeAuthServerInterceptor": interceptor,
         "GRPC_MAX_MESSAGE_LENGTH": LARGEST_PART,
+        "load_control_authn_plugin": partial(SecretAuthentication, secret),
     }
     assert changes.keys() <= command.keys()
     command.update(changes)
     command["flower_superlink"]()
+
+
+if __name__ == "__main__":
+    main()

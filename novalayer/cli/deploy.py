@@ -10,7 +10,7 @@ from typer import Argument, Context, Option, Typer, confirm, echo
 
 from novalayer.cli import privacy, site
 from novalayer.cli.options import ConfigArgument, OutOption, flag_values, with_settings
-from novalayer.cli.site import InsecureOption
+from novalayer.cli.site import InsecureOption, StateOption
 from novalayer.deploy import enrolment, renewal
 from novalayer.deploy import server as servers
 from novalayer.deploy.certificates import CA_CERTIFICATE, ca_fingerprint, expiry
@@ -18,11 +18,11 @@ from novalayer.deploy.kit import CONTROL_PORT, ServerKit, create_federation
 from novalayer.deploy.submit import submit as submit_run
 from novalayer.deploy.systemd import unit_for
 from novalayer.deploy.turns import waiting_jobs
+from novalayer.deploy.upgrade import upgrade_server
 from novalayer.deploy.wording import typed
 from novalayer.launch.display import say
 from novalayer.settings_file import take_out, with_file
 from strategies.run_settings import SIMULATION_ONLY, all_declarations
-from strategies.settings.schema import split_list
 from task.common import NovalayerError, SettingsError
 
 app = Typer(no_args_is_help=True, help="Set up and run a federation across machines.")
@@ -30,44 +30,26 @@ on_server = partial(app.command, rich_help_panel="On the server")
 at_site = partial(app.command, rich_help_panel="At a site")
 
 ServerArgument = Annotated[Path, Argument(metavar="SERVER-DIR", help="The server's folder.")]
+EitherArgument = Annotated[Path, Argument(metavar="DIR", help="The server's folder, or a site's.")]
 NameArgument = Annotated[str, Argument(metavar="NAME", help="The site's name.")]
-
-_TRUSTING = (
-    "The key of a site made this way has been on this machine, and the server can run code on "
-    "the site. `novalayer deploy invite` avoids both."
-)
 
 
 @on_server()
 def init(
-    folder: Annotated[Path, Argument(metavar="DIR", help="Where the folders go.")],
+    folder: Annotated[Path, Argument(metavar="DIR", help="Where the server's folder goes.")],
     server: Annotated[str, Option(metavar="HOST[:PORT]", help="Where the sites find the server.")],
-    sites: Annotated[
-        str | None,
-        Option(metavar="A,B,C", help="Also write these sites' folders, as add-site does."),
-    ] = None,
     control_port: Annotated[
         int, Option(min=1, max=65535, help="The Control API's port, on loopback.")
     ] = CONTROL_PORT,
-    insecure: InsecureOption = False,
 ) -> None:
     """Write the server's folder, DIR/server."""
-    names = split_list(sites or "")
-    if not names and (sites is not None or insecure):
-        raise SettingsError("sites must name one site at least, as in --sites a,b,c.")
-    kit = create_federation(folder, server, names, control_port=control_port, insecure=insecure)
+    kit = create_federation(folder, server, control_port=control_port)
     home = folder / "server"
     say(f"1. On {kit.config.host}, start the server: {typed('sh', home / 'start.sh')}")
-    if names:
-        say(f"2. Send each site its own folder from {folder / 'sites'}, and delete your copy.")
-        say("3. At each site, in that folder: sh start.sh --data PATH")
-    else:
-        say(f"2. Invite each site: {typed('novalayer', 'deploy', 'invite', home)} NAME")
-        say(f"3. Admit each one's request: {typed('novalayer', 'deploy', 'admit', home)} REQUEST")
+    say(f"2. Invite each site: {typed('novalayer', 'deploy', 'invite', home)} NAME")
+    say(f"3. Admit each one's request: {typed('novalayer', 'deploy', 'admit', home)} REQUEST")
     say(f"4. On the server: {typed('novalayer', 'deploy', 'submit', home)} --label-column COLUMN")
     say("COLUMN is the column to predict. Leave that flag out if the data is not a table.")
-    if names and not insecure:
-        say(_TRUSTING, warning=True)
 
 
 @on_server()
@@ -115,7 +97,8 @@ def server(
 ) -> None:
     """Start the server, until Ctrl-C."""
     kit = ServerKit.open(folder)
-    kit.config.check_security(insecure)
+    kit.require_tls()
+    site.refuse_insecure(insecure)
     servers.serve(kit, listen)
 
 
@@ -124,6 +107,11 @@ def submit(
     context: Context, folder: ServerArgument, config: ConfigArgument = None, out: OutOption = None
 ) -> None:
     """Run a job on the sites and follow it. Ctrl-C stops the run."""
+    if idle := sorted(flag_values(context).keys() & set(SIMULATION_ONLY)):
+        raise SettingsError(
+            f"{idle[0]} is only for a simulation: each site has its own data, split and device. "
+            "Leave it out."
+        )
     given = with_file(config, flag_values(context))
     # A simulation's config.toml has no deadline, and sites need one.
     from_simulation = "clients" in given and given.get("round-timeout") == 0
@@ -159,25 +147,6 @@ def stop(
         raise NovalayerError(f"Name one of the active runs: {', '.join(active)}.")
     kit.control.flwr("stop", run or active[0])
     say(f"Stopped run {run or active[0]}.")
-
-
-@on_server()
-def add_site(
-    folder: ServerArgument,
-    name: NameArgument,
-    out: Annotated[
-        Path | None, Option(metavar="DIR", help="Its folder. The default is ../sites/NAME.")
-    ] = None,
-) -> None:
-    """Write the whole folder of a site that trusts the server. Otherwise use invite."""
-    kit = ServerKit.open(folder)
-    out = out or kit.folder.parent / "sites" / name
-    kit.add_site(name, out)
-    if kit.control.is_listening():
-        servers.register(kit, name)
-    say(f"Send {out} to {name}, and delete your copy.")
-    if not kit.config.insecure:
-        say(_TRUSTING, warning=True)
 
 
 @on_server()
@@ -219,8 +188,31 @@ at_site()(site.clean)
 
 
 @app.command(rich_help_panel="On either")
+def upgrade(
+    folder: EitherArgument,
+    invitation: Annotated[
+        Path | None,
+        Argument(metavar="[INVITATION]", help="For a site that needs a key of its own."),
+    ] = None,
+    state_dir: StateOption = None,
+) -> None:
+    """Give a folder the TLS, key or policy that it lacks. Its runs and state are kept."""
+    if not (folder / "server.toml").exists():
+        site.upgrade(folder, invitation, state_dir)
+        return
+    kit = ServerKit.open(folder)
+    invitations = upgrade_server(kit)
+    say(f"{folder} now has a certificate, and takes only the keys that you admit.")
+    say(f"1. Send each site its invitation: {', '.join(map(str, invitations.values()))}")
+    fingerprint = ca_fingerprint((kit.folder / CA_CERTIFICATE).read_bytes())
+    say(f"2. By another way, tell them the server's fingerprint: {fingerprint}")
+    say("3. At each site: novalayer deploy upgrade SITE-DIR INVITATION")
+    say(f"4. Admit each one's request: {typed('novalayer', 'deploy', 'admit', folder)} REQUEST")
+
+
+@app.command(rich_help_panel="On either")
 def unit(
-    folder: Annotated[Path, Argument(metavar="DIR", help="The server's folder, or a site's.")],
+    folder: EitherArgument,
     user: Annotated[
         str | None, Option(metavar="NAME", help="The account that runs it. Default: yours.")
     ] = None,

@@ -12,6 +12,7 @@ from novalayer.deploy import approval, enrolment
 from novalayer.deploy.audit import read_audit
 from novalayer.deploy.audit_text import audit_lines, outline
 from novalayer.deploy.kit import REQUEST, SiteKit
+from novalayer.deploy.upgrade import upgrade_site
 from novalayer.deploy.wording import typed
 from novalayer.launch.display import one_line, say, showing_log
 from novalayer.settings_file import with_file
@@ -26,9 +27,13 @@ DataOption = Annotated[Path | None, Option(metavar="PATH", help="This site's dat
 StateOption = Annotated[
     Path | None, Option(metavar="DIR", help="Where its models and state are kept.")
 ]
-InsecureOption = Annotated[
-    bool, Option("--insecure", help="Do without TLS and keys. For trials only.")
-]
+InsecureOption = Annotated[bool, Option("--insecure", hidden=True)]
+"""The start script of a folder without TLS passes this, and must be told how to upgrade."""
+
+
+def refuse_insecure(insecure: bool) -> None:
+    if insecure:
+        raise SettingsError("Every federation has TLS and keys. Leave out --insecure.")
 
 
 def join(
@@ -48,14 +53,34 @@ def join(
     folder = folder or Path(invited.name)
     request = enrolment.join(invited, folder, data)
     say(f"Wrote {folder}, for site {invited.name}. Its private key never leaves that folder.")
-    say(f"The server is {invited.address}, with the fingerprint {invited.fingerprint}")
-    say(f"1. Send its operator {folder / REQUEST}, or this line. It holds nothing secret:")
-    say(str(request))
-    say(f"2. By another way, tell them this site's fingerprint: {request.fingerprint}")
+    _show_request(folder, invited, request)
     flag = "" if data else " --data PATH"
     check = typed("novalayer", "deploy", "check", folder)
     say(f"3. Read the policy in {folder / 'site.toml'}, and try it: {check}{flag}")
     say(f"4. Start the site: {typed('novalayer', 'deploy', 'site', folder)}{flag}")
+
+
+def _show_request(folder: Path, invited: enrolment.Invitation, request: enrolment.Request) -> None:
+    say(f"The server is {invited.address}, with the fingerprint {invited.fingerprint}")
+    say(f"1. Send its operator {folder / REQUEST}, or this line. It holds nothing secret:")
+    say(str(request))
+    say(f"2. By another way, tell them this site's fingerprint: {request.fingerprint}")
+
+
+def upgrade(folder: Path, invitation: Path | None, state_dir: Path | None) -> None:
+    kit = opened(folder, None, state_dir)
+    invited = enrolment.read_invitation(invitation) if invitation else None
+    request = upgrade_site(kit, invited)
+    if kit.config.policy is None:
+        say(f"{kit.file} now has a policy. The site runs only the code that it approves.")
+    if invited and request:
+        _show_request(folder, invited, request)
+    elif not (folder / REQUEST).exists():
+        again = typed("novalayer", "deploy", "upgrade", folder)
+        say(
+            "Its key was made on the server. For one of its own, have the server's operator revoke "
+            f"and invite this site, and run: {again} INVITATION"
+        )
 
 
 def site(
@@ -69,10 +94,6 @@ def site(
     share_label_counts: Annotated[
         bool, Option("--share-label-counts", help="Tell the server how many of each class.")
     ] = False,
-    local_port: Annotated[
-        int | None,
-        Option(min=1, max=65535, help="Without a policy: the SuperNode's port on loopback."),
-    ] = None,
     insecure: InsecureOption = False,
 ) -> None:
     """Start a site on its own data, until Ctrl-C. Flags override its site.toml."""
@@ -80,8 +101,9 @@ def site(
 
     flags = {"device": device, "label_column": label_column}
     kit = opened(folder, data, state_dir, share_label_counts=share_label_counts, **flags)
-    kit.config.check_security(insecure)
-    run_site(kit, local_port)
+    kit.require_policy()
+    refuse_insecure(insecure)
+    run_site(kit)
 
 
 def approve(
@@ -93,17 +115,15 @@ def approve(
         ),
     ] = None,
 ) -> None:
-    """Let runs use code or a pretrained model here. A site without a policy gets one."""
+    """Let runs use code or a pretrained model here, or list what is approved."""
     kit = SiteKit.open(folder)
-    if code or kit.config.policy is None:
-        approvals = approval.approve(kit, code or ())
-        if kit.config.policy is None:
-            say(f"{kit.file} now has a policy. The site runs only the code that it approves.")
-        for each in approvals:
-            digest = "" if each.source is None else f", with the SHA-256 {each.digest}"
-            say(f"Approved {one_line(each.given)}{digest}.")
-    else:
-        say("\n".join(kit.config.policy.approved) or "Only novalayer's own code is approved.")
+    policy = kit.require_policy()
+    if not code:
+        say("\n".join(policy.approved) or "Only novalayer's own code is approved.")
+        return
+    for each in approval.approve(kit, code):
+        digest = "" if each.source is None else f", with the SHA-256 {each.digest}"
+        say(f"Approved {one_line(each.given)}{digest}.")
 
 
 def check(
@@ -158,10 +178,7 @@ def audit(
         else:
             for line in audit_lines(entries, full=full):
                 echo(one_line(line))
-    if kit.config.policy is None:
-        advice = approval.without_policy(kit)
-        say(f"Only a site with a policy keeps this log. {advice}", warning=True)
-    elif not (kit.state_dir / "audit").exists():
+    if not (kit.state_dir / "audit").exists():
         say(f"No message has been logged in {kit.state_dir}.", on_stderr=True)
 
 

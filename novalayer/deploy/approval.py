@@ -2,38 +2,19 @@
 
 import hashlib
 import re
-import stat
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
-
-import tomlkit
 
 from client_app.approved_code import copy_path, file_entry
 from novalayer.deploy.kit import SiteKit
-from novalayer.deploy.wording import typed
+from novalayer.deploy.policy_file import editing_policy
 from novalayer.launch.display import one_line
 from strategies.registry import ALGORITHMS
 from strategies.settings.paths import BUILT_IN_MODELS
 from task.common import SettingsError, write_atomically
 from task.common.plugins import PRETRAINED_PREFIXES, is_pretrained
-
-POLICY_TABLE = """
-# No run can change the policy. An edit applies from the next message.
-[policy]
-approved = []  # `novalayer deploy approve` adds to this.
-fewest-samples = 5  # Behind any figure or category that leaves.
-share-histograms = false  # For the report's plots. A bin may hold a single sample.
-# allowed-columns = ["age", "diagnosis"]  # With the label. Without this line, every column.
-# max-memory-gb = 8
-# max-disk-gb = 50
-# max-minutes = 60  # For one message.
-# require-secure-sum = true  # `novalayer deploy roster` pins the other sites for it.
-# dp-budget = 8  # Requires DP, and limits the ε of all runs together.
-"""
 
 _DOTTED = r"[^\W\d]\w*(\.[^\W\d]\w*)*"
 
@@ -51,15 +32,8 @@ class Approval:
         return hashlib.sha256(self.source or b"").hexdigest()
 
 
-def without_policy(kit: SiteKit) -> str:
-    return (
-        "This site has no policy, so the server can run any code on it. To end that, run: "
-        + typed("novalayer", "deploy", "approve", kit.folder)
-    )
-
-
 def approve(kit: SiteKit, names: Sequence[str]) -> list[Approval]:
-    """Approve all of `names` or none. A site that has no policy gets one. Nothing is run."""
+    """Approve all of `names` or none. Nothing is run."""
     approvals = list(map(_approval, names))
     with editing_policy(kit) as policy:
         listed = policy.setdefault("approved", [])
@@ -71,15 +45,6 @@ def approve(kit: SiteKit, names: Sequence[str]) -> list[Approval]:
                 listed.add_line(approval.entry, comment=comment)
                 listed.multiline(True)
     return approvals
-
-
-@contextmanager
-def editing_policy(kit: SiteKit) -> Iterator[Any]:
-    text = kit.file.read_text(encoding="utf-8-sig")
-    document = tomlkit.parse(text if kit.config.policy else text.rstrip("\n") + "\n" + POLICY_TABLE)
-    yield document["policy"]
-    mode = stat.S_IMODE(kit.file.stat().st_mode)
-    write_atomically(kit.file, tomlkit.dumps(document).encode(), mode=mode)
 
 
 def _approval(given: str) -> Approval:

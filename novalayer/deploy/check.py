@@ -9,12 +9,12 @@ from typing import Any, Literal
 from flwr.app import Context, RecordDict
 
 from client_app.app import build_app
+from client_app.policy import Policy
 from novalayer import __version__
 from novalayer.adapter.envelope import local_message
 from novalayer.adapter.fleet import LinkError
-from novalayer.deploy.approval import without_policy
 from novalayer.deploy.certificates import ca_fingerprint, expiry, expiry_warning
-from novalayer.deploy.connection import Greeting, ca_of, greet, open_fleet, unknown_key
+from novalayer.deploy.connection import Greeting, greet, open_fleet, unknown_key
 from novalayer.deploy.kit import SiteKit
 from novalayer.deploy.node_config import node_config
 from novalayer.deploy.route import Route
@@ -36,13 +36,13 @@ class Finding:
 
 def check_site(kit: SiteKit, settings: Mapping[str, object]) -> Iterator[Finding]:
     """`settings` are those of a run that say how data is read, and its seed."""
-    question = _question(settings)
-    yield _policy(kit)
+    policy, question = kit.require_policy(), _question(settings)
+    yield _policy(policy)
     yield from _server(kit)
     yield _tried("device", lambda: _device(kit))
     data = _tried("data", lambda: f"It {describe_data(kit)}.")
     yield data
-    if kit.config.policy and kit.config.policy.needs_dp:
+    if policy.needs_dp:
         yield Finding("summary", "ok", "None leaves, because the policy requires DP.")
     elif data.verdict == "ok":
         yield _summary(kit, question)
@@ -55,10 +55,7 @@ def _tried(topic: str, attempt: Callable[[], str]) -> Finding:
         return Finding(topic, "FAILED", str(error))
 
 
-def _policy(kit: SiteKit) -> Finding:
-    policy = kit.config.policy
-    if policy is None:
-        return Finding("policy", "warning", without_policy(kit))
+def _policy(policy: Policy) -> Finding:
     columns = policy.allowed_columns
     rules = {
         "secure sums": policy.require_secure_sum,
@@ -83,19 +80,16 @@ def _device(kit: SiteKit) -> str:
 
 
 def _server(kit: SiteKit) -> Iterator[Finding]:
-    topic, ca = "server", ca_of(kit)
+    topic, ca = "server", kit.ca_file
     try:
         route = Route.to(kit.config)
         route.probe(None)
         yield Finding(topic, "ok", f"Reached {route}.")
         topic = "certificate"
-        if ca:
-            route.probe(ca)
-            trusted = f"{ca_fingerprint(ca.read_bytes())}, valid until {expiry(ca):%Y-%m-%d}"
-            warning = expiry_warning(ca)
-            yield Finding(topic, "warning" if warning else "ok", warning or f"Trusts {trusted}.")
-        else:
-            yield Finding(topic, "warning", "This federation has no TLS and no keys.")
+        route.probe(ca)
+        trusted = f"{ca_fingerprint(ca.read_bytes())}, valid until {expiry(ca):%Y-%m-%d}"
+        warning = expiry_warning(ca)
+        yield Finding(topic, "warning" if warning else "ok", warning or f"Trusts {trusted}.")
         topic = "connection"
         with closing(open_fleet(kit, route)) as fleet:
             yield from _greeting(kit, greet(fleet))
@@ -126,7 +120,7 @@ def _greeting(kit: SiteKit, greeting: Greeting) -> Iterator[Finding]:
         yield Finding("version", "warning" if about.protocol == PROTOCOL else "FAILED", text)
     if about.knows_key:
         yield Finding("key", "ok", "The server knows it.")
-    elif greeting.refuses_key(kit):
+    else:
         yield Finding("key", "FAILED", unknown_key(kit))
 
 
@@ -140,7 +134,7 @@ def _question(settings: Mapping[str, object]) -> TaskConfig:
 def _summary(kit: SiteKit, question: TaskConfig) -> Finding:
     """Ask the site's own ClientApp what a run asks first."""
     try:
-        context = Context(0, 0, node_config(kit, kit.config.policy), RecordDict(), {})
+        context = Context(0, 0, node_config(kit, kit.require_policy()), RecordDict(), {})
     except NovalayerError as error:
         return Finding("summary", "FAILED", str(error))
     message = local_message(RecordDict({CONFIG: pack_header(question)}), DESCRIBE)

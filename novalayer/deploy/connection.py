@@ -2,20 +2,13 @@
 
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 from novalayer.adapter.about import MOST_AHEAD, MOST_BEHIND, About
 from novalayer.adapter.fleet import Fleet, LinkError
-from novalayer.deploy.certificates import (
-    CA_CERTIFICATE,
-    key_fingerprint,
-    make_node_key,
-    public_line,
-    read_node_key,
-)
-from novalayer.deploy.kit import REQUEST, SITE_KEY, SiteKit
+from novalayer.deploy.certificates import key_fingerprint, public_line, read_node_key
+from novalayer.deploy.kit import REQUEST, SiteKit
 from novalayer.deploy.route import Route
-from task.common import NovalayerError, log, write_atomically
+from task.common import NovalayerError, log
 
 RETRY_SECONDS = 2
 _ONLINE_PATIENCE_SECONDS = 120
@@ -38,8 +31,9 @@ class Greeting:
         side = "ahead of" if self.ahead > 0 else "behind"
         return f"{abs(self.ahead):.1f} s {side} the server's"
 
-    def refuses_key(self, kit: SiteKit) -> bool:
-        return bool(self.about and not self.about.knows_key and not kit.config.insecure)
+    @property
+    def refuses_key(self) -> bool:
+        return bool(self.about and not self.about.knows_key)
 
     def check_clock(self) -> None:
         if not -MOST_BEHIND < self.ahead < MOST_AHEAD:
@@ -49,24 +43,9 @@ class Greeting:
             )
 
 
-def ca_of(kit: SiteKit) -> Path | None:
-    return None if kit.config.insecure else kit.folder / CA_CERTIFICATE
-
-
-def key_file(kit: SiteKit) -> Path:
-    """Without TLS, Flower still tells nodes apart by a key, which any node may make up."""
-    if not kit.config.insecure:
-        return kit.folder / SITE_KEY
-    path = kit.state_dir / "flwr" / SITE_KEY
-    if not path.exists():
-        write_atomically(path, make_node_key()[0], mode=0o600)
-    return path
-
-
 def open_fleet(kit: SiteKit, route: Route) -> Fleet:
-    ca = ca_of(kit)
-    key = read_node_key(key_file(kit))
-    return Fleet(kit.config.address, ca.read_bytes() if ca else None, key, route.proxy_url)
+    key = read_node_key(kit.key_file)
+    return Fleet(kit.config.address, kit.ca_file.read_bytes(), key, route.proxy_url)
 
 
 def greet(fleet: Fleet) -> Greeting:
@@ -82,7 +61,7 @@ def reach(kit: SiteKit, route: Route) -> tuple[Fleet, Greeting]:
     while True:
         fleet = None
         try:
-            route.probe(ca_of(kit))
+            route.probe(kit.ca_file)
             fleet = open_fleet(kit, route)
             greeting = greet(fleet)
             greeting.check_clock()
@@ -99,7 +78,7 @@ def reach(kit: SiteKit, route: Route) -> tuple[Fleet, Greeting]:
 
 
 def unknown_key(kit: SiteKit) -> str:
-    fingerprint = key_fingerprint(public_line(read_node_key(key_file(kit)).public_key()))
+    fingerprint = key_fingerprint(public_line(read_node_key(kit.key_file).public_key()))
     return (
         f"The server does not know this site's key, {fingerprint}: it has not been admitted, was "
         "revoked, or is from another federation. The server's operator admits a site's request "
@@ -118,9 +97,9 @@ class Refusals:
     def clear(self) -> None:
         self._since, self._has_warned = None, False
 
-    def bear(self, greeting: Greeting, *, may_be_online: bool, is_new: bool = False) -> None:
+    def bear(self, greeting: Greeting, *, is_new: bool) -> None:
         """Wait a little, or raise if the refusal has lasted. A new site waits to be admitted."""
-        is_online = greeting.about.knows_key if greeting.about else may_be_online
+        is_online = bool(greeting.about and greeting.about.knows_key)
         is_waiting = is_new and not is_online and (self._kit.folder / REQUEST).exists()
         patience = _ONLINE_PATIENCE_SECONDS if is_online else _KEY_PATIENCE_SECONDS
         cause = unknown_key(self._kit)
@@ -137,5 +116,5 @@ class Refusals:
             log.warning("%s %s", _STILL_ONLINE if is_online else cause, plan)
         if not is_waiting and waited > patience:
             in_use = "Another process is connected to the server with this site's key."
-            raise NovalayerError(in_use if greeting.about and is_online else cause)
+            raise NovalayerError(in_use if is_online else cause)
         time.sleep(RETRY_SECONDS)

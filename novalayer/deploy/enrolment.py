@@ -11,7 +11,6 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from pydantic import field_validator
 
-from novalayer.deploy.approval import POLICY_TABLE
 from novalayer.deploy.certificates import (
     CA_CERTIFICATE,
     ca_fingerprint,
@@ -29,6 +28,7 @@ from novalayer.deploy.kit import (
     check_site_names,
     write_start_script,
 )
+from novalayer.deploy.policy_file import policy_table
 from novalayer.deploy.renewal import trusted_certificates
 from novalayer.deploy.server import register, running_control
 from novalayer.launch.control import ControlError
@@ -101,14 +101,14 @@ class Request:
 
 
 def invite(kit: ServerKit, name: str, path: Path) -> Invitation:
-    _needs_keys(kit)
+    kit.require_tls()
     check_site_names([*kit.config.sites, name])
     if path.exists():
         raise NovalayerError(f"{path} exists. Choose another `out`.")
     ca = trusted_certificates(kit).decode()
     host, port = kit.config.host, kit.config.port
     invitation = Invitation(host=host, port=port, name=name, ca_certificate=ca)
-    fields = invitation.model_dump(by_alias=True, exclude={"insecure"})
+    fields = invitation.model_dump(by_alias=True)
     comment = "# An invitation for `novalayer deploy join`. It holds nothing secret.\n"
     write_atomically(path, (comment + tomli_w.dumps(fields, multiline_strings=True)).encode())
     return invitation
@@ -127,20 +127,26 @@ def join(invitation: Invitation, folder: Path, data: Path | None) -> Request:
     config = SiteConfig(host=invitation.host, port=invitation.port, name=invitation.name)
     if data:
         config.data = str(data.expanduser().resolve())
-    write_atomically(folder / SITE_KEY, make_node_key()[0], mode=0o600)
+    request = write_credentials(folder, invitation, make_node_key()[0])
+    write_start_script(folder, "site")
+    # In one write, so that no kill can leave a site without its policy.
+    settings = tomli_w.dumps(config.model_dump(by_alias=True))
+    write_atomically(folder / "site.toml", (settings + policy_table(None)).encode())
+    return request
+
+
+def write_credentials(folder: Path, invitation: Invitation, private_key: bytes) -> Request:
+    """Write a site's key, the server's certificate, and the request to be admitted."""
+    write_atomically(folder / SITE_KEY, private_key, mode=0o600)
     write_atomically(folder / CA_CERTIFICATE, invitation.ca_certificate.encode())
-    write_start_script(folder, "site", insecure=False)
     key = read_node_key(folder / SITE_KEY).public_key()
     request = Request(invitation.name, _federation(invitation.fingerprint), key)
     write_atomically(folder / REQUEST, f"{request}\n".encode())
-    # In one write, so that no kill can leave a site without its policy.
-    settings = tomli_w.dumps(config.model_dump(by_alias=True))
-    write_atomically(folder / "site.toml", (settings + POLICY_TABLE).encode())
     return request
 
 
 def check_request(kit: ServerKit, request: Request) -> None:
-    _needs_keys(kit)
+    kit.require_tls()
     own = ca_fingerprint(trusted_certificates(kit))
     if request.federation != _federation(own):
         raise SettingsError(
@@ -177,8 +183,3 @@ def check_fingerprint(whose: str, found: str, expected: str) -> None:
 
 def _federation(fingerprint: str) -> str:
     return fingerprint.removeprefix("SHA256:")[:12]
-
-
-def _needs_keys(kit: ServerKit) -> None:
-    if kit.config.insecure:
-        raise SettingsError("This federation has no keys. Use `novalayer deploy add-site`.")

@@ -10,7 +10,8 @@ import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from client_app.policy import Policy
-from novalayer.deploy.certificates import CA_CERTIFICATE, make_node_key, write_server_credentials
+from novalayer.deploy.certificates import CA_CERTIFICATE, write_server_credentials
+from novalayer.deploy.wording import typed
 from novalayer.launch.control import Control
 from server_app.run.directory import read_settings_file, refuse_if_used
 from strategies.settings.schema import flat_name
@@ -33,7 +34,8 @@ class Config(BaseModel):
     format: Literal[1] = 1
     host: str = Field(pattern=r"^[A-Za-z0-9:][A-Za-z0-9._:-]*$")
     port: int = Field(ge=1, le=65535)
-    insecure: bool = False
+    insecure: bool = optional(False)
+    """Set in the folder of a federation without TLS, which starts only after `deploy upgrade`."""
 
     @classmethod
     def read(cls, path: Path, whose: str) -> Self:
@@ -56,12 +58,6 @@ class Config(BaseModel):
     def save(self, path: Path) -> None:
         write_atomically(path, tomli_w.dumps(self.model_dump(by_alias=True)).encode())
 
-    def check_security(self, insecure: bool) -> None:
-        if self.insecure and not insecure:
-            raise SettingsError("This federation has no TLS and no keys. Add --insecure to run it.")
-        if insecure and not self.insecure:
-            raise SettingsError("This federation has TLS and keys, so --insecure does not apply.")
-
 
 class ServerConfig(Config):
     control_port: int = Field(CONTROL_PORT, ge=1, le=65535)
@@ -79,10 +75,11 @@ class SiteConfig(Config):
     share_label_counts: bool = False
     label_column: str = ""
     column_names: str = optional("")
+    encoding: str = optional("")
     columns: dict[str, Any] = optional({})
     """Its own names, spellings and units. `read_column_map` checks them."""
     policy: Policy | None = optional(None)
-    """A site without one runs the code that the server sends."""
+    """A site without one does not start."""
 
 
 @dataclass(frozen=True)
@@ -110,9 +107,33 @@ class SiteKit:
     def approved_dir(self) -> Path:
         return self.folder / "approved"
 
-    def current_policy(self) -> Policy | None:
+    @property
+    def key_file(self) -> Path:
+        return self.folder / SITE_KEY
+
+    @property
+    def ca_file(self) -> Path:
+        return self.folder / CA_CERTIFICATE
+
+    def require_policy(self) -> Policy:
+        """Return the policy. A folder without one, or without TLS, is told how to upgrade."""
+        upgrade = typed("novalayer", "deploy", "upgrade", self.folder)
+        if self.config.insecure:
+            raise SettingsError(
+                "This site's federation has no TLS and no keys. Its server's operator gets an "
+                "invitation for this site from `novalayer deploy upgrade SERVER-DIR`. With that "
+                f"file, this keeps the site's state: {upgrade} {self.config.name}.invitation"
+            )
+        if self.config.policy is None:
+            raise SettingsError(
+                f"{self.file} has no [policy], and a site does not run without one. Restore it if "
+                f"it was lost. Otherwise this writes one, and keeps the site's state: {upgrade}"
+            )
+        return self.config.policy
+
+    def current_policy(self) -> Policy:
         """Read the file again, since its operator may change it while the site runs."""
-        return SiteKit.open(self.folder).config.policy
+        return SiteKit.open(self.folder).require_policy()
 
 
 @dataclass(frozen=True)
@@ -126,29 +147,22 @@ class ServerKit:
 
     @property
     def control(self) -> Control:
-        ca = None if self.config.insecure else self.folder / CA_CERTIFICATE
-        return Control(self.folder / "flwr", self.config.control_port, ca)
+        self.require_tls()
+        return Control(self.folder / "flwr", self.config.control_port, self.folder / CA_CERTIFICATE)
+
+    def require_tls(self) -> None:
+        if self.config.insecure:
+            raise SettingsError(
+                "This federation has no TLS and no keys, so whoever reaches its port could take "
+                "part. To give it both, and keep its runs, run: "
+                + typed("novalayer", "deploy", "upgrade", self.folder)
+            )
 
     def public_key(self, site: str) -> Path:
         return self.folder / "keys" / f"{site}.pub"
 
-    def add_site(self, name: str, folder: Path) -> None:
-        """Write the site's folder, and keep only its public key."""
-        check_site_names([*self.config.sites, name])
-        refuse_if_used(folder)
-        shared = self.config.model_dump(include={"host", "port", "insecure"})
-        SiteConfig(name=name, **shared).save(folder / "site.toml")
-        write_start_script(folder, "site", self.config.insecure)
-        public = None
-        if not self.config.insecure:
-            private, public = make_node_key()
-            write_atomically(folder / SITE_KEY, private, mode=0o600)
-            write_atomically(folder / CA_CERTIFICATE, (self.folder / CA_CERTIFICATE).read_bytes())
-        self.enlist(name, public)
-
-    def enlist(self, name: str, public_key: bytes | None) -> None:
-        if public_key:
-            write_atomically(self.public_key(name), public_key)
+    def enlist(self, name: str, public_key: bytes) -> None:
+        write_atomically(self.public_key(name), public_key)
         self.config.sites.append(name)
         self.config.save(self.folder / "server.toml")
 
@@ -158,9 +172,8 @@ class ServerKit:
         self.public_key(name).unlink(missing_ok=True)
 
 
-def create_federation(
-    folder: Path, server: str, sites: Sequence[str], *, control_port: int, insecure: bool
-) -> ServerKit:
+def create_federation(folder: Path, server: str, *, control_port: int = CONTROL_PORT) -> ServerKit:
+    """Write the server's folder, `folder`/server."""
     match = re.fullmatch(_ADDRESS, server)
     port = int(match["port"] or FLEET_PORT) if match else 0
     if not match or not 1 <= port <= 65535:
@@ -169,19 +182,14 @@ def create_federation(
         )
     if port == control_port:
         raise SettingsError(f"The sites' port and control-port cannot both be {port}.")
-    check_site_names(sites)
-    for part in (folder / "server", *(folder / "sites" / site for site in sites)):
-        refuse_if_used(part)
+    refuse_if_used(folder / "server")
 
     host = match["host"] or match["v6"]
-    config = ServerConfig(host=host, port=port, control_port=control_port, insecure=insecure)
+    config = ServerConfig(host=host, port=port, control_port=control_port)
     kit = ServerKit((folder / "server").resolve(), config)
-    if not insecure:
-        write_server_credentials(kit.folder, host)
-    write_start_script(kit.folder, "server", insecure)
+    write_server_credentials(kit.folder, host)
+    write_start_script(kit.folder, "server")
     config.save(kit.folder / "server.toml")
-    for site in sites:
-        kit.add_site(site, folder / "sites" / site)
     return kit
 
 
@@ -198,12 +206,11 @@ def check_site_names(names: Sequence[str]) -> None:
         seen.add(name.lower())
 
 
-def write_start_script(folder: Path, role: str, insecure: bool) -> None:
-    flag = " --insecure" if insecure else ""
+def write_start_script(folder: Path, role: str) -> None:
     script = (
         "#!/bin/sh\n"
         "command -v novalayer >/dev/null ||\n"
         '  { echo "Activate the environment that has novalayer." >&2; exit 1; }\n'
-        f'exec novalayer deploy {role} "$(dirname "$0")"{flag} "$@"\n'
+        f'exec novalayer deploy {role} "$(dirname "$0")" "$@"\n'
     )
     write_atomically(folder / "start.sh", script.encode(), mode=0o777)

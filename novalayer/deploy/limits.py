@@ -1,10 +1,10 @@
 """Holds the work on one message to the site's limits on memory, disk and time."""
 
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 from client_app.policy import Policy, PolicyError
+from novalayer.deploy.memory import resident_bytes
 from novalayer.deploy.stored_runs import stored_runs
 from task.common import RefusalError
 
@@ -12,12 +12,9 @@ _DISK_SECONDS = 2.0
 
 
 class Limits:
-    def __init__(
-        self, policy: Policy, state_dir: Path, memory: Callable[[], int], deadline: float
-    ) -> None:
+    def __init__(self, policy: Policy, state_dir: Path, deadline: float) -> None:
         """After `deadline`, on the monotonic clock, the server no longer takes the reply."""
-        self._policy, self._state_dir, self._memory = policy, state_dir, memory
-        self._deadline = deadline
+        self._policy, self._state_dir, self._deadline = policy, state_dir, deadline
         self._started = self._disk_checked = time.monotonic()
 
     def check(self) -> None:
@@ -33,7 +30,7 @@ class Limits:
 
     def check_memory(self) -> None:
         most = self._policy.max_memory_gb
-        if most and self._memory() > 1e9 * most:
+        if most and resident_bytes() > 1e9 * most:
             raise over_memory(self._policy)
 
     def check_disk(self) -> None:

@@ -9,19 +9,16 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from client_app.checksums import CHECKSUM_KEY
 from client_app.policy import SIGNING_KEY, Policy
 from novalayer.deploy.certificates import read_credential
-from novalayer.deploy.connection import key_file
 from novalayer.deploy.kit import SiteKit
 
-_SETTINGS = {"name", "device", "label_column", "column_names", "share_label_counts"}
+_SETTINGS = {"name", "device", "label_column", "column_names", "encoding", "share_label_counts"}
 
 
-def node_config(kit: SiteKit, policy: Policy | None) -> dict[str, Any]:
+def node_config(kit: SiteKit, policy: Policy) -> dict[str, Any]:
     config = kit.config.model_dump(by_alias=True, include=_SETTINGS)
     config |= {"data": str(kit.data), "state-dir": str(kit.state_dir)}
     config["columns-file"] = str(kit.file)
     config[CHECKSUM_KEY] = hashlib.sha256(b"checksum" + _key_text(kit)).hexdigest()
-    if policy is None:  # A SuperNode's config is on its command line.
-        return config
     return config | policy.node_config(kit.approved_dir) | {SIGNING_KEY: signing_key(kit).hex()}
 
 
@@ -31,4 +28,4 @@ def signing_key(kit: SiteKit) -> bytes:
 
 
 def _key_text(kit: SiteKit) -> bytes:
-    return b"".join(read_credential(key_file(kit)).split())  # Whatever its line ends are.
+    return b"".join(read_credential(kit.key_file).split())  # Whatever its line ends are.

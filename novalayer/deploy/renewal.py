@@ -13,7 +13,7 @@ from novalayer.deploy.certificates import (
     write_server_credentials,
 )
 from novalayer.deploy.kit import ServerKit
-from task.common import NovalayerError, SettingsError, write_atomically
+from task.common import NovalayerError, write_atomically
 
 
 def prepare_renewal(kit: ServerKit) -> Path:
@@ -49,6 +49,5 @@ def _next(kit: ServerKit) -> Path:
 
 
 def _bundle(kit: ServerKit) -> Path:
-    if kit.config.insecure:
-        raise SettingsError("This federation has no TLS, and so no certificate.")
+    kit.require_tls()
     return kit.folder / "for-sites" / CA_CERTIFICATE

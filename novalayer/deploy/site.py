@@ -1,4 +1,4 @@
-"""Starts a site: warm and under its policy if it has one, and else as Flower's SuperNode."""
+"""Starts a site, after checking its policy, its data and its device."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,19 +6,15 @@ from contextlib import contextmanager
 import numpy as np
 from filelock import FileLock, Timeout
 
-from novalayer.deploy.approval import without_policy
 from novalayer.deploy.certificates import expiry_warning, read_node_key
-from novalayer.deploy.connection import ca_of, key_file
-from novalayer.deploy.kit import REQUEST, SiteKit
+from novalayer.deploy.kit import SiteKit
 from novalayer.deploy.logs import logging_to
 from novalayer.deploy.route import Route
-from novalayer.deploy.supernode import run_supernode
 from novalayer.deploy.warm_site import WarmSite
-from novalayer.deploy.wording import typed
 from novalayer.launch.resources import usable_device
 from strategies.settings.job import label_options
 from strategies.settings.schema import split_list
-from task.common import NovalayerError, SettingsError, log
+from task.common import NovalayerError, log
 from task.common.storage import writing
 from task.data.client_data import MANIFEST, ClientData
 from task.data.column_map import read_column_map
@@ -27,29 +23,19 @@ from task.data.samples import ReadOptions
 _LOCK = "flwr/site.lock"
 
 
-def run_site(kit: SiteKit, local_port: int | None = None) -> None:
+def run_site(kit: SiteKit) -> None:
     """Run until interrupted, or until the server's refusal proves lasting."""
-    if kit.config.policy is None and (kit.folder / REQUEST).exists():
-        raise SettingsError(
-            f"{kit.file} has lost its [policy], without which the server could run any code here. "
-            f"Restore it, or write a new one: {typed('novalayer', 'deploy', 'approve', kit.folder)}"
-        )
+    kit.require_policy()
     # Faults in the data and the device show now, while the operator is watching.
     description = describe_data(kit)
     check_device(kit)
-    route, ca = Route.to(kit.config), ca_of(kit)
-    warning = ca and expiry_warning(ca)
-    read_node_key(key_file(kit))
+    route, warning = Route.to(kit.config), expiry_warning(kit.ca_file)
+    read_node_key(kit.key_file)
     with _alone(kit), logging_to(kit.state_dir / "logs" / "site.log"):
         name = kit.config.name
         log.info("Site %s %s. It keeps its state in %s.", name, description, kit.state_dir)
         if warning:
             log.warning("%s", warning)
-        if kit.config.policy is None:
-            log.warning("%s", without_policy(kit))
-            run_supernode(kit, route, local_port)
-        elif local_port:
-            log.warning("--local-port is ignored: a site with a policy opens no port.")
         log.info("It runs only novalayer's own code, and what the policy in %s approves.", kit.file)
         WarmSite(kit, route).run()
 

@@ -16,12 +16,21 @@ from server_app.run.directory import RunDirectory, default_path
 from server_app.run.tracking import check_installed
 from strategies.engine.failures import RunError, UnresumableError
 from strategies.run_settings import SIMULATION_ONLY, RunSettings, is_given
-from strategies.settings.schema import split_list
+from strategies.settings.schema import AUTO, split_list
 from task.common import SettingsError, suggestion
 from task.own_task import find_task
 
+# A simulation's other settings describe the data and the machine that the sites replace.
+_NOT_AT_SITES = {
+    "fold": "each site holds out test-fraction of its own data",
+    "max-samples": "each site uses all of its own data",
+}
+
 
 def submit(kit: ServerKit, given: Mapping[str, object], out: Path | None) -> None:
+    for name, reason in _NOT_AT_SITES.items():
+        if given.get(name, AUTO) not in (AUTO, ""):
+            raise SettingsError(f"{name} is only for a simulation: {reason}. Leave it out.")
     theirs = [name for name in SIMULATION_ONLY if name in given]
     if theirs:
         say(f"Each site has its own data and device, so these do not apply: {', '.join(theirs)}.")

@@ -41,11 +41,12 @@ def unit_for(folder: Path, user: str) -> str:
     kit: ServerKit | SiteKit
     if (folder / "server.toml").exists():
         kit, role, title = ServerKit.open(folder), "server", "server"
+        kit.require_tls()
     else:
         kit = SiteKit.open(folder)
+        kit.require_policy()
         role, title = "site", f"site {kit.config.name}"
     arguments = ["-P", "-m", "novalayer", "deploy", role, str(kit.folder)]
-    arguments += ["--insecure"] * kit.config.insecure
     # systemd expands variables in the arguments, and not in the program's path.
     words = [sys.executable, *(argument.replace("$", "$$") for argument in arguments)]
     return _UNIT.format(title=title, user=user, command=" ".join(map(_quoted, words)))

@@ -12,12 +12,12 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-import psutil
 from flwr.app import Message
 
 from novalayer.adapter.envelope import read_message, write_message
 from novalayer.launch.environment import flower_environment
 from novalayer.launch.guardian import guarded, log_lines
+from strategies.protocol.messages import Failure
 from task.common import NovalayerError, log
 
 _WATCH_SECONDS = 0.2
@@ -49,31 +49,38 @@ class Trainer:
     def answer(
         self, message: Message, node_config: Mapping[str, Any], watch: Callable[[], None]
     ) -> Message:
-        """Return the ClientApp's reply. `watch` is called meanwhile, and raises to end the work."""
+        """Return the ClientApp's reply. `watch` is called meanwhile, and raises to end the work.
+
+        If the process dies or its machine fails, a new process tries the message once more.
+        """
+        with suppress(TrainerDiedError):
+            reply = self._attempt(message, node_config, watch)
+            if not _is_machine_failure(reply):
+                return reply
+        log.warning("The training process has failed. Another tries the message once more.")
+        return self._attempt(message, node_config, watch)
+
+    def _attempt(
+        self, message: Message, node_config: Mapping[str, Any], watch: Callable[[], None]
+    ) -> Message:
         if self._guardian.poll() is not None:
             log.warning("The training process had died. Starting another.")
             self.replace()
         self.is_used = True
-        reply = self._thread.submit(_exchange, self._pipe, message, node_config)
+        exchange = self._thread.submit(_exchange, self._pipe, message, node_config)
         try:
-            while not wait([reply], _WATCH_SECONDS).done:
+            while not wait([exchange], _WATCH_SECONDS).done:
                 watch()
-            return reply.result()
+            reply = exchange.result()
         except (EOFError, OSError):
             self.replace()
             raise TrainerDiedError from None
         except NovalayerError:
             self.replace()
             raise
-
-    def memory(self) -> int:
-        """Return the resident bytes of the process, and of all that it has started."""
-        total = 0
-        with suppress(psutil.Error):
-            for process in psutil.Process(self._guardian.pid).children(recursive=True):
-                with suppress(psutil.Error):
-                    total += process.memory_info().rss
-        return total
+        if _is_machine_failure(reply):  # After some CUDA errors, every call in that process fails.
+            self.replace()
+        return reply
 
     def replace(self) -> None:
         self.close()
@@ -81,6 +88,10 @@ class Trainer:
 
     def close(self) -> None:
         self._stack.close()
+
+
+def _is_machine_failure(reply: Message) -> bool:
+    return reply.has_error() and reply.error.code == Failure.MACHINE
 
 
 def _exchange(pipe: Connection, message: Message, node_config: Mapping[str, Any]) -> Message:

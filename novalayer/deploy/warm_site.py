@@ -11,12 +11,14 @@ from flwr.app import Message
 
 from client_app.guard import error_for
 from client_app.policy import Policy
+from client_app.process import PROCESS
 from novalayer.adapter.envelope import Envelope
 from novalayer.adapter.fleet import Fleet, GoneError, LinkError, NotAcceptedError, TooLargeError
 from novalayer.deploy.audit import AuditLog
 from novalayer.deploy.connection import RETRY_SECONDS, Greeting, Refusals, reach
 from novalayer.deploy.kit import SiteKit
 from novalayer.deploy.limits import Limits, over_memory
+from novalayer.deploy.memory import release_free_memory
 from novalayer.deploy.node_config import node_config
 from novalayer.deploy.route import Route
 from novalayer.deploy.trainer import Trainer, TrainerDiedError
@@ -63,13 +65,13 @@ class WarmSite:
                         self._serve(fleet)
                 except NotAcceptedError:
                     is_new = not self._node_file.exists()
-                    refusals.bear(greeting, may_be_online=False, is_new=is_new)
+                    refusals.bear(greeting, is_new=is_new)
                 except LinkError:
                     time.sleep(RETRY_SECONDS)
 
     @contextmanager
     def _signed_on(self, fleet: Fleet, greeting: Greeting) -> Iterator[None]:
-        if greeting.refuses_key(self._kit):  # Trying would only fill the server's log.
+        if greeting.refuses_key:  # Trying would only fill the server's log.
             raise NotAcceptedError
         stored = self._node_file.read_bytes() if self._node_file.exists() else b""
         node = fleet.sign_on(int(stored) if stored.isdigit() else None)
@@ -95,20 +97,17 @@ class WarmSite:
             ended.set()
 
     def _keep_alive(self, fleet: Fleet, ended: threading.Event) -> None:
-        failures = 0
         while not ended.wait(_HEARTBEAT_SECONDS):
             work = self._work
             try:
                 fleet.heartbeat()
-                failures = 0
                 if work:
                     fleet.check_running(work.envelope.metadata.run_id)
             except (GoneError, NotAcceptedError):
                 if work:
                     work.is_wanted = False
             except LinkError:
-                failures += 1
-                if failures > 1 and not ended.is_set():  # A socket can die without a sign.
+                if not ended.is_set():  # A socket can die without a sign.
                     fleet.reopen()
 
     def _serve(self, fleet: Fleet) -> None:
@@ -121,6 +120,9 @@ class WarmSite:
             envelope, self._work, self._last_message = self._work.envelope, None, time.monotonic()
             with suppress(GoneError):
                 fleet.confirm(envelope)
+            # Flower's records are reference cycles, and too few objects to start a collection.
+            PROCESS.collect_garbage()
+            release_free_memory()
 
     def _next_work(self, fleet: Fleet) -> _Work:
         while True:
@@ -156,7 +158,7 @@ class WarmSite:
         except RefusalError as error:
             reply = self._refusal(work, Failure.REFUSED, str(error))
         except TrainerDiedError:
-            cause = "its training process died, perhaps for want of memory, and was replaced"
+            cause = "its training process died twice on this message, perhaps for want of memory"
             reply = self._refusal(work, Failure.MACHINE, cause)
         except GoneError:
             self._audit.record(message, None, self._policy)
@@ -165,7 +167,7 @@ class WarmSite:
         return reply
 
     def _compute(self, message: Message, work: _Work, policy: Policy) -> Message:
-        limits = Limits(policy, self._kit.state_dir, self._trainer.memory, work.deadline)
+        limits = Limits(policy, self._kit.state_dir, work.deadline)
 
         def watch() -> None:
             if not work.is_wanted:
@@ -184,7 +186,7 @@ class WarmSite:
     def _current_policy(self) -> Policy:
         """A policy that is damaged or gone allows nothing."""
         try:
-            policy = self._kit.current_policy()
+            policy: Policy | None = self._kit.current_policy()
         except NovalayerError as error:
             log.warning("%s", error)
             policy = None

@@ -31,20 +31,24 @@ class ControlError(NovalayerError):
 @dataclass(frozen=True)
 class Control:
     home: Path
-    """The `FLWR_HOME` that holds this connection."""
+    """The `FLWR_HOME` that holds this connection, and the secret if the SuperLink asks for one."""
     port: int
     ca_certificate: Path | None = None
+
+    @property
+    def address(self) -> str:
+        return f"127.0.0.1:{self.port}"
 
     def write_config(self) -> None:
         ca = self.ca_certificate
         trust = {"root-certificates": str(ca)} if ca else {"insecure": True}
-        connection = {"address": f"127.0.0.1:{self.port}", **trust}
+        connection = {"address": self.address, **trust}
         config = {"superlink": {"default": "novalayer", "novalayer": connection}}
         write_atomically(self.home / "config.toml", tomli_w.dumps(config).encode(), durable=False)
 
     def is_up(self) -> bool:
         ca = self.ca_certificate
-        url = f"{'https' if ca else 'http'}://127.0.0.1:{self.port}/health"
+        url = f"{'https' if ca else 'http'}://{self.address}/health"
         trust = ssl.create_default_context(cafile=ca) if ca else False
         try:
             return httpx.get(url, verify=trust, trust_env=False, timeout=5).is_success

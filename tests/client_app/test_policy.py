@@ -10,8 +10,6 @@ import pytest
 
 from client_app.app import app
 from novalayer import NovalayerError
-from novalayer.deploy.approval import approve
-from novalayer.deploy.kit import SiteKit, create_federation
 from novalayer.deploy.node_config import node_config
 from novalayer.report import write_report
 from server_app.app import serve
@@ -20,10 +18,10 @@ from strategies.protocol.wire import CONFIG, HEADER
 from task.common.plugins import bundled_module
 from tests.server_app.test_pretrained_runs import write_reviews
 from tests.support import pretrained as tiny
-from tests.support.federation import edit, enrol
 from tests.support.grid import LocalGrid
 from tests.support.hospitals import LABELS, settings_for, write_table
-from tests.support.jobs import flower_config, rows_of, run_job
+from tests.support.jobs import rows_of, run_job
+from tests.support.sites import Sites
 
 CODE = """
 import torch
@@ -42,57 +40,6 @@ def task():
     return FederatedTask(lambda: Linear(3, 2), lambda client: rows)
 """
 HISTOGRAMS = ("cells", "ranking", "calibration", "bands")
-
-
-class Sites:
-    """Sites that have joined. `said` holds every word that has left the first."""
-
-    def __init__(self, folder, names="ab"):
-        self.names = names
-        self.folder, self.said, self.tamper, self._runs = folder, [], None, 0
-        create_federation(folder, "localhost", [], control_port=8000, insecure=False)
-        for seed, name in enumerate(names):
-            enrol(folder / "server", name, folder / name)
-            write_table(folder / name / "data/table.csv", 120, seed)
-        self.table = folder / "a/data/table.csv"
-
-    def kits(self):
-        return [SiteKit.open(self.folder / name) for name in self.names]
-
-    def approve(self, *names):
-        for kit in self.kits():
-            approve(kit, names)
-
-    def rule(self, old, new, names="ab"):
-        for name in names:
-            edit(self.folder / name / "site.toml", old, new)
-
-    def allow(self, *columns):
-        self.rule("# allowed-columns", f"allowed-columns = {json.dumps(columns)} #")
-
-    def serve(self, config):
-        def network(site, request, deliver):
-            if self.tamper:
-                self.tamper(request)
-            reply = deliver()
-            if site == "a":
-                failed = reply.has_error()
-                self.said.append(reply.error.reason if failed else reply.content[HEADER]["json"])
-            return reply
-
-        nodes = [node_config(kit, kit.config.policy) | {"device": "cpu"} for kit in self.kits()]
-        return serve(Network(LocalGrid(app, nodes, network)), config, lambda directory: None)
-
-    def run(self, **settings):
-        self._runs += 1
-        usual = {"out": str(self.folder / f"run{self._runs}"), "rounds": 1}
-        usual["expected_sites"] = ",".join(self.names)
-        return self.serve(flower_config(usual | settings))
-
-    def refusal(self, **settings):
-        with pytest.raises(NovalayerError) as raised:
-            self.run(**settings)
-        return str(raised.value)
 
 
 @pytest.fixture

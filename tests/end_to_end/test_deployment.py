@@ -2,22 +2,26 @@
 
 import json
 import shutil
-import subprocess
-import sys
+import ssl
+from base64 import b64encode
 from collections import Counter
+from contextlib import suppress
+from pathlib import Path
 
+import httpx
 import psutil
 import pytest
+from flwr.superlink.routers.control.middlewares import CONTROL_AUTH_ROUTE_KEYS
 
 from novalayer.deploy.audit import read_audit
 from novalayer.deploy.certificates import make_node_key, write_server_credentials
-from novalayer.deploy.kit import SiteKit
+from novalayer.deploy.kit import ServerKit, SiteKit
 from novalayer.deploy.roster import pin
-from novalayer.launch.environment import free_port
+from novalayer.launch.control import Control, ControlError
 from novalayer.trained.export import open_model
 from tests.support.federation import Federation, edit
 from tests.support.jobs import rows_of, run_job, weights_files
-from tests.support.processes import REPOSITORY, environment, novalayer, run
+from tests.support.processes import REPOSITORY, alive, environment, novalayer, run, wait_until
 from tests.support.toys import same_bytes
 
 JOBS = {"flayer": {}, "fednova": {"server_momentum": 0.5}}
@@ -124,6 +128,54 @@ def test_only_the_grpc_port_faces_the_sites(federation):
     facing = [end.port for end in ends(federation.server) if end.ip != "127.0.0.1"]
     assert facing == [federation.port]
     assert "a: connected" in novalayer("deploy", "status", federation.kit)
+
+
+def test_without_the_secret_nobody_submits_a_run_or_takes_a_task(federation, tmp_path):
+    """Another user of the machine can reach the port and read `ca.crt`, and no more."""
+    own = ServerKit.open(federation.kit).control
+    trust = ssl.create_default_context(cafile=own.ca_certificate)
+    headers = {"content-type": "application/protobuf"}
+    with httpx.Client(base_url=f"https://{own.address}", verify=trust, trust_env=False) as client:
+        routes = {path for path in client.get("/openapi.json").json()["paths"] if "/v1/" in path}
+        assert {"/v1/control/start-run", "/v1/runtime/acquire-task"} < routes
+        routes -= {path for _, path in CONTROL_AUTH_ROUTE_KEYS}  # For a login, which there is not.
+        for token in ({}, {"authorization": "Bearer wrong"}):
+            codes = {p: client.post(p, headers=headers | token).status_code for p in routes}
+            assert codes == dict.fromkeys(routes, httpx.codes.UNAUTHORIZED)
+        for _, path in CONTROL_AUTH_ROUTE_KEYS:
+            assert (own.home / "secret").read_text() not in client.post(path, headers=headers).text
+
+    other = Control(tmp_path, own.port, own.ca_certificate)
+    other.write_config()
+    with pytest.raises(ControlError, match=r"(?i)authentic"):
+        other.flwr("run", str(REPOSITORY / "examples/own_flower_app"))
+
+
+@pytest.mark.slow
+def test_no_secret_is_on_a_command_line_or_in_a_file_that_others_can_read(federation, tmp_path):
+    job = federation.submit(tmp_path / "run", rounds=999)
+    job.wait_until(lambda: rows_of(tmp_path / "run"))
+    [app] = federation.server.find("flwr-serverapp")
+    token_file = Path(app.cmdline()[app.cmdline().index("--token-file") + 1])
+    home = federation.kit / "flwr"
+    secrets = [file.read_bytes().strip() for file in (token_file, home / "secret")]
+    secrets.append(b64encode(secrets[1]))
+    commands = " ".join(word for each in alive(federation.server.tree()) for word in each.cmdline())
+    files = filter(Path.is_file, (*federation.kit.rglob("*"), *tmp_path.rglob("*")))
+    holders = {path for path in files if any(secret in read(path) for secret in secrets)}
+    modes = {path.stat().st_mode & 0o077 for path in (home, *holders)}
+    novalayer("deploy", "stop", federation.kit)
+    job.wait(expect=1)
+
+    assert not any(secret.decode() in commands + federation.server.output() for secret in secrets)
+    assert (holders, modes) == ({token_file, home / "secret", home / "credentials.yaml"}, {0})
+    wait_until(lambda: not token_file.exists())
+
+
+def read(path):
+    with suppress(FileNotFoundError):  # A run is under way.
+        return path.read_bytes()
+    return b""
 
 
 def test_no_sites_private_key_is_on_the_server_or_in_what_passed(federation):
@@ -238,35 +290,12 @@ def test_an_unregistered_key_and_a_revoked_one_are_refused(federation, tmp_path)
 
 
 @pytest.mark.slow
-def test_released_folders_run_sent_code_until_one_step_ends_that(tmp_path):
-    tree, mark, file = tmp_path / "released", tmp_path / "mark", tmp_path / "own.py"
-    tree.mkdir()
-    git = ["git", "-c", "safe.directory=*", "archive", "--output", tree / "tree.tar", "2d1b355"]
-    if subprocess.run(git, cwd=REPOSITORY, check=False).returncode:
-        pytest.skip("Needs a clone with the project's history.")
-    run("tar", "xf", "tree.tar", cwd=tree)
-    file.write_text(MARKING.format(mark=str(mark)) + OWN_CODE)
-
-    with Federation(tmp_path, "") as federation:
-        shutil.rmtree(federation.kit)
-        released = [sys.executable, "-m", "novalayer", "deploy"]
-        where = {"cwd": tree, "env": environment(PYTHONPATH=tree)}
-        flags = [f"--server=localhost:{federation.port}", f"--control-port={free_port()}"]
-        run(*released, "init", tmp_path, *flags, "--sites=a", **where)
-        run(*released, "add-site", federation.kit, "b", **where)
-        federation.start_all("ab")
-        site = federation.sites["a"]
-        assert "can run any code on it. To end that, run: novalayer deploy approve" in site.output()
-        job = {"rounds": 1, "model": f"{file}:net"}
-        federation.submit(tmp_path / "sent", **job).wait()
-        assert rows_of(tmp_path / "sent")[0]["aggregated"] == ["0", "1"]
-        assert mark.exists()
-
-        novalayer("deploy", "approve", federation.site("a"))
-        site.wait_for("Connected", times=2)
-        assert not site.find("flower-supernode")
-        refused = federation.submit(tmp_path / "refused", expected_sites="a", **job).wait(expect=1)
-        assert "a cannot take part: the rule `approved`" in refused
+def test_a_plain_supernode_takes_part_beside_a_site(tmp_path):
+    with Federation(tmp_path, "ab") as federation:
+        federation.start_all("a")
+        federation.start_supernode("b")
+        federation.submit(tmp_path / "run", algorithm="fedavg", rounds=1).wait()
+    assert rows_of(tmp_path / "run")[0]["aggregated"] == ["0", "1"]
 
 
 @pytest.mark.long
@@ -278,8 +307,8 @@ def test_plain_flwr_run_works_on_the_federation(federation, tmp_path):
 
 
 @pytest.mark.long
-def test_without_keys_a_missing_site_is_named_and_can_join_later(tmp_path):
-    with Federation(tmp_path, "ab", insecure=True) as federation:
+def test_a_missing_site_is_named_and_can_join_later(tmp_path):
+    with Federation(tmp_path, "ab") as federation:
         federation.start_all("a")
         late = federation.submit(tmp_path / "late", join_timeout=25).wait(expect=1)
         assert "Still missing after 25 s: b." in late

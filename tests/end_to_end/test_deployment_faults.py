@@ -44,8 +44,9 @@ def wait_for_return(job, folder, client):
 
 
 def test_a_site_killed_between_fednovas_uploads_is_left_out(tmp_path):
-    with Federation(tmp_path, trusting="b") as federation:
-        federation.start_all()
+    with Federation(tmp_path) as federation:
+        federation.start_all("ac")
+        federation.start_supernode("b")
         job = federation.submit(
             tmp_path / "run", algorithm="fednova", rounds=1, round_timeout=3 * DEADLINE
         )
@@ -64,9 +65,10 @@ def test_a_site_killed_between_fednovas_uploads_is_left_out(tmp_path):
 @pytest.mark.long
 def test_a_site_killed_during_an_upload_holds_nobody_and_rejoins_with_its_head(tmp_path):
     run = tmp_path / "run"
-    with Federation(tmp_path, trusting="c") as federation:
+    with Federation(tmp_path) as federation:
         link = federation.relay("c")
-        federation.start_all()
+        federation.start_all("ab")
+        federation.start_supernode("c")
         job = federation.submit(run, rounds=99, round_timeout=DEADLINE)
         job.wait_until((run / "checkpoints/round-000001.safetensors").exists)
         committed = load_file(federation.stored("c", "state-*")[0])
@@ -74,7 +76,8 @@ def test_a_site_killed_during_an_upload_holds_nobody_and_rejoins_with_its_head(t
         job.wait_until(link.stalled.is_set)
         federation.sites["c"].kill_all()
         link.heal()
-        federation.start_site("c")
+        job.wait_until(lambda: "c: disconnected" in novalayer("deploy", "status", federation.kit))
+        federation.start_supernode("c")  # Flower refuses its key while it counts as connected.
         back = wait_for_return(job, run, "2")
         novalayer("deploy", "stop", federation.kit)
         assert "The run was stopped" in job.wait(expect=1)

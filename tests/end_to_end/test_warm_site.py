@@ -1,5 +1,6 @@
 """One real site, over TLS, against a Fleet API in this process that the tests control."""
 
+import itertools
 import json
 import os
 import signal
@@ -14,7 +15,7 @@ from novalayer import NovalayerError
 from novalayer.deploy.approval import approve
 from novalayer.deploy.audit import read_audit
 from novalayer.deploy.kit import SiteKit
-from tests.support.federation import Federation
+from tests.support.federation import Federation, edit
 from tests.support.hospitals import write_table
 from tests.support.jobs import rows_of
 from tests.support.processes import alive, environment, novalayer, wait_until
@@ -27,8 +28,17 @@ pytestmark = pytest.mark.slow
 MODEL = """
 import ctypes, os, pathlib, signal, time, torch
 
+is_broken = False
+
 def net(input_shape, outputs):
-    order = pathlib.Path("../../order")
+    global is_broken
+    order, once = pathlib.Path("../../order"), pathlib.Path("../../once")
+    if once.exists():
+        fault = once.read_text()
+        once.unlink()
+        is_broken = fault == "device" or os.kill(os.getpid(), signal.SIGKILL)
+    if is_broken:  # As after a CUDA error that spoils the process's context.
+        raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
     if order.exists():
         order.with_name("obeying").touch()
         if order.read_text() == "die":
@@ -75,6 +85,7 @@ def prepare(setup, **options):
     table.write_text("".join(f"{a},{b}\n" for a, b in zip(cells, lines, strict=True)))
     (setup.folder / "own.py").write_text(MODEL)
     approve(SiteKit.open(setup.site("a")), [str(setup.folder / "own.py")])
+    edit(setup.site("a") / "site.toml", "require-secure-sum = true", "require-secure-sum = false")
     setup.rule('allowed-columns = ["age", "dose", "ill"]')
     setup.link = setup.enter_context(closing(SuperLink(setup.kit, **options)))
     setup.node = setup.link.register(setup.site("a"))
@@ -145,6 +156,30 @@ def test_a_process_that_hangs_swells_or_dies_is_replaced(setup, order, rule, tol
     assert told in setup.sites["a"].output()
     assert told in setup.audit()[-1].refusal
     assert not alive(old)
+
+
+@pytest.mark.parametrize("fault", ["kill", "device"])
+def test_a_message_that_its_process_fails_is_tried_once_more_by_another(setup, fault):
+    unbroken, old = setup.job(rounds=3), wait_until(setup.trainers)
+    seen, push = itertools.count(), setup.link.push_messages
+
+    def break_in_a_round(messages):
+        if messages[0].metadata.message_type == "train" and next(seen) == 1:
+            (setup.site("a") / "once").write_text(fault)
+        return push(messages)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(setup.link, "push_messages", break_in_a_round)
+        run = setup.job(rounds=3)
+    assert not alive(old)
+    assert [row["aggregated"] for row in rows_of(run.path)] == [["a"]] * 3
+    assert run.model.read_bytes() == unbroken.model.read_bytes()
+
+
+def test_the_memory_limit_counts_the_process_that_holds_the_connection(setup):
+    own, *others = (process.memory_info().rss for process in alive(setup.sites["a"].tree()))
+    setup.rule(f"max-memory-gb = {(sum(others) + own / 2) / 1e9}")
+    assert "the rule `max-memory-gb`" in setup.refusal()
 
 
 def test_work_that_nobody_waits_for_is_ended(setup):
@@ -234,10 +269,9 @@ def test_it_works_with_a_plain_superlink_and_leaves_nothing_running(tmp_path):
     assert "Connected to" in (setup.site("a") / "state/logs/site.log").read_text()
 
 
-@pytest.mark.parametrize("trusting", ["", "a"], ids=["warm", "supernode"])
-def test_a_site_connects_through_a_proxy(trusting, tmp_path):
+def test_a_site_connects_through_a_proxy(tmp_path):
     # Only the proxy knows this host.
-    with Setup(tmp_path, "a", trusting, host="server.invalid") as setup:
+    with Setup(tmp_path, "a", host="server.invalid") as setup:
         link = setup.enter_context(closing(SuperLink(setup.kit)))
         node = link.register(setup.site("a"))
         proxy = setup.enter_context(closing(Proxy(setup.port, b64encode(b"me:secret").decode())))

@@ -23,10 +23,10 @@ from novalayer.deploy.enrolment import Request
 from novalayer.deploy.kit import Config, ServerKit
 from novalayer.deploy.route import Route
 from novalayer.launch.environment import free_port
-from tests.client_app.test_policy import Sites
 from tests.support.federation import edit
 from tests.support.hospitals import write_table
 from tests.support.proxy import Proxy
+from tests.support.sites import Sites
 from tests.support.superlink import SuperLink
 
 PROXY_VARIABLES = [
@@ -109,7 +109,6 @@ MISTAKES = [
     ("invite fed/server North --out x", 2, "already is a site"),
     ("invite fed/server ../x", 2, "A site's name"),
     ("invite fed/server east", 1, "east.invitation exists"),
-    ("invite open/server b", 2, "has no keys"),
     ("join nowhere", 2, "There is no file"),
     ("join east.invitation", 1, "not an empty folder"),
     ("join east.invitation new --fingerprint SHA256:x", 1, "may have been changed"),
@@ -123,9 +122,7 @@ MISTAKES = [
     ("admit fed/server east/site.key", 2, "is a private key"),
     ("admit fed/server nowhere", 2, "There is no file"),
     ("admit other/server east/request.txt", 2, "another federation"),
-    ("init new --server h --sites ,", 2, "one site at least"),
     ("renew fed/server --switch", 1, "No new certificate"),
-    ("renew open/server", 2, "no TLS"),
     ("check east --lr 1", 2, "lr would be ignored"),
 ]
 
@@ -133,7 +130,6 @@ MISTAKES = [
 def test_mistakes_get_their_cause_and_change_nothing(cli, tmp_path):
     init(cli)
     init(cli, "other")
-    cli("deploy", "init", "open", "--server", "localhost", "--sites", "a", "--insecure")
     joined(cli)
     joined(cli, "east")
     cli("deploy", "admit", "fed/server", "north/request.txt")
@@ -178,17 +174,9 @@ def test_check_shows_exactly_what_a_run_is_told(cli, tmp_path):
 
 
 @pytest.mark.parametrize(("ahead", "words"), [(7, r"[67]\.\d s ahead of"), (-400, "s behind")])
-@pytest.mark.parametrize("trusting", [False, True])
-def test_a_wrong_clock_is_given_with_its_difference(
-    cli, stack, monkeypatch, ahead, words, trusting
-):
+def test_a_wrong_clock_is_given_with_its_difference(cli, stack, monkeypatch, ahead, words):
     init(cli)
     joined(cli)
-    if trusting:
-        file = Path("north/site.toml")
-        file.write_text(file.read_text().partition("[policy]")[0])
-        assert "has lost its [policy]" in cli("deploy", "site", "north", expect=2)
-        Path("north/request.txt").unlink()
     serving(stack, "north")
     monkeypatch.setattr(superlink, "time", SimpleNamespace(time=lambda: time.time() - ahead))
     assert re.search(f"FAILED +clock .*{words} the server's", check(cli, 1))

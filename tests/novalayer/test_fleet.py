@@ -9,23 +9,32 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from datetime import timedelta
 from multiprocessing import Pipe
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from flwr.app import ConfigRecord, Error, Message, RecordDict
 from flwr.client.grpc_rere_client import node_auth_client_interceptor as signing
-from flwr.common.constant import FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE
+from flwr.common.constant import (
+    FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE,
+    HEARTBEAT_DEFAULT_INTERVAL,
+    HEARTBEAT_PATIENCE,
+)
 from flwr.proto import fleet_pb2, message_pb2
 from flwr.server.superlink.fleet.grpc_rere import node_auth_server_interceptor as checking
 
-from novalayer.adapter import about, superlink
+from novalayer.adapter import about, superlink, sweeper
+from novalayer.adapter import fleet as fleets
 from novalayer.adapter.envelope import local_message, read_message, write_message
 from novalayer.adapter.fleet import GoneError, LinkError, NotAcceptedError, TooLargeError
+from novalayer.deploy import warm_site
 from novalayer.deploy.connection import open_fleet
 from novalayer.deploy.kit import SiteKit, create_federation
 from novalayer.deploy.route import Route
 from novalayer.launch.environment import free_port
 from strategies.protocol.wire import pack_model, unpack_model
+from tests.support.federation import edit, enrol
+from tests.support.link import Link
 from tests.support.superlink import SuperLink
 from tests.support.toys import same_bytes
 
@@ -37,7 +46,9 @@ class Setup(ExitStack):
         super().__init__()
         self.folder = folder
         address = f"localhost:{free_port()}"
-        create_federation(folder, address, "abx", control_port=free_port(), insecure=False)
+        create_federation(folder, address, control_port=free_port())
+        for name in "abx":
+            enrol(folder / "server", name, folder / "sites" / name)
 
     def start(self, **options):
         """The server knows a and b, and not x."""
@@ -225,6 +236,67 @@ def test_the_message_of_a_stopped_run_is_gone(setup):
     assert fleet.poll() is None
 
 
+def expire(link, asked):
+    link.state.message_ins_store[asked[0]].metadata.created_at -= 61
+
+
+@pytest.mark.parametrize("plain", [True, False])
+def test_a_late_reply_is_not_kept_and_its_site_is_told(setup, plain):
+    link, fleet = setup.start(plain=plain), setup.fleet("a")
+    asked = setup.ask("a")
+    envelope = fleet.poll()
+    expire(link, asked)
+    with pytest.raises(GoneError):
+        fleet.send(answer(envelope, LARGE))
+    fleet.confirm(envelope)
+    assert len(link.store) == 0
+
+
+def test_a_reply_whose_message_expires_during_the_upload_is_not_kept(setup, monkeypatch):
+    link, fleet = setup.start(), setup.fleet("a")
+    asked = setup.ask("a")
+    envelope, call = fleet.poll(), fleet._call
+
+    def slow(method, request, *rest, **options):
+        if method == "PushMessages" and not options:  # The one that follows the parts.
+            expire(link, asked)
+        return call(method, request, *rest, **options)
+
+    monkeypatch.setattr(fleet, "_call", slow)
+    with pytest.raises(GoneError):
+        fleet.send(answer(envelope, LARGE))
+    fleet.confirm(envelope)
+    assert len(link.store) == 0
+
+
+def test_a_reply_that_is_sent_twice_counts_as_taken(setup):
+    link, fleet = setup.start(), setup.fleet("a")
+    asked = setup.ask("a")
+    reply = answer(fleet.poll(), LARGE)
+    fleet.send(reply)
+    assert len(link.pull_messages(asked)) == 1
+    fleet.send(reply)
+
+
+@pytest.mark.parametrize("ending", ["expiry", "the run's end"])
+def test_unfetched_messages_and_replies_are_freed(setup, monkeypatch, ending):
+    link, fleet = setup.start(), setup.fleet("a")
+    setup.fleet("b")
+    setup.ask("a")
+    fleet.send(answer(fleet.poll(), {"reply": LARGE["large"] + 1}))
+    setup.ask("b", LARGE)
+    held = len(link.store)
+    link.guard.sweeper.sweep()
+    assert len(link.store) == held > 0
+    if ending == "expiry":
+        monkeypatch.setattr(sweeper, "time", SimpleNamespace(time=lambda: time.time() + 61))
+    else:
+        link.stop_run()
+    assert len(link.store) == held  # Flower frees nothing by itself.
+    link.guard.sweeper.sweep()
+    assert len(link.store) == 0
+
+
 @pytest.mark.parametrize(("ahead", "taken"), [(2, True), (9, False), (-290, True), (-310, False)])
 def test_flower_bears_the_clock_differences_that_we_state(setup, monkeypatch, ahead, taken):
     bounds = -checking.MIN_TIMESTAMP_DIFF, checking.MAX_TIMESTAMP_DIFF
@@ -237,6 +309,29 @@ def test_flower_bears_the_clock_differences_that_we_state(setup, monkeypatch, ah
         with pytest.raises(NotAcceptedError):
             setup.fleet("a")
     assert len(link.get_node_ids()) == taken
+
+
+def test_a_connection_that_dies_in_silence_is_replaced_before_flower_gives_up(setup, monkeypatch):
+    noticed = warm_site._HEARTBEAT_SECONDS + fleets.ALIVE_SECONDS
+    assert 2 * noticed < HEARTBEAT_PATIENCE * HEARTBEAT_DEFAULT_INTERVAL
+    link, folder = setup.start(), setup.folder / "sites/a"
+    port = link.kit.config.port
+    wire = setup.enter_context(closing(Link(port)))
+    edit(folder / "site.toml", f"port = {port}", f"port = {wire.port}")
+    fleet, kit = setup.fleet("a"), SiteKit.open(folder)
+    heard, heartbeat = [], fleet.heartbeat
+
+    def noted():
+        monkeypatch.setattr(fleets, "ALIVE_SECONDS", 20 if heard else 0.2)
+        heard.append(False)
+        heartbeat()
+        heard[-1] = True
+
+    monkeypatch.setattr(fleet, "heartbeat", noted)
+    wire.go_silent()
+    ended = SimpleNamespace(wait=lambda _: len(heard) == 2, is_set=lambda: False)
+    warm_site.WarmSite(kit, Route(kit.config))._keep_alive(fleet, ended)
+    assert heard == [False, True]
 
 
 def test_a_message_crosses_a_pipe_whole():

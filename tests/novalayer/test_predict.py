@@ -5,6 +5,7 @@ import csv
 import numpy as np
 import pytest
 
+from tests.support.federation import enrol
 from tests.support.hospitals import run_at_sites
 from tests.support.jobs import run_job
 from tests.support.patients import patients, write, write_sites
@@ -77,8 +78,9 @@ def test_it_says_which_model_it_uses(predict):
 
 def test_at_a_site_it_names_the_personal_model_and_maps_the_columns(cli, tmp_path):
     run_at_sites(tmp_path / "run", write_sites(tmp_path / "sites"), **JOB)
-    cli("deploy", "init", "kit", "--server", "localhost", "--sites", "a")
-    [site] = [path.parent for path in tmp_path.glob("kit/**/site.toml")]
+    cli("deploy", "init", "kit", "--server", "localhost")
+    site = tmp_path / "kit/a"
+    enrol(tmp_path / "kit/server", "a", site)
     (tmp_path / "state/a").rename(site / "state")
     columns = patients(5)
     common = cli("predict", site, write(tmp_path / "common.csv", columns))

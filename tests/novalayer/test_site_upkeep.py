@@ -6,7 +6,6 @@ import logging
 import os
 import shutil
 import threading
-import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -24,9 +23,10 @@ from server_app.run.directory import RunDirectory
 from strategies.protocol import wire
 from strategies.protocol.messages import Instruction, Report, Stamp
 from task.common import log
-from tests.client_app.test_policy import Sites
+from tests.support.federation import enrol
 from tests.support.hospitals import settings_for
-from tests.support.processes import REPOSITORY, needs, run, wait_until
+from tests.support.processes import needs, run, wait_until
+from tests.support.sites import Sites
 from tests.support.toys import same_bytes
 
 
@@ -63,16 +63,6 @@ def test_approve_keeps_the_operators_text_and_runs_nothing(cli, sites):
 def test_a_wrong_name_approves_nothing(cli, sites, name, message):
     assert message in cli("deploy", "approve", "a", "json", name, expect=2)
     assert SiteKit.open(Path("a")).config.policy.approved == ()
-
-
-def test_one_step_gives_a_released_site_a_policy(cli):
-    site = shutil.copytree(REPOSITORY / "tests/formats/1/federation/sites/a", Path("site"))
-    before = tomllib.loads((site / "site.toml").read_text())
-    assert "the server can run any code on it" in cli("deploy", "audit", site)
-    assert "now has a policy" in cli("deploy", "approve", site)
-    after = tomllib.loads((site / "site.toml").read_text())
-    assert after.pop("policy")["approved"] == []
-    assert after == before
 
 
 @pytest.mark.parametrize(
@@ -177,13 +167,14 @@ def test_a_log_stays_bounded_and_ends_with_the_error(tmp_path, monkeypatch, capl
 def test_systemd_reads_the_units_with_an_odd_folder_as_it_is_spelled(cli, tmp_path):
     needs(shutil.which("systemd-analyze"), "systemd-analyze")
     folder = 'a "b" $HOME %h \\n;'
-    cli("deploy", "init", folder, "--server", "localhost", "--sites", "a", "--insecure")
+    cli("deploy", "init", folder, "--server", "localhost")
+    enrol(Path(folder, "server"), "a", Path(folder, "sites/a"))
     for role, place in (("server", "server"), ("site", "sites/a")):
         unit = tmp_path / f"novalayer-{role}.service"
         unit.write_text(cli("deploy", "unit", f"{folder}/{place}", "--user", "fl"))
         assert run("systemd-analyze", "verify", "--recursive-errors=no", unit) == ""
         spelled = f'"{tmp_path}/a \\"b\\" $$HOME %%h \\\\n;/{place}"'
-        assert f" deploy {role} {spelled} --insecure\n" in unit.read_text()
+        assert f" deploy {role} {spelled}\n" in unit.read_text()
     assert "user must be" in cli("deploy", "unit", folder, "--user", "a\nb", expect=2)
     cli("deploy", "init", "two\nlines", "--server", "localhost")
     assert "Rename the folder" in cli("deploy", "unit", "two\nlines/server", expect=2)

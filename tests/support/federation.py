@@ -4,11 +4,11 @@ import itertools
 from contextlib import ExitStack, closing
 
 from novalayer.deploy import enrolment
-from novalayer.deploy.kit import ServerKit, create_federation
+from novalayer.deploy.kit import ServerKit, SiteKit, create_federation
 from novalayer.launch.environment import free_port
 from server_app.split_data import SplitData
 from tests.support.link import Link
-from tests.support.processes import Background, flags
+from tests.support.processes import Background, environment, flags
 
 SUPERLINK = ["-m", "novalayer.adapter.superlink"]
 
@@ -28,17 +28,13 @@ def edit(path, old, new):
 
 
 class Federation(ExitStack):
-    """The sites in `trusting` have no policy, and so run as stock SuperNodes."""
-
-    def __init__(self, folder, names="abc", trusting="", insecure=False, host="localhost"):
+    def __init__(self, folder, names="abc", host="localhost"):
         super().__init__()
         self.folder, self.kit, self.port = folder, folder / "server", free_port()
         self.names, self.sites, self._logs = names, {}, itertools.count()
-        address, trusting = f"{host}:{self.port}", names if insecure else trusting
-        create_federation(folder, address, trusting, control_port=free_port(), insecure=insecure)
+        create_federation(folder, f"{host}:{self.port}", control_port=free_port())
         for name in names:
-            if name not in trusting:
-                enrol(self.kit, name, self.site(name))
+            enrol(self.kit, name, self.site(name))
         for client, share in SplitData.load({"clients": 3}).clients():
             share.save(folder / "data" / str(client))
 
@@ -57,6 +53,17 @@ class Federation(ExitStack):
         data = data or self.folder / "data" / str("abc".index(name))
         script = self.site(name) / "start.sh"
         self.sites[name] = self.start(script, *flags(data=data, device="cpu"), **options)
+        return self.sites[name]
+
+    def start_supernode(self, name, data=None):
+        """Start the site as Flower's own SuperNode, with the command that the docs give."""
+        data, folder = data or self.folder / "data" / str("abc".index(name)), self.site(name)
+        command = ["flower-supernode", "--superlink", SiteKit.open(folder).config.address]
+        command += ["--root-certificates", "ca.crt", "--auth-supernode-private-key", "site.key"]
+        config = f'name="{name}" data="{data}" state-dir="{folder}/state" device="cpu"'
+        command += ["--node-config", config, "--host", "127.0.0.1", "--port", free_port()]
+        variables = environment(FLWR_HOME=str(folder / "state/flwr"))
+        self.sites[name] = self.start(*command, cwd=folder, env=variables)
         return self.sites[name]
 
     def start_all(self, names=None):

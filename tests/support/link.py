@@ -10,6 +10,7 @@ class Link:
         self._target, self._open = ("127.0.0.1", target_port), []
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
+        self._silent = []
         self.is_cut, self.stalled, self._allowance = False, threading.Event(), None
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -18,6 +19,10 @@ class Link:
         while self._open:
             with suppress(OSError), self._open.pop() as end:
                 end.shutdown(socket.SHUT_RDWR)
+
+    def go_silent(self):
+        """Let the open connections lose all that is sent, with no reset. New ones work."""
+        self._silent = list(self._open)
 
     def heal(self):
         self.is_cut, self._allowance = False, None
@@ -44,6 +49,8 @@ class Link:
     def _pump(self, source, sink, upwards):
         with suppress(OSError):
             while chunk := source.recv(16384):
+                if source in self._silent:
+                    continue
                 if upwards and self._allowance is not None:
                     self._allowance -= len(chunk)
                     if self._allowance < 0:

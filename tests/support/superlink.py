@@ -41,8 +41,9 @@ class SuperLink(LocalGrid):
         guard = NodeAuthServerInterceptor if plain else partial(Interceptor, most_reply_bytes)
         files = [(folder / name).read_bytes() for name in ("ca.crt", "server.crt", "server.key")]
         address = f"127.0.0.1:{self.kit.config.port}"
+        self.guard = guard(states)
         self._server = _run_fleet_api_grpc_rere(
-            address, states, stores, True, tuple(files), [guard(states)]
+            address, states, stores, True, tuple(files), [self.guard]
         )
         self.start_run()
 
