@@ -154,6 +154,8 @@ def revoke(folder: ServerArgument, name: NameArgument) -> None:
     """Withdraw a site's key. If the site is connected, it is cut off."""
     servers.revoke_site(ServerKit.open(folder), name)
     say(f"The key of {name} is no longer accepted.")
+    forget = f"novalayer deploy roster SITE-DIR --forget {name}"
+    say(f"If it returns with a new key, each other site first runs: {forget}")
 
 
 @on_server()

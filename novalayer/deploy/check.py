@@ -17,6 +17,7 @@ from novalayer.deploy.certificates import ca_fingerprint, expiry, expiry_warning
 from novalayer.deploy.connection import Greeting, greet, open_fleet, unknown_key
 from novalayer.deploy.kit import SiteKit
 from novalayer.deploy.node_config import node_config
+from novalayer.deploy.roster import key_store
 from novalayer.deploy.route import Route
 from novalayer.deploy.site import check_device, describe_data
 from strategies.protocol.messages import DESCRIBE, PROTOCOL, QueryError, TaskConfig
@@ -37,7 +38,7 @@ class Finding:
 def check_site(kit: SiteKit, settings: Mapping[str, object]) -> Iterator[Finding]:
     """`settings` are those of a run that say how data is read, and its seed."""
     policy, question = kit.require_policy(), _question(settings)
-    yield _policy(policy)
+    yield from _policy(kit, policy)
     yield from _server(kit)
     yield _tried("device", lambda: _device(kit))
     data = _tried("data", lambda: f"It {describe_data(kit)}.")
@@ -55,23 +56,47 @@ def _tried(topic: str, attempt: Callable[[], str]) -> Finding:
         return Finding(topic, "FAILED", str(error))
 
 
-def _policy(policy: Policy) -> Finding:
-    columns = policy.allowed_columns
-    rules = {
-        "secure sums": policy.require_secure_sum,
-        "secure scores": policy.require_secure_scores,
-    }
-    required = [name for name, applies in (rules | {"DP": policy.needs_dp}).items() if applies]
-    if any(rules.values()) and not policy.roster:
-        return Finding("policy", "FAILED", "It requires secure sums, but its roster is empty.")
+def _policy(kit: SiteKit, policy: Policy) -> Iterator[Finding]:
+    approved, columns = ", ".join(policy.approved) or "none", policy.allowed_columns
+    allowed = "no list" if columns is None else ", ".join(columns) or "none"
+    yield Finding("policy", "ok", f"Approved code: {approved}. Allowed columns: {allowed}.")
+    yield _updates(policy)
+    if policy.roster:
+        yield Finding("peers", "ok", f"It sums only with its roster: {', '.join(policy.roster)}.")
+    else:
+        pinned = ", ".join(sorted(key_store(kit).pinned())) or "none yet"
+        yield Finding("peers", "ok", f"It pins other sites' keys on first sight. Pinned: {pinned}.")
+    yield _own_statistics(kit, policy)
+
+
+def _updates(policy: Policy) -> Finding:
+    dp = ", and only with DP" * policy.needs_dp
+    if policy.require_secure_sum or policy.require_secure_scores:
+        summed = "Its updates, training loss, metric states and histograms leave only in a secure"
+        return Finding("updates", "ok", f"{summed} sum of at least {policy.threshold} sites{dp}.")
+    if policy.needs_dp:
+        return Finding(
+            "updates", "ok", "The server may read its updates, which leave only with DP."
+        )
+    histograms = " and histograms" * policy.share_histograms
     return Finding(
-        "policy",
-        "ok",
-        f"Approved code: {', '.join(policy.approved) or 'none'}. "
-        f"Columns: {'all' if columns is None else ', '.join(columns) or 'none'}. "
-        f"Fewest samples: {policy.fewest_samples}. "
-        f"Required: {', '.join(required) or 'neither secure sums nor DP'}.",
+        "updates",
+        "warning",
+        f"A run can have the server read this site's own updates{histograms}, which can reveal "
+        "its rows. `require-secure-sum = true` in its policy refuses that.",
     )
+
+
+def _own_statistics(kit: SiteKit, policy: Policy) -> Finding:
+    """List what the server learns of this site alone, outside any sum."""
+    told = ["its name and device", "its numbers of samples and steps"]
+    if policy.needs_dp:
+        return Finding("statistics", "ok", f"The server learns {', '.join(told)} and the ε spent.")
+    told += ["a keyed checksum of its data", "the summary below"]
+    told += ["its label counts"] * kit.config.share_label_counts
+    told += ["its headline scores and test loss"] * (not policy.require_secure_scores)
+    rule = f"Each statistic rests on at least {policy.fewest_samples} people."
+    return Finding("statistics", "ok", f"The server learns {', '.join(told)}. {rule}")
 
 
 def _device(kit: SiteKit) -> str:

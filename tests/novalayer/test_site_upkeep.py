@@ -133,7 +133,7 @@ def test_clean_removes_only_what_it_is_asked_to(cli, sites):
     assert all(old in path.parts for path in files - set(state.rglob("*")))
     assert same_bytes(open_model(state / old, "a").weights, model.weights)
     cli("deploy", "clean", "a", "--run", old, "--models")
-    assert {path.name for path in state.iterdir()} == {new, "audit"}
+    assert {path.name for path in state.iterdir()} == {new, "audit", "keys"}
 
 
 def test_clean_spares_the_run_that_a_running_site_may_be_in(cli, sites, monkeypatch):
