@@ -1,11 +1,13 @@
-"""What a reader must know of a run: that its clients were made up, or withheld figures."""
+"""What a reader must know of a run: that its clients were made up, or that one looks miscoded."""
 
 import math
 from collections.abc import Collection, Mapping
 from pathlib import PurePath
 from typing import Any
 
+from strategies.protocol.scores import CHANCE_LEVEL
 from task.common import list_few
+from task.objectives.headline import label
 
 INVENTED = "invented clients"
 """The topic of the finding that gives `invented_clients_note`."""
@@ -48,6 +50,33 @@ def withheld_histograms_note(sites: Collection[str], objective: str) -> str:
     )
 
 
+def worse_than_chance(row: Mapping[str, Any]) -> list[str]:
+    """Return the clients at which the global model is clearly worse than chance, by their ids.
+
+    The level of the one-sided tests is divided among the clients, so that a model that knows
+    nothing seldom has any of them named.
+    """
+    scored = {client: row["clients"][client] for client in row.get("evaluated", ())}
+    p_values = {client: own.get("p_below_chance", 1) for client, own in scored.items()}
+    return [client for client, p in p_values.items() if p * len(scored) < CHANCE_LEVEL]
+
+
+def worse_than_chance_note(row: Mapping[str, Any], names: Mapping[str, str]) -> str:
+    """Return nothing if there is no such client. `names` are the clients' names by id."""
+    sites = []
+    for client in worse_than_chance(row):
+        metrics = row["clients"][client]["global_metrics"] or {}
+        known = [name for name in ("auc", "c_index", "r2") if metrics.get(name) is not None]
+        score = f" ({label(known[0])} {metrics[known[0]]:.2f})" if known else ""
+        sites.append(f"{names.get(client, client)}{score}")
+    if not sites:
+        return ""
+    return (
+        f"The global model is clearly worse than chance at {list_few(sites)}. The outcome may be "
+        "coded the other way round there: check that before you use any of this run's results."
+    )
+
+
 def privacy_note(config: Mapping[str, Any], epsilon: float | None) -> str:
     """Say what the run's privacy settings cover, and what they do not."""
     at_sites, parts = bool(config.get("expected-sites")), []
@@ -58,7 +87,8 @@ def privacy_note(config: Mapping[str, Any], epsilon: float | None) -> str:
         rounded_up = math.ceil(100 * epsilon) / 100
         parts.append(
             f"Training was DP-SGD, and spent at most ε = {rounded_up:.2f} at δ = "
-            f"{config['dp-delta']:g} on each row of any client."
+            f"{config['dp-delta']:g} on each person of any client (each row, where rows do not "
+            "recur)."
         )
         if epsilon > config["dp-epsilon"]:
             parts.append(f"That is more than the {config['dp-epsilon']:g} that was planned.")

@@ -115,6 +115,7 @@ class Baseline(BaseModel):
 
     metrics: Metrics
     clients: dict[str, Metrics]
+    global_metrics: Metrics | None = None
 
 
 class Outcome(BaseModel):

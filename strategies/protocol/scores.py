@@ -4,6 +4,9 @@ from strategies.protocol.header import Count, Header
 from task.objectives.tallies import Tally
 from task.training.plan import Score
 
+CHANCE_LEVEL = 0.025
+"""A client tells `p_below_chance` only if it is under this."""
+
 
 class Scores(Header):
     samples: Count
