@@ -12,6 +12,7 @@ from strategies.run_settings import RunSettings, is_given
 from strategies.settings.paths import resolve_paths
 from task.common import SettingsError
 from task.common.names import client_id, list_few
+from task.data.readers.listing import is_litter
 from task.data.spec import DataSpec
 from task.own_task import Client, FederatedTask, find_task, write_clients
 from task.task import Task, count_of
@@ -84,7 +85,7 @@ class TaskData:
 
 def _one_for_each_client(folder: Path | None) -> dict[str, Path]:
     entries = sorted(folder.iterdir()) if folder and folder.is_dir() else []
-    entries = [path for path in entries if not path.name.startswith((".", "__"))]
+    entries = [path for path in entries if not (is_litter(path.name) or path.name[:2] == "__")]
     entries = [path for path in entries if path.is_dir()] or entries
     paths = {client_id(_name_of(path)): path for path in entries}
     if not entries:

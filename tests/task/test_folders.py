@@ -1,14 +1,17 @@
 """What is found in a user's folder, and under which names."""
 
 import logging
+import os
 
 import pytest
 
+from server_app.task_data import TaskData
 from task.common import DataError, NovalayerError
 from task.data.readers.listing import names_under
 from task.data.readers.own import read_one, read_own
 from task.data.readers.table_file import SUFFIXES
 from task.data.samples import ReadOptions
+from tests.support.processes import REPOSITORY
 from tests.task.test_images_and_arrays import fill, load, save
 
 ROWS = "".join(f"{row / 2},{row % 2}\n" for row in range(8))
@@ -125,3 +128,23 @@ def test_an_unknown_suffix_gets_the_known_ones(tmp_path):
     with pytest.raises(DataError) as caught:
         read_own(str(tmp_path / "study.sav"), ReadOptions())
     assert all(suffix in str(caught.value) for suffix in (*SUFFIXES, ".npz"))
+
+
+@pytest.mark.parametrize(
+    "name", ["lost+found", "$RECYCLE.BIN", "System Volume Information", "@eaDir"]
+)
+def test_a_systems_own_folder_is_never_opened(name, tmp_path, monkeypatch):
+    """It is often closed to all but root, and the tests may run as root."""
+    write(tmp_path, f"x,label\n{ROWS}", "a.csv", "b.csv", f"{name}/c.csv")
+    scandir = os.scandir
+
+    def closed(path):
+        if name in str(path):
+            raise PermissionError(13, "Permission denied", path)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", closed)
+    assert list(read_own(str(tmp_path), ReadOptions())) == ["a", "b"]
+    task = f"{REPOSITORY}/examples/segmentation.py:make_task"
+    given = {"task": task, "dataset": str(tmp_path), "partition": "natural"}
+    assert TaskData.load(given).ids == ["a", "b"]

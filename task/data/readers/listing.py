@@ -8,7 +8,16 @@ from pathlib import Path
 
 from task.common import list_few, log
 
-_LITTER = re.compile(r"[.~].*|thumbs\.db|desktop\.ini|__macosx", re.IGNORECASE)
+_LITTER = re.compile(
+    r"[.~].*|thumbs\.db|desktop\.ini|__macosx|__pycache__|lost\+found|found\.\d{3}"
+    r"|\$recycle\.bin|system volume information|@eadir|[@#]recycle|#snapshot",
+    re.IGNORECASE,
+)
+
+
+def is_litter(name: str) -> bool:
+    """Tell whether a file or folder is hidden, or is one that a system or a file server adds."""
+    return bool(_LITTER.fullmatch(name))
 
 
 def names_under(folder: Path, *, stop_at: str = "") -> list[str]:
@@ -32,9 +41,9 @@ def names_under(folder: Path, *, stop_at: str = "") -> list[str]:
             continue
         seen.add(real)
         _, folders, files = next(os.walk(path, onerror=_fail))
-        found += (prefix + name for name in files if not _LITTER.fullmatch(name))
+        found += (prefix + name for name in files if not is_litter(name))
         for name in [] if stop_at in files else sorted(folders):
-            if not _LITTER.fullmatch(name):
+            if not is_litter(name):
                 add = waiting.append if (path / name).is_symlink() else waiting.appendleft
                 add(f"{prefix}{name}/")
     if repeated:
