@@ -16,10 +16,12 @@ from task.data.prepared import Prepared
 from task.data.readers import sheets
 from task.data.readers.arrays import read_npz
 from task.data.readers.hub import read_hub
+from task.data.readers.image_lists import check_classes, image_lists, refuse_lists
 from task.data.readers.images import ImageFiles, Images, is_image, refuse_table_settings
 from task.data.readers.listing import files_under as files_under
 from task.data.readers.listing import names_under
 from task.data.readers.listing import note_skipped as note_skipped
+from task.data.readers.name_stems import groups_by_stem
 from task.data.readers.npz_file import pickled
 from task.data.readers.table import Table
 from task.data.readers.table_file import SUFFIXES, TableFile
@@ -59,6 +61,7 @@ def _read(location: str, options: ReadOptions) -> Samples | dict[str, Samples]:
         while _is_wrapper(files):
             path /= _top(files[0])
             files = [_below_top(file) for file in files]
+        _check_not_listed(path, files, options)
         return _read_clients(path, files, options) or _read_holder(path, files, options)
     except OSError as error:
         raise DataError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
@@ -121,20 +124,36 @@ def _read_images(folder: Path, files: Sequence[str], options: ReadOptions) -> Im
     # A class may be called "train" too, but then it has no folders in it.
     tops = {_top(file) for file in files if file.count("/") > 1 and is_image(file)}
     train, test = _divide({top: top for top in tops})
-    used, labels, is_test, skipped = [], [], [], []
+    used, skipped, below_split = [], [], []
     for file in files:
-        from_class = _below_top(file) if train else file
         if not is_image(file) or (train and _top(file) not in train + test):
             skipped.append(file)
-        elif "/" not in from_class:
-            advice = "Move it into one, or delete it."
-            raise DataError(f"{folder / file} is in no class's folder. {advice}")
         else:
             used.append(file)
-            labels.append(sys.intern(_top(from_class)))
-            is_test.append(bool(train) and _top(file) not in train)
+            below_split.append(_below_top(file) if train else file)
+    labels = [sys.intern(_top(file)) if "/" in file else "" for file in below_split]
+    if options.revision > 1:
+        check_classes(folder, dict(zip(used, labels, strict=True)), _tables(files), options)
+    if "" in labels:
+        advice = "Move it into one, or delete it."
+        raise DataError(f"{folder / used[labels.index('')]} is in no class's folder. {advice}")
     note_skipped(folder, skipped)
-    return Images(ImageFiles(folder, used), labels, is_test, renames=options.label_map)
+    is_test = [bool(train) and _top(file) not in train for file in used]
+    images = Images(ImageFiles(folder, used), labels, is_test, renames=options.label_map)
+    if options.finds_groups:
+        images.groups = groups_by_stem(list(map(_below_top, below_split)), labels)
+        images.group_name = "" if images.groups is None else "the stem of the files' names"
+    return images
+
+
+def _check_not_listed(folder: Path, files: Sequence[str], options: ReadOptions) -> None:
+    """With label-column the tables would be trained on, without the images that they list."""
+    if options.label_column and options.revision > 1 and _has_mostly_images(files, options):
+        images = dict.fromkeys(filter(is_image, files), "")
+        lists = [found.name for found in image_lists(folder, images, _tables(files), options)]
+        if lists:
+            advice = " To train on a table's own columns, give it without the images."
+            refuse_lists(folder, lists, advice)
 
 
 def _read_clients(folder: Path, files: Sequence[str], options: ReadOptions) -> dict[str, Samples]:
@@ -187,9 +206,13 @@ def _are_clients(files: Sequence[str], natural: bool | None) -> bool:
 
 
 def _holds_images(files: Sequence[str], options: ReadOptions) -> bool:
+    is_for_tables = options.label_column and any(map(_is_data, files))
+    return _has_mostly_images(files, options) and not is_for_tables
+
+
+def _has_mostly_images(files: Sequence[str], options: ReadOptions) -> bool:
     """A table may have a few pictures beside it, and images a few tables."""
-    tables = len(_data_among(files, options))
-    return sum(map(is_image, files)) > 3 * tables and not (tables and options.label_column)
+    return sum(map(is_image, files)) > 3 * len(_data_among(files, options))
 
 
 def _is_wrapper(files: Sequence[str]) -> bool:
@@ -204,6 +227,10 @@ def _data_among(files: Iterable[str], options: ReadOptions) -> list[str]:
     passed_over: tuple[str, ...] = () if options.sheet else sheets.SUFFIXES
     passed_over += () if options.column_names else (".data",)
     return [file for file in found if not file.lower().endswith(passed_over)] or found
+
+
+def _tables(files: Iterable[str]) -> list[str]:
+    return [file for file in files if _is_data(file) and not file.lower().endswith(".npz")]
 
 
 def _is_data(file: str) -> bool:

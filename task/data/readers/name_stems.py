@@ -1,0 +1,120 @@
+"""Finds the images of one patient by the stem that their files' names share.
+
+`P001_slice3.png` and `P001/3.png` have the stem `P001`. `cat_17.png` and `IMG_0017.png` have none,
+because what recurs in them is the class or the camera.
+"""
+
+import re
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cache
+
+import numpy as np
+
+from task.common import Tensor
+
+Parts = tuple[str, ...]
+Group = list[int]
+
+_FEWEST_STEMS = 5
+"""Fewer different values in one place of the names are usually scanners, views or sources."""
+_MOST_MIXING = 0.2
+_WORD = r"[^\W_]+"
+_DATE = r"(?:19|20)\d\d[-_.]?[01]\d[-_.]?[0-3]\d"
+_TIME = r"(?:[-_ t]| at )?[0-2]?\d[-_.:]?[0-5]\d[-_.:]?[0-5]\d"
+_PART = re.compile(rf"{_DATE}(?:{_TIME})?(?![^\W_])|{_WORD}")
+_JOINED = re.compile(r"([^\W\d_]*\d+)([^\W\d_]+\d*)")  # Such as p001slice3, or 16left.
+
+
+def groups_by_stem(names: Sequence[str], classes: Sequence[str]) -> Tensor | None:
+    """Number each file's group, or return `None` if no stem recurs.
+
+    Args:
+        names: Each file's path below its class's folder.
+        classes: Each file's class.
+    """
+    parts, labels = _parts_of(names, classes), _Classes(classes)
+    groups = _groups(parts, labels)
+    if not labels.follow(groups):
+        # A name may begin with the slice and end with the patient, whom the label then follows.
+        from_end = _groups([own[::-1] for own in parts], labels)
+        groups = from_end if labels.follow(from_end) else groups
+    if not groups:
+        return None
+    first_rows = np.arange(len(names))
+    for group in groups:
+        first_rows[group] = group[0]
+    return np.unique(first_rows, return_inverse=True)[1]
+
+
+class _Classes:
+    """Compares groups of files with their classes."""
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        self._classes, self._sizes = classes, Counter(classes)
+
+    def follow(self, groups: Sequence[Group]) -> bool:
+        """Tell whether the files of one group have one class far more often than by chance."""
+        total = sum(map(len, groups))
+        within = sum(len(group) * _mixing(self._counts(group)) for group in groups)
+        return bool(groups) and within <= _MOST_MIXING * total * _mixing(self._sizes)
+
+    def are_as_coarse_as(self, groups: Iterable[Group]) -> bool:
+        """Tell whether the typical file's group holds more than half of the file's class."""
+        counts = [item for group in groups for item in self._counts(group).items()]
+        shares = sum(count * count / self._sizes[name] for name, count in counts)
+        return shares > sum(count for _, count in counts) / 2
+
+    def _counts(self, group: Group) -> Counter[str]:
+        return Counter(self._classes[row] for row in group)
+
+
+def _mixing(counts: Counter[str]) -> float:
+    """Return the chance that two different files have different classes."""
+    total = counts.total()
+    return 1 - sum(n * (n - 1) for n in counts.values()) / max(total * (total - 1), 1)
+
+
+def _groups(parts: Sequence[Parts], labels: _Classes) -> list[Group]:
+    """Group the files by the shortest beginning of their names that tells many of them apart."""
+    groups: list[Group] = []
+    waiting = [(list(range(len(parts))), 0)]
+    while waiting:
+        rows, depth = waiting.pop()
+        by_part = defaultdict(list)
+        for row in rows:
+            if depth < len(parts[row]):
+                by_part[parts[row][depth]].append(row)
+        # Equal names in different folders only show that each folder counts from 1.
+        shared = [own for own in by_part.values() if any(parts[r] != parts[own[0]] for r in own)]
+        are_numbered = len(by_part) > 1 and all(re.search(r"\d", part) for part in by_part)
+        are_stems = len(by_part) >= _FEWEST_STEMS or (are_numbered and labels.follow(shared))
+        if are_stems and shared and not labels.are_as_coarse_as(by_part.values()):
+            groups += shared
+        else:
+            waiting += ((own, depth + 1) for own in shared)
+    return groups
+
+
+def _parts_of(names: Sequence[str], classes: Sequence[str]) -> list[Parts]:
+    """Split each name into its folders and its words, without its suffix and its class's name."""
+
+    @cache
+    def words_of(name: str) -> set[str]:
+        return set(filter(str.isalpha, re.findall(_WORD, name.casefold())))
+
+    found = []
+    for name, own_class in zip(names, classes, strict=True):
+        *folders, file = name.rpartition(".")[0].casefold().split("/")
+        words = (word for word in _PART.findall(file) if word not in words_of(own_class))
+        found.append(tuple(map(sys.intern, (*folders, *words))))
+    # Some random hexadecimal names look joined too, so it has to be the rule.
+    if sum(bool(own and _JOINED.fullmatch(own[-1])) for own in found) > 0.9 * len(found):
+        return list(map(_with_last_split, found))
+    return found
+
+
+def _with_last_split(parts: Parts) -> Parts:
+    joined = _JOINED.fullmatch(parts[-1]) if parts else None
+    return (*parts[:-1], *joined.groups()) if joined else parts
