@@ -1,6 +1,5 @@
 """Starts novalayer and each of its peers on the same clients' samples."""
 
-import compileall
 import os
 import shutil
 import subprocess
@@ -20,9 +19,7 @@ from novalayer.launch.environment import QUIET, TUNING, free_port, new_workspace
 from novalayer.launch.guardian import guarded
 from server_app.run.directory import RunDirectory
 from server_app.split_data import SplitData
-from task.common import NovalayerError
 
-RELEASE = "2d1b355"
 _ROOT = Path(__file__).resolve().parents[1]
 _PEER_ENVIRONMENT = {"PYTHONPATH": str(_ROOT), "CUDA_VISIBLE_DEVICES": ""}
 
@@ -62,24 +59,11 @@ def novalayer(settings: Mapping[str, object]) -> Contender:
     return start
 
 
-def released(folder: Path) -> Path:
-    """Unpack the first release from the project's history, once."""
-    tree = folder / RELEASE
-    if not tree.exists():
-        archive = folder / "release.zip"
-        git = ["git", "archive", "--output", str(archive), RELEASE]
-        if subprocess.run(git, cwd=_ROOT, check=False).returncode:
-            raise NovalayerError(f"This suite needs a clone whose history has {RELEASE}.")
-        shutil.unpack_archive(archive, tree)
-        compileall.compile_dir(tree, quiet=1)
-    return tree
-
-
-def whole_command(arguments: Sequence[object], out: Path, tree: Path | None = None) -> float:
-    """Return the seconds that a command takes, with our code or with that in `tree`."""
+def whole_command(arguments: Sequence[object], out: Path) -> float:
+    """Return the seconds that a command takes."""
     command = [sys.executable, "-m", "novalayer", *arguments, "--device", "cpu", "--out", out]
     started = time.monotonic()
-    with _process(command, out.parent, {"PYTHONPATH": str(tree or _ROOT)}) as process:
+    with _process(command, out.parent, {"PYTHONPATH": str(_ROOT)}) as process:
         if process.wait():
             raise RuntimeError(f"It failed:\n{(out.parent / 'output').read_text()[-3000:]}")
     return time.monotonic() - started

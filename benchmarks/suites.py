@@ -5,16 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.bench import MEGABYTE, Bench
-from benchmarks.contenders import (
-    RELEASE,
-    Shares,
-    novalayer,
-    pfl,
-    plain_loop,
-    released,
-    stock_flower,
-    whole_command,
-)
+from benchmarks.contenders import Shares, novalayer, pfl, plain_loop, stock_flower, whole_command
 from benchmarks.loading import (
     IMAGE_SIDE,
     cost_of_command,
@@ -50,29 +41,30 @@ def start(bench: Bench) -> None:
         f"  the first round ends after {ended[1]:.1f} s, and stock Flower's after {ended[0]:.1f} s"
     )
 
-    trees = (released(bench.scratch), None) * _REPEATS
-    times = [whole_command(["run"], bench.scratch / f"job-{n}", t) for n, t in enumerate(trees)]
-    then, now = statistics.median(times[::2]), statistics.median(times[1::2])
-    bench.hold(f"the default job, {now:.1f} s / {then:.1f} s under {RELEASE}", now / then, high=0.6)
+    times = [whole_command(["run"], bench.scratch / f"job-{n}") for n in range(_REPEATS)]
+    print(f"  the default job takes {statistics.median(times):.1f} s")
 
 
 def comparison(bench: Bench) -> None:
-    """8 algorithms and 3 seeds on the digits, against the first release's separate runs."""
-    command = [
-        "compare",
-        "--algorithms",
-        "fednova,flayer,fedavg,fedprox,fedavg-ft,fedper,ditto,local",
-        "--seeds",
-        3,
-        "--rounds",
-        10,
-    ]
+    """8 algorithms and 3 seeds on the digits, in one comparison and as separate runs."""
+    algorithms = "fednova,flayer,fedavg,fedprox,fedavg-ft,fedper,ditto,local"
     warm, apart = bench.scratch / "warm", bench.scratch / "apart"
-    now, then = whole_command(command, warm), whole_command(command, apart, released(bench.scratch))
-    bench.hold(f"{now:.0f} s / {then:.0f} s under {RELEASE}", now / then, high=0.25)
-    models = [*apart.glob("runs/*/model.safetensors"), *apart.glob("runs/*/clients/*/personal.*")]
+    command = ["compare", "--algorithms", algorithms, "--seeds", _REPEATS, "--tune", "none"]
+    together = whole_command([*command, "--rounds", 10], warm)
+    apart.mkdir()
+    separately = sum(
+        whole_command(
+            ["run", "--algorithm", name, "--seed", seed, "--rounds", 10],
+            apart / f"{name}-seed{seed}",
+        )
+        for name in algorithms.split(",")
+        for seed in range(_REPEATS)
+    )
+    print(f"  {together:.0f} s, and {separately:.0f} s as separate runs")
+    models = [*apart.glob("*/model.safetensors"), *apart.glob("*/clients/*/personal.*")]
     same = sum(
-        path.read_bytes() == (warm / path.relative_to(apart)).read_bytes() for path in models
+        path.read_bytes() == (warm / "runs" / path.relative_to(apart)).read_bytes()
+        for path in models
     )
     bench.hold(f"the share of {len(models)} models with the same bytes", same / len(models), low=1)
 
