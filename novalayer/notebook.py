@@ -18,7 +18,7 @@ __all__ = ["Run", "evaluate", "load_run", "run"]
 
 _READING = (
     *("label-column", "time-column", "label-map", "group-column"),
-    *("absent-columns", "column-names", "decimal", "sheet"),
+    *("absent-columns", "column-names", "decimal", "sheet", "encoding", "missing-values"),
 )
 
 
@@ -68,9 +68,10 @@ def evaluate(
     device: str = "auto",
     resamples: int | None = None,
     seed: int = 0,
+    all_rows: bool = False,
     **reading: object,
 ) -> "Evaluation":
-    """Score a model on a labelled outside cohort, with 95% bootstrap intervals.
+    """Score a model on labelled samples that it was not trained on, with 95% intervals.
 
     Args:
         model: An exported file, a run directory, or a site's folder.
@@ -80,8 +81,10 @@ def evaluate(
         device: `auto`, `cpu` or `cuda`.
         resamples: The default is 1,000, and fewer for a large cohort.
         seed: The source of the resamples.
+        all_rows: Also score the rows that a run or a site trained on.
         **reading: `group_column`, `label_column`, `time_column`, `label_map`, `absent_columns`,
-            `column_names`, `decimal` and `sheet`, where they differ from the run's.
+            `column_names`, `decimal`, `sheet`, `encoding` and `missing_values`, where they differ
+            from the run's.
 
     Raises:
         NovalayerError: If the model cannot be opened, or the data does not fit it.
@@ -108,4 +111,5 @@ def evaluate(
             options=options,
             resamples=resamples,
             seed=seed,
+            all_rows=all_rows,
         )

@@ -39,6 +39,13 @@ AbsentOption = Annotated[
     Literal["refuse", "missing"] | None,
     Option(help="What to do if the table lacks a column. The default is the run's."),
 ]
+EncodingOption = Annotated[
+    str | None, Option(metavar="NAME", help="A table's text encoding, if not the run's.")
+]
+MissingOption = Annotated[
+    str | None,
+    Option(metavar="A,B", help="Codes for a missing value, such as -999, if not the run's."),
+]
 GroupOption = Annotated[
     str | None, Option(metavar="NAME", help="The column that names patients, if not the run's.")
 ]
@@ -91,7 +98,8 @@ def predict(
         str, Option(metavar="A,B", help="Copy these columns of a table to the output.")
     ] = "",
     probabilities: Annotated[
-        bool, Option("--probabilities", help="Add every class's probability.")
+        bool,
+        Option("--probabilities", help="Add every class's probability, as two classes always do."),
     ] = False,
     flags: Annotated[
         bool, Option("--flags", help="Add a column that marks blank and far-out rows.")
@@ -101,6 +109,8 @@ def predict(
     sheet: SheetOption = None,
     column_names: NamesOption = None,
     absent_columns: AbsentOption = None,
+    encoding: EncodingOption = None,
+    missing_values: MissingOption = None,
     device: DeviceOption = "auto",
 ) -> None:
     """Predict for new images, rows or texts, and print that as CSV."""
@@ -117,6 +127,7 @@ def predict(
         if trained.card.spec.kind != "task":
             given = {"decimal": decimal, "sheet": sheet, "column-names": column_names}
             given |= {"absent-columns": absent_columns}
+            given |= {"encoding": encoding, "missing-values": missing_values}
             options = read_options(model, trained.card, source, given)
             text = predict_csv(
                 trained, source, code=code, device=device, options=options, extras=extras
@@ -142,6 +153,9 @@ def evaluate(
     out: Annotated[Path | None, Option(metavar="FILE", help="Also write JSON here.")] = None,
     json: Annotated[bool, Option("--json", help="Print JSON in place of the table.")] = False,
     client: ClientOption = None,
+    all_rows: Annotated[
+        bool, Option("--all-rows", help="Also score the rows that the model was trained on.")
+    ] = False,
     group_column: GroupOption = None,
     resamples: Annotated[
         int | None, Option(metavar="N", help="Default: 1,000, and fewer for a large cohort.")
@@ -157,9 +171,11 @@ def evaluate(
     sheet: SheetOption = None,
     column_names: NamesOption = None,
     absent_columns: AbsentOption = None,
+    encoding: EncodingOption = None,
+    missing_values: MissingOption = None,
     device: DeviceOption = "auto",
 ) -> None:
-    """Score a model on a labelled outside cohort, with bootstrap intervals."""
+    """Score a model on labelled samples that it was not trained on, with 95% intervals."""
     from novalayer.trained.evaluate import evaluate_model  # These are slow to import.
     from novalayer.trained.evaluation_text import as_json, as_table
 
@@ -171,9 +187,17 @@ def evaluate(
         given = {"label-column": label_column, "time-column": time_column, "label-map": label_map}
         given |= {"decimal": decimal, "sheet": sheet, "column-names": column_names}
         given |= {"absent-columns": absent_columns, "group-column": group_column}
+        given |= {"encoding": encoding, "missing-values": missing_values}
         options = read_options(model, trained.card, Path(data), given)
         evaluation = evaluate_model(
-            trained, data, code=code, device=device, options=options, resamples=resamples, seed=seed
+            trained,
+            data,
+            code=code,
+            device=device,
+            options=options,
+            resamples=resamples,
+            seed=seed,
+            all_rows=all_rows,
         )
     text = as_json(evaluation, trained.card, data)
     if json:
@@ -199,6 +223,8 @@ def adapt(
     sheet: SheetOption = None,
     column_names: NamesOption = None,
     absent_columns: AbsentOption = None,
+    encoding: EncodingOption = None,
+    missing_values: MissingOption = None,
     device: DeviceOption = "auto",
 ) -> None:
     """Make a model for a client that never took part, by a few epochs on its own data."""
@@ -212,6 +238,7 @@ def adapt(
     log.info("Starting from %s.", trained.description)
     flags = {"label-column": label_column, "decimal": decimal, "column-names": column_names}
     flags |= {"sheet": sheet, "group-column": group_column, "absent-columns": absent_columns}
+    flags |= {"encoding": encoding, "missing-values": missing_values}
     options = read_options(model, trained.card, Path(data), flags)
     task = newcomers_task(trained, code, data, options, seed, test_fraction)
     plan = Plan(lr=lr or trained.card.lr, batch_size=trained.card.batch_size, epochs=epochs)

@@ -9,6 +9,8 @@ from scipy import stats
 
 CONFIDENCE = 0.95
 
+Interval = tuple[float, float]
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -37,10 +39,12 @@ def variance_of_mean(values: list[float], overlap: float = 0) -> float:
     return (1 / len(values) + overlap) * statistics.variance(values)
 
 
-def wilson(share: float, samples: int) -> tuple[float, float]:
+def wilson(share: float, samples: float) -> Interval:
     """Return Wilson's interval. SciPy's takes a whole count, which a mean over seeds is not."""
     z = statistics.NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
     centre = share + z**2 / (2 * samples)
     margin = z * math.sqrt(max(share * (1 - share), 0) / samples + (z / (2 * samples)) ** 2)
     scale = 1 + z**2 / samples
-    return max((centre - margin) / scale, 0), min((centre + margin) / scale, 1)
+    # Rounding must not leave a share of 0 or 1 outside its own interval.
+    low, high = min((centre - margin) / scale, share), max((centre + margin) / scale, share)
+    return max(low, 0), min(high, 1)

@@ -14,7 +14,6 @@ from task.common import DataError, NovalayerError, RefusalError, derive_rng, log
 from task.data.holdout import Holdout
 from task.data.samples import ReadOptions
 from task.objectives.headline import label, shown
-from task.objectives.tallies import site_metrics
 from task.own_task import Client
 from task.task import Task
 from task.training.learner import Learner
@@ -68,10 +67,7 @@ def _scores(learner: Learner, seed: int) -> dict[str, str]:
     if not learner.test_samples:
         return {}
     score = learner.score(derive_rng(seed, "score"))
-    metrics: dict[str, float | None] = {}
-    for tally in filter(None, (score.tally, score.means)):
-        metrics |= site_metrics(tally)
-    metrics = metrics or {"accuracy": score.accuracy}
+    metrics = score.metrics() or {"accuracy": score.accuracy}
     scores = {}
     for name in shown(metrics):
         value = metrics[name]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from novalayer.deploy.kit import SiteKit
 from novalayer.trained.model_file import ModelCard
 from task.common import DataError, Tensor, column_key, list_few, log
 from task.data.column_map import column_map_beside, read_column_map
@@ -22,10 +23,17 @@ _CHUNK_ROWS = 4096
 def read_options(
     model: Path, card: ModelCard, data: Path, flags: Mapping[str, object]
 ) -> ReadOptions:
-    """Read as the run did, and with the site's `[columns]` if `model` is a site's folder."""
-    options, site_file = card.read_options(flags), model / "site.toml"
-    has_its_own = data.is_file() and column_map_beside(data)
-    if not (card.spec.columns and site_file.exists()) or has_its_own:
+    """Read as the run did, and as the site does if `model` is a site's folder."""
+    site_file = model / "site.toml"
+    if not (card.spec.columns and site_file.exists()):
+        return card.read_options(flags)
+    kit = SiteKit.open(model)
+    at_site = {"encoding": kit.config.encoding}
+    if data.resolve() == kit.data.resolve():
+        at_site["column-names"] = kit.config.column_names
+    given = {name: value for name, value in flags.items() if value is not None}
+    options = card.read_options({name: own for name, own in at_site.items() if own} | given)
+    if data.is_file() and column_map_beside(data):
         return options
     rules = read_column_map(site_file)
     if rules:
@@ -40,7 +48,7 @@ def read_labelled(data: str, options: ReadOptions, card: ModelCard) -> Samples:
     from task.data.readers.ties import read_ties
 
     samples, name = read_one(data, options), card.group_column
-    if not name or options.group_column:
+    if not name or options.group_column or options.splits_by_row:
         return samples
     if samples.rows is not None and name in samples.rows.train.columns:
         samples.groups, _ = read_ties(samples.rows, ReadOptions(group_column=name))

@@ -1,22 +1,28 @@
-"""Scores a trained model on a labelled cohort that took no part in its training."""
+"""Scores a trained model on labelled samples that took no part in its training."""
 
+import math
+import statistics
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from novalayer.trained.bootstrap import FEWEST_RESAMPLES, Interval, bootstrap, default_resamples
+from novalayer.comparison.intervals import Interval
+from novalayer.trained.bootstrap import FEWEST_RESAMPLES, Scale, bootstrap, default_resamples
 from novalayer.trained.cohort import encode, model_outputs, read_labelled
 from novalayer.trained.flags import flag_rows
+from novalayer.trained.held_out import Selection, held_out_datasets, unseen_rows
 from novalayer.trained.model_file import TrainedModel
+from novalayer.trained.proportions import class_intervals
 from novalayer.trained.task_outputs import scored_samples
 from task.common import DataError, RefusalError, SettingsError, Tensor, derive_rng
 from task.data.samples import ReadOptions
+from task.data.spec import DataSpec
+from task.metrics import Metrics
 from task.objectives import Objective
-from task.objectives.baseline import baseline_tally
 from task.objectives.catalog import objective_for
-from task.objectives.tallies import Metrics, Tally, site_metrics
-from task.objectives.tallies.base import finite
+from task.objectives.classes import class_logits
 
 # The C-index takes about as long as an AUC over this many classes.
 _SURVIVAL_COST = 4
@@ -33,6 +39,10 @@ class Evaluation:
         metrics: The objective's metrics by name, `None` where undefined.
         intervals: Each metric's 95% interval, `None` if too many resamples leave it undefined.
         trivial: The metrics of the best constant prediction for this cohort.
+        wilson: The metrics whose intervals are Wilson's, and need no resamples.
+        held_out_by: Where the data is the run's own, the clients whose held-out samples these are.
+        left_out: How many samples were not scored, because the model may have seen them.
+        rows: Where some were left out, the line or the file of each sample that was scored.
     """
 
     samples: int
@@ -43,39 +53,92 @@ class Evaluation:
     metrics: Metrics
     intervals: dict[str, Interval | None]
     trivial: Metrics
+    wilson: tuple[str, ...] = ()
+    held_out_by: tuple[str, ...] = ()
+    left_out: int = 0
+    rows: tuple[str, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)
 class Scored:
-    """What a cohort's metrics are worked out from."""
+    """The arrays that a cohort's metrics are computed from, with one entry for each row."""
 
-    count: int
     objective: Objective
+    units: Tensor
+    """The patient or the sample that each row belongs to, numbered from 0 without gaps."""
     pairs: tuple[Tensor, Tensor] | None
     """The outputs and the targets, if the objective has metrics for them."""
     values: dict[str, Tensor] = field(default_factory=dict)
-    """A task's own metrics, with a value for each sample."""
-    groups: Tensor | None = None
-    flagged: int = 0
+    """A task's own metrics. Each is the mean of its finite values."""
 
     def measure(self, rows: Tensor) -> Metrics:
-        tally = self._tally(rows)
-        metrics = site_metrics(tally) if tally else {}
-        means = {name: float(values[rows].mean()) for name, values in self.values.items()}
-        return metrics | {name: finite(mean) for name, mean in means.items()}
+        metrics = self.objective.metrics(*(own[rows] for own in self.pairs)) if self.pairs else {}
+        for name, values in self.values.items():
+            defined = values[rows][np.isfinite(values[rows])]
+            metrics[name] = float(defined.mean()) if len(defined) else None
+        return metrics
+
+    @cached_property
+    def metrics(self) -> Metrics:
+        return self.measure(np.arange(len(self.units)))
 
     def trivial(self) -> Metrics:
-        tally = self._tally(np.arange(self.count))
-        if tally and self.pairs:
-            targets = self.pairs[1]
-            tally = baseline_tally(self.objective, targets, targets, tally)
-        return site_metrics(tally) if tally else {}
+        found = self.objective.baseline_metrics(*self.pairs) if self.pairs else {}
+        return {name: value for name, value in found.items() if name not in self.values}
 
-    def _tally(self, rows: Tensor) -> Tally | None:
-        if self.pairs is None or self.objective.tally is None:
-            return None
-        outputs, targets = self.pairs
-        return self.objective.tally(outputs[rows], targets[rows])
+    def wilson_intervals(self, spec: DataSpec) -> dict[str, Interval]:
+        if self.pairs is None or self.objective.name != "classes":
+            return {}
+        truth, predicted = self.pairs[1].ravel(), class_logits(self.pairs[0]).argmax(axis=1)
+        positive = spec.positive
+        if positive is None and "sensitivity" in self.metrics:  # A task with two unnamed classes.
+            positive = 1
+        found = class_intervals(truth, predicted, self.units, spec.classes, positive)
+        defined = (name for name, value in self.metrics.items() if value is not None)
+        return {name: found[name] for name in defined if name in found and name not in self.values}
+
+    def scales(self) -> dict[str, Scale]:
+        scales = dict.fromkeys(self.metrics, Scale("share"))
+        scales |= {"mae": Scale("error"), "rmse": Scale("error"), "r2": Scale("r2")}
+        scales |= dict.fromkeys(("auc", "c_index"), Scale("share", self._most_ranked_samples()))
+        for name, values in self.values.items():
+            defined = values[np.isfinite(values)]
+            is_share = name != "loss" and (defined <= 1).all()
+            scales[name] = Scale("any" if (defined < 0).any() else "share" if is_share else "error")
+        return scales
+
+    def _most_ranked_samples(self) -> float:
+        """Return what an AUC or a C-index is worth, even where the ranking is perfect.
+
+        For m and n patients on the two sides it is 3mn / (m + n), by Hanley and McNeil's variance.
+        """
+        if self.pairs is None or self.objective.name == "regression":
+            return math.inf
+        targets = self.pairs[1]
+        if self.objective.name == "survival":
+            sides = [(targets[:, 1] > 0, np.ones(len(targets), bool))]
+        elif self.objective.name == "multi-label":
+            sides = [(has, ~has) for has in targets.reshape(len(targets), -1).T > 0]
+        else:
+            labels, classes = targets.ravel(), np.unique(targets)
+            classes = classes if len(classes) > 2 else classes[:1]  # Two classes have one AUC.
+            sides = [(labels == label, labels != label) for label in classes]
+        sizes = (
+            [np.count_nonzero(np.bincount(self.units[side])) for side in both] for both in sides
+        )
+        worth = [3 * m * n / (m + n) for m, n in sizes if m and n]
+        return len(worth) * statistics.harmonic_mean(worth) if worth else math.inf
+
+
+@dataclass(frozen=True)
+class Cohort:
+    scored: Scored
+    samples: int
+    is_grouped: bool = False
+    flagged: int = 0
+    held_out_by: tuple[str, ...] = ()
+    left_out: int = 0
+    rows: tuple[str, ...] = ()
 
 
 def evaluate_model(
@@ -87,48 +150,76 @@ def evaluate_model(
     options: ReadOptions,
     resamples: int | None = None,
     seed: int = 0,
+    all_rows: bool = False,
 ) -> Evaluation:
     if resamples is not None and resamples < FEWEST_RESAMPLES:
         raise SettingsError(f"resamples must be at least {FEWEST_RESAMPLES}; got {resamples}.")
     if trained.card.spec.kind != "task":
-        scored = _score(trained, data, code, device, options)
+        cohort = _read_cohort(trained, data, code, device, options, all_rows)
     elif options.group_column:
         raise SettingsError("group-column needs a table, and your own task reads its data itself.")
     else:
-        scored = Scored(*scored_samples(trained, Path(data), code, device))
-    if not scored.measure(np.arange(scored.count)):
+        cohort = _task_cohort(trained, data, code, device, all_rows)
+    scored = cohort.scored
+    if not scored.metrics:
         raise DataError(
             f"The model cannot be scored on {data}: some of its outputs are not finite, or do not "
             "fit the labels."
         )
-    numbers = scored.pairs[0].size if scored.pairs else scored.count
+    numbers = scored.pairs[0].size if scored.pairs else len(scored.units)
     cost = _SURVIVAL_COST if scored.objective.name == "survival" else 1
-    resamples = resamples or default_resamples(numbers * cost)
-    groups = np.arange(scored.count)
-    if scored.groups is not None:
-        groups = np.unique(scored.groups, return_inverse=True)[1]
-    metrics, intervals = bootstrap(scored.measure, groups, resamples, derive_rng(seed, "bootstrap"))
+    resamples, rng = resamples or default_resamples(numbers * cost), derive_rng(seed, "bootstrap")
+    metrics, intervals = bootstrap(scored.measure, scored.units, resamples, rng, scored.scales())
+    wilson = scored.wilson_intervals(trained.card.spec)
     return Evaluation(
-        samples=scored.count,
-        groups=None if scored.groups is None else int(groups.max()) + 1,
-        flagged=scored.flagged,
+        samples=cohort.samples,
+        groups=int(scored.units.max()) + 1 if cohort.is_grouped else None,
+        flagged=cohort.flagged,
         seed=seed,
         resamples=resamples,
         metrics=metrics,
-        intervals=intervals,
+        intervals=intervals | wilson,
         trivial=scored.trivial(),
+        wilson=tuple(wilson),
+        held_out_by=cohort.held_out_by,
+        left_out=cohort.left_out,
+        rows=cohort.rows,
     )
 
 
-def _score(
-    trained: TrainedModel, data: str, code: str | None, device: str, options: ReadOptions
-) -> Scored:
+def _read_cohort(
+    trained: TrainedModel,
+    data: str,
+    code: str | None,
+    device: str,
+    options: ReadOptions,
+    all_rows: bool,
+) -> Cohort:
     spec, learner = trained.spec(code), trained.learner(code, device)
     samples = read_labelled(data, options, trained.card)
     try:
         stored, targets = encode(samples, spec), samples.targets(spec)
     except RefusalError as error:
         raise DataError(f"Cannot score the model on {data}: {error}.") from None
-    flagged = flag_rows(samples, spec).flagged
-    pairs = model_outputs(learner, spec, stored), targets
-    return Scored(len(targets), objective_for(spec), pairs, groups=samples.groups, flagged=flagged)
+    everything = Selection(np.arange(len(targets)))
+    chosen = everything if all_rows else unseen_rows(trained, data, stored, targets)
+    rows, left_out = chosen.rows, len(targets) - len(chosen.rows)
+    units = np.unique(rows if samples.groups is None else samples.groups[rows], return_inverse=True)
+    pairs = model_outputs(learner, spec, stored[rows] if left_out else stored), targets[rows]
+    return Cohort(
+        Scored(objective_for(spec), units[1], pairs),
+        samples=len(rows),
+        is_grouped=samples.groups is not None,
+        flagged=len(np.intersect1d(flag_rows(samples, spec).rows, rows)),
+        held_out_by=chosen.held_out_by,
+        left_out=left_out,
+        rows=tuple(np.array(samples.describe_rows(), object)[rows]) if left_out else (),
+    )
+
+
+def _task_cohort(
+    trained: TrainedModel, data: str, code: str | None, device: str, all_rows: bool
+) -> Cohort:
+    held_out = {} if all_rows else held_out_datasets(trained, data, code)
+    scored = Scored(*scored_samples(trained, Path(data), code, device, list(held_out.values())))
+    return Cohort(scored, int(scored.units.max()) + 1, held_out_by=tuple(held_out))

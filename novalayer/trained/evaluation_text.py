@@ -8,6 +8,7 @@ from novalayer.launch.display import one_line
 from novalayer.report.metric import Metric
 from novalayer.trained.evaluate import Evaluation
 from novalayer.trained.model_file import ModelCard
+from task.common import list_few
 from task.data.spec import DataSpec
 from task.objectives.headline import headline
 
@@ -36,10 +37,14 @@ def as_json(evaluation: Evaluation, card: ModelCard, data: str) -> str:
         "samples": evaluation.samples,
         "groups": evaluation.groups,
         "flagged": evaluation.flagged,
+        "held_out_by": evaluation.held_out_by,
+        "left_out": evaluation.left_out,
         "seed": evaluation.seed,
         "resamples": evaluation.resamples,
         "metrics": metrics,
     }
+    if evaluation.rows:
+        content["rows"] = evaluation.rows
     return json.dumps(content, indent=2) + "\n"
 
 
@@ -56,10 +61,7 @@ def as_table(evaluation: Evaluation, spec: DataSpec) -> str:
 
 
 def _notes(evaluation: Evaluation, spec: DataSpec) -> list[str]:
-    who, what = f"{evaluation.samples:,} samples", "resamples"
-    if evaluation.groups:
-        who, what = f"{who} in {evaluation.groups:,} groups", "resamples of whole groups"
-    notes = [f"{who}. The intervals are from {evaluation.resamples:,} bootstrap {what}."]
+    notes = [_which_samples(evaluation), _which_intervals(evaluation)]
     if spec.positive is not None:
         notes.append(f"The positive class is {spec.classes[spec.positive]}.")
     if evaluation.flagged:
@@ -71,3 +73,26 @@ def _notes(evaluation: Evaluation, spec: DataSpec) -> list[str]:
     if interval and trivial is not None and min(metric.sign * (e - trivial) for e in interval) <= 0:
         notes.append(f"The model's {metric.label} is not clearly better than that.")
     return notes
+
+
+def _which_samples(evaluation: Evaluation) -> str:
+    who = f"{evaluation.samples:,} samples"
+    if evaluation.groups:
+        who += f" in {evaluation.groups:,} groups"
+    others = f"{evaluation.left_out:,} {'is' if evaluation.left_out == 1 else 'are'} left out"
+    if evaluation.held_out_by:
+        sentence = f"Scored the {who} that {list_few(evaluation.held_out_by)} held out of training."
+        return f"{sentence} The other {others}." if evaluation.left_out else sentence
+    if evaluation.left_out:
+        return f"Scored {who}. Another {others}, as equal to training samples."
+    return f"Scored all {who}."
+
+
+def _which_intervals(evaluation: Evaluation) -> str:
+    what = "resamples of whole groups" if evaluation.groups else "resamples"
+    source = f"from {evaluation.resamples:,} bootstrap {what}"
+    if not evaluation.wilson:
+        return f"The intervals are {source}."
+    others = [Metric(name).label for name in evaluation.metrics if name not in evaluation.wilson]
+    exception = f", but for {list_few(others)} they are {source}" if others else ""
+    return f"The intervals are Wilson's{exception}."

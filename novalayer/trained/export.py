@@ -7,11 +7,12 @@ from safetensors import SafetensorError, safe_open
 
 from client_app.store import GLOBAL, PERSONAL
 from novalayer.deploy.kit import SiteKit
-from novalayer.trained.model_file import ModelCard, TrainedModel
+from novalayer.trained.model_file import ModelCard, Origin, TrainedModel
 from server_app.job import export_facts
 from server_app.run.checkpoints import load_checkpoint
 from server_app.run.directory import RunDirectory
 from strategies.settings.job import label_options
+from strategies.settings.paths import is_path
 from task.common import NovalayerError, SettingsError, list_few, log, suggestion
 from task.common.names import client_id
 from task.common.storage import load_tensors
@@ -48,7 +49,10 @@ def _from_run(directory: RunDirectory, client: str | None) -> TrainedModel:
     if progress.epsilon is not None:
         facts |= {"epsilon": progress.epsilon, "delta": settings["dp-delta"]}
     card = ModelCard.model_validate(facts)
-    shared = TrainedModel(checkpoint.state.kept_model, card, progress.has_global_model)
+    dataset = directory.config().get("dataset", "")
+    origin = Origin(directory.path, (Path(dataset).resolve(),) if is_path(dataset) else ())
+    weights = checkpoint.state.kept_model
+    shared = TrainedModel(weights, card, progress.has_global_model, origin=origin)
     if client is None:
         if progress.pending:
             log.warning("The run is not finished. This is its model after round %d.", card.round)
@@ -74,10 +78,10 @@ def _from_run(directory: RunDirectory, client: str | None) -> TrainedModel:
 
 
 def _from_site(source: Path, client: str | None) -> TrainedModel:
-    name = None
+    name, paths = None, []
     if (source / "site.toml").exists():
-        config = SiteKit.open(source).config
-        source, name = source / Path(config.state_dir).expanduser(), config.name
+        kit = SiteKit.open(source)
+        source, name, paths = kit.state_dir, kit.config.name, [kit.data]
     stored = [path for depth in ("", "*/", "*/*/") for path in source.glob(depth + GLOBAL)]
     if not stored:
         raise NovalayerError(f"{source} is no run directory, and no site has finished a run in it.")
@@ -92,7 +96,10 @@ def _from_site(source: Path, client: str | None) -> TrainedModel:
         log.info("Of %d finished runs, this is the last: %s.", len(own), newest.parent.parent)
     weights, facts = load_tensors(newest)
     card = ModelCard.model_validate(facts)
-    shared = TrainedModel(weights, card, facts.get("has_global_model", True))
+    split = facts.get("split")
+    paths += [Path(split["data"])] if split else []
+    origin = Origin(newest.parent, tuple(path.resolve() for path in paths), split)
+    shared = TrainedModel(weights, card, facts.get("has_global_model", True), origin=origin)
     if client is not None:
         return _personal(shared, newest.parent)
     if _is_personal(newest.with_name(PERSONAL)):
@@ -120,4 +127,4 @@ def _personal(shared: TrainedModel, folder: Path) -> TrainedModel:
         )
     card = shared.card.model_copy(update={"client": folder.name})
     advice = "Without --client, the global model is used." if shared.is_whole and own else ""
-    return TrainedModel(shared.weights | own, card, alternative=advice)
+    return TrainedModel(shared.weights | own, card, alternative=advice, origin=shared.origin)

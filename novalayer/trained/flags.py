@@ -36,8 +36,8 @@ class Flags:
     """By the column's name."""
 
     @property
-    def flagged(self) -> int:
-        return len(np.unique(np.concatenate([self.missing, *self.far.values()])))
+    def rows(self) -> Tensor:
+        return np.unique(np.concatenate([self.missing, *self.far.values()]))
 
     def cells(self) -> list[str]:
         """Say what is wrong with each row, or nothing."""

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 import safetensors
@@ -76,6 +76,25 @@ class ModelCard(BaseModel):
 
 
 @dataclass(frozen=True)
+class Origin:
+    """Where a model was found, if that place knows what it was trained on."""
+
+    folder: Path
+    """A run directory, or a site's folder for one run."""
+    paths: tuple[Path, ...]
+    """Where the training data was, or is now. They are resolved."""
+    split: Mapping[str, Any] | None = None
+    """At a site: the `seed` and the `test_fraction` that it held out by."""
+
+    @property
+    def is_run(self) -> bool:
+        return (self.folder / "run.json").exists()
+
+    def holds(self, data: str) -> bool:
+        return any(map(Path(data).expanduser().resolve().is_relative_to, self.paths))
+
+
+@dataclass(frozen=True)
 class TrainedModel:
     weights: Tensors
     card: ModelCard
@@ -83,6 +102,7 @@ class TrainedModel:
     """False for the server's side of a run whose clients kept part of the model to themselves."""
     alternative: str = ""
     """A sentence on how to get another model from the same folder, if it has one."""
+    origin: Origin | None = None
 
     @property
     def description(self) -> str:

@@ -60,7 +60,7 @@ def predict_csv(
     columns = _predicted(spec, model_outputs(learner, spec, stored), extras.probabilities)
     if extras.flags:
         columns["flags"] = flags.cells()
-    elif flags.flagged:
+    elif len(flags.rows):
         log.info("--flags marks each such row in the output.")
 
     first: dict[str, Iterable[str]] = {"input": samples.describe_rows()}
@@ -80,7 +80,8 @@ def as_csv(
 
 def _predicted(spec: DataSpec, outputs: Tensor, probabilities: bool) -> dict[str, list[str]]:
     columns = predictions(spec, outputs)
-    if probabilities and spec.objective == "classes":
+    # With two classes, `probability` alone would be taken for a risk, which it is for only one.
+    if spec.objective == "classes" and (probabilities or len(spec.classes) == 2):
         shares = softmax(class_logits(outputs).astype(np.float64), axis=1)
         for name, column in zip(spec.classes, shares.T, strict=True):
             columns.setdefault(f"probability_{name}", [f"{share:.4f}" for share in column])

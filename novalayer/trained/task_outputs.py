@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch.utils.data import ConcatDataset
 
 from novalayer.trained.model_file import TrainedModel
 from novalayer.trained.predict import as_csv
@@ -59,38 +60,51 @@ def write_outputs(
 
 
 def scored_samples(
-    trained: TrainedModel, source: Path, code: str | None, device: str
-) -> tuple[int, Objective, tuple[Tensor, Tensor] | None, dict[str, Tensor]]:
-    """Return the count, the objective, any outputs and targets for it, and each sample's values."""
-    task = _task(trained, source, code)
+    trained: TrainedModel, source: Path, code: str | None, device: str, held_out: list[Any]
+) -> tuple[Objective, Tensor, tuple[Tensor, Tensor] | None, dict[str, Tensor]]:
+    """Run the model over the `held_out` Datasets, or else over all that `source` holds.
+
+    Return the objective, each row's sample, any outputs and targets, and the task's own metrics.
+    `collate` may make several rows of a sample.
+    """
+    if held_out:
+        task = trained.own_task(code).with_samples(ConcatDataset(held_out))
+    else:
+        task = _task(trained, source, code)
     objective = task.full_objective()
 
-    def measure(outputs: Any, targets: Any) -> tuple[list[Tensor] | None, dict[str, float]]:
+    def measure(outputs: Any, targets: Any) -> tuple[list[Tensor] | None, dict[str, Tensor]]:
         values = dict(task.metrics(outputs, targets)) if task.metrics else {}
         both, pair = (outputs, targets), None
-        if objective.tally and all(isinstance(t, torch.Tensor) and t.dim() <= 2 for t in both):
+        if objective.has_metrics and all(torch.is_tensor(t) and t.dim() <= 2 for t in both):
             pair = [tensor.cpu().numpy() for tensor in both]
         else:
             if objective.score:
                 values.setdefault("accuracy", objective.score(outputs, targets))
             values.setdefault("loss", objective.loss(outputs, targets))
-        return pair, {n: float(torch.as_tensor(v).double().mean()) for n, v in values.items()}
+        return pair, {n: torch.as_tensor(v).double().cpu().numpy() for n, v in values.items()}
 
     found = list(_each_sample(trained, task, source, code, device, measure))
-    values: dict[str, Tensor] = defaultdict(lambda: np.full(len(found), np.nan))
-    for row, (_, own) in enumerate(found):
-        for name, value in own.items():
-            values[name][row] = value
     pairs = [pair for pair, _ in found if pair]
-    if len(pairs) < len(found):
-        return len(found), objective, None, dict(values)
-    if len({(outputs.shape, targets.shape) for outputs, targets in pairs}) > 1:
+    has_pairs = len(pairs) == len(found)
+    counts = [len(outputs) for outputs, _ in pairs] if has_pairs else [1] * len(found)
+    units = np.arange(len(found)).repeat(counts)
+    values: dict[str, Tensor] = defaultdict(lambda: np.full(len(units), np.nan))
+    for end, count, (_, own) in zip(np.cumsum(counts), counts, found, strict=True):
+        for name, value in own.items():
+            if np.isfinite(value).any():
+                values[name][end - count : end] = value[np.isfinite(value)].mean()
+    names = dict.fromkeys(name for _, own in found for name in own)
+    own_metrics = {name: values[name] for name in names}
+    if not has_pairs:
+        return objective, units, None, own_metrics
+    if len({(outputs.shape[1:], targets.shape[1:]) for outputs, targets in pairs}) > 1:
         raise DataError(
             f"The task's outputs differ in length between the samples of {source}, so the "
             f"metrics of {objective.name} do not apply. Give it a loss and metrics of its own."
         )
     outputs, targets = map(np.concatenate, zip(*pairs, strict=True))
-    return len(found), objective, (outputs, targets), dict(values)
+    return objective, units, (outputs, targets), own_metrics
 
 
 def _task(trained: TrainedModel, source: Path, code: str | None) -> Task:

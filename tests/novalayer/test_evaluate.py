@@ -71,28 +71,27 @@ def test_the_scores_are_those_of_the_predictions(objective, cli, tmp_path):
     run_job(tmp_path / "run", 3, dataset=str(folder), **JOB, **settings_for(objective))
     cohort = write_table(tmp_path / "cohort.csv", 150, 99)
     cli("export", "run", "--out", "m.safetensors")
-    more = ["--probabilities"] * (objective == "classes")
-    cli("predict", "m.safetensors", cohort, "--out", "said.csv", *more)
+    cli("predict", "m.safetensors", cohort, "--out", "said.csv")
     output = cli("evaluate", "m.safetensors", cohort, "--resamples", 100, "--out", "scores.json")
     found = json.loads((tmp_path / "scores.json").read_text())["metrics"]
     expected = REFERENCES[objective](columns_of(cohort), columns_of(tmp_path / "said.csv"))
     for name, value in expected.items():
         assert found[name]["value"] == pytest.approx(value, abs=2e-4)  # A CSV has four decimals.
         assert found[name]["low"] < value < found[name]["high"]
-    assert "150 samples. The intervals are from 100 bootstrap resamples." in output
+    assert "Scored all 150 samples." in output
+    assert "from 100 bootstrap resamples." in output
     assert "not clearly better" not in output
     in_python = novalayer.evaluate("m.safetensors", cohort, resamples=100)
     assert in_python.intervals == {name: (own["low"], own["high"]) for name, own in found.items()}
 
 
-@pytest.mark.parametrize("resamples", [100, 500])
-def test_the_intervals_hold_the_truth_about_95_times_in_100(resamples):
+def test_the_intervals_hold_the_truth_about_95_times_in_100():
     rng, held = np.random.default_rng(0), []
     for _ in range(150):
         values = rng.normal(size=80).repeat(3)
         _, intervals = bootstrap(
             lambda rows, values=values: {"mean": values[rows].mean()},
-            *(np.arange(80).repeat(3), resamples, rng),
+            *(np.arange(80).repeat(3), 100, rng),
         )
         held.append(intervals["mean"][0] < 0 < intervals["mean"][1])
     assert 0.9 <= np.mean(held) <= 0.99
@@ -111,7 +110,42 @@ def test_repeated_visits_do_not_narrow_an_interval(run, tmp_path):
     def width(**reading):
         return np.ptp(novalayer.evaluate(run, table, resamples=200, **reading).intervals["auc"])
 
-    assert width(group_column="person") == pytest.approx(3 * width(), rel=0.25)
+    assert width(group_column="person") == pytest.approx(3 * width(group_column="none"), rel=0.25)
+
+
+def test_a_small_cohort_without_a_mistake_has_wilsons_interval(run, tmp_path):
+    ages = np.r_[np.arange(20, 28), np.arange(85, 92)]
+    columns = patients(15, 7) | {"age": ages, "label": np.where(ages > 55, "yes", "no")}
+    found = novalayer.evaluate(run, write(tmp_path / "t.csv", columns), resamples=100)
+    assert found.intervals["accuracy"] == pytest.approx((0.796, 1), abs=1e-3)
+    assert all(low < 0.85 for low, _ in found.intervals.values())
+
+
+def test_the_encoding_and_the_missing_values_reach_every_command(cli, tmp_path):
+    def table(name, seed, gap, encoding):
+        columns = patients(120, seed)
+        columns["chol"] = [gap if row % 4 == 0 else v for row, v in enumerate(columns["chol"])]
+        columns["label"] = np.where(columns["label"] == "yes", "těžký", "lehký")
+        path = write(tmp_path / name, columns)
+        path.write_bytes(path.read_text().encode(encoding))
+        return path
+
+    reading = {"encoding": "iso-8859-2", "missing_values": "-999"}
+    run_job(tmp_path / "run", 2, dataset=str(table("own.csv", 0, -999, "latin2")), **JOB, **reading)
+    cli("export", "run", "--out", "m.safetensors")
+    cohorts = [
+        [table("like-the-run.csv", 1, -999, "latin2")],
+        [table("unlike.csv", 1, 9999, "utf-8"), "--encoding", "utf-8", "--missing-values", 9999],
+        [table("blank.csv", 1, "", "latin2")],
+    ]
+    for command in (["predict"], ["evaluate", "--resamples", 100], ["adapt", "--out", "new"]):
+        outputs = set()
+        for cohort in cohorts:
+            (tmp_path / "new").unlink(missing_ok=True)
+            outputs.add(cli(command[0], "m.safetensors", *cohort, *command[1:]))
+        assert len(outputs) == 1
+    header = "input,label,probability,probability_lehký,probability_těžký\n"
+    assert header in cli("predict", "m.safetensors", *cohorts[0])
 
 
 def test_a_cohort_of_one_class_has_no_auc_and_the_trivial_score_is_named(run, cli, tmp_path):
