@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class _Result(BaseModel):
-    """The content of `result.json`. A run of the first release has none."""
+    """The content of `result.json`, or of a run that has none."""
 
     last_round: int = 0
     stopped_early: bool = False
@@ -51,7 +51,8 @@ class Run:
             `result.json`.
         baseline: The scores of always predicting each client's commonest class or its mean, as
             `metrics` and for each of the `clients`. `None` until the run finishes, and for a task
-            that loads its own samples.
+            that loads its own samples. Its `global_metrics` are those of one constant for all.
+        grouped: Whether several rows belong to one patient or group, and were held out together.
     """
 
     path: Path
@@ -65,6 +66,7 @@ class Run:
     kept: dict[str, Any] | None = field(repr=False, default=None)
     plots: dict[str, dict[str, Any]] = field(repr=False, default_factory=dict)
     baseline: Baseline | None = field(repr=False, default=None)
+    grouped: bool = field(repr=False, default=False)
 
     @property
     def invented_clients(self) -> bool:
@@ -90,7 +92,7 @@ class Run:
 
     @property
     def personal_metrics(self) -> dict[str, float | None]:
-        """The objective's metrics for each client's own model, pooled over the clients."""
+        """The objective's metrics for each client's own model. AUC and R² are within clients."""
         return metrics_in(final_row(self), "personal")
 
     @property
@@ -142,6 +144,7 @@ def load_run(path: str | os.PathLike[str]) -> Run:
         kept=result.kept,
         plots={kind: plots for kind, plots in result.plots.items() if plots},
         baseline=result.baseline,
+        grouped=info.grouped or settings.get("group-column", "") not in ("", "auto", "none"),
     )
 
 

@@ -64,7 +64,8 @@ def compare(
         Option(
             metavar="SETTING=A,B",
             help="First choose among these values for each algorithm, on validation samples. "
-            "It may be repeated.",
+            "It may be repeated. Default: five learning rates, unless --lr is given. "
+            "none tunes nothing.",
         ),
     ] = None,
     trials: Annotated[
@@ -90,10 +91,6 @@ def compare(
             "baseline's.",
         ),
     ] = None,
-    target_accuracy: Annotated[
-        str | None,
-        Option(metavar="SHARE", help="Count them to this accuracy, whatever the metric is."),
-    ] = None,
     out: Annotated[
         Path | None,
         Option(metavar="DIR", help="A new folder, or a comparison to continue or add to."),
@@ -114,13 +111,12 @@ def compare(
         "seeds": seeds,
         "folds": folds,
         "sweep": _grid("sweep", sweep) if sweep else None,
-        "tune": _grid("tune", tune) if tune else None,
+        "tune": "none" if tune == ["none"] else _grid("tune", tune) if tune else None,
         "trials": trials,
         "tune-seeds": tune_seeds,
         "target": target,
         "baseline": baseline,
         "metric": metric,
-        "target-accuracy": target_accuracy,
     }
     design = design.overridden(flags | {n: value for n, value in own.items() if value is not None})
     run_comparison(design, out or default_path("comparison"), ray_address)

@@ -14,7 +14,7 @@ def choose_metric(design: Design, runs: Sequence[Run]) -> Metric:
     if first:
         check_scored(design, first)
     if design.metric:
-        return Metric(design.metric)
+        return Metric.in_run(design.metric, first) if first else Metric(design.metric)
     return metrics_of(first)[0] if first else ACCURACY
 
 
@@ -28,12 +28,12 @@ def check_scored(design: Design, run: Run) -> None:
             f"metric is {design.metric}, and these runs have {', '.join(known)}. Repeat the "
             "comparison with one of those and the same `out`: finished runs are kept."
         )
-    if design.target_accuracy and "accuracy" not in known:
+    metric = Metric.in_run(design.metric, run) if design.metric else metrics_of(run)[0]
+    if design.target is not None and not metric.sign:
         raise SettingsError(
-            "target-accuracy is given, and these runs have no accuracy. Repeat the comparison "
-            "without it, with the same `out`: finished runs are kept."
+            f"target is given, and the task does not declare whether a higher {metric.label} is "
+            "better. Give it higher_is_better, or repeat the comparison without target."
         )
-    metric = Metric(design.metric) if design.metric else metrics_of(run)[0]
     if (design.target or 0) > 1 and (metric.is_percentage or metric.is_up_to_one):
         raise SettingsError(
             f"target is {design.target:g}, and the {metric.label} is at most 1: write 90% as 0.9. "

@@ -13,7 +13,7 @@ from novalayer.comparison.schedule import Cell, Schedule
 from novalayer.report.metric import BUILT_IN
 from novalayer.settings_file import hyphenated, overlaid
 from strategies.registry import find_algorithm
-from strategies.run_settings import RunSettings, all_declarations
+from strategies.run_settings import RunSettings, all_declarations, is_given
 from strategies.settings.job import SplitSettings
 from strategies.settings.paths import resolve_paths
 from strategies.settings.schema import flat_name, split_list
@@ -30,9 +30,8 @@ _FORMS = {
     "variants": "a table of settings for each name, such as [variants.slow]",
     "baseline": "the name of an algorithm or a variant",
     "metric": "a metric's name, such as auc",
-    "target-accuracy": "a number above 0 and at most 1",
     "target": "a number, such as 0.9",
-    "tune": "a list of values for each setting, such as lr = [0.01, 0.1]",
+    "tune": "none, or a list of values for each setting, such as lr = [0.01, 0.1]",
     "trials": f"a count from 2 to {MOST_RUNS:,}",
     "tune-seeds": f"a count from 1 to {MOST_RUNS:,}",
 }
@@ -68,18 +67,19 @@ class Design(BaseModel):
     folds: Annotated[int, Field(ge=2, le=MAX_FOLDS)] | None = optional(None)
     baseline: str | None = None
     metric: Annotated[str, Field(min_length=1)] | None = optional(None)
-    target_accuracy: float | None = Field(None, gt=0, le=1)
     target: Annotated[float, Field(allow_inf_nan=False)] | None = optional(None)
     tune: Grid = optional({})
     trials: Annotated[int, Field(ge=2, le=MOST_RUNS)] | None = optional(None)
     tune_seeds: Annotated[int, Field(ge=1, le=MOST_RUNS)] | None = optional(None)
-    withheld: dict[str, list[str]] = optional({})
-    """The shared settings that a contestant had no use for in the release that began its runs."""
+    untuned: bool = optional(False)
+    """Set by `tune = "none"`, which also keeps the default learning rates."""
 
     def overridden(self, given: Mapping[str, object], base: Path = Path()) -> "Design":
         """Apply a file's keys or the flags. Paths in them are relative to `base`."""
         values = hyphenated(given)
         own = {name: values.pop(name) for name in _FORMS if name in values}
+        if "tune" in own:
+            own |= {"tune": {}, "untuned": True} if own["tune"] == "none" else {"untuned": False}
         try:
             new = Design.model_validate(own)
         except ValidationError as error:
@@ -100,6 +100,8 @@ class Design(BaseModel):
                     raise SettingsError(f"{name} is given, but {what} replaces it.")
             changes[key] = {n: vs for n, vs in overlaid(old, values).items() if n not in values}
             changes[key] |= grid
+        if new.untuned:
+            changes["tune"] = {}
         changes["settings"] = overlaid(self.settings, resolve_paths(values, base))
         if "algorithms" in own:
             changes["algorithms"] = [anchor("algorithm", name) for name in new.algorithms]
@@ -129,15 +131,16 @@ class Design(BaseModel):
         ignored: dict[str, str] = {}
         for values, (name, own) in itertools.product(points, self._contestants.items()):
             point = dict(zip(self.sweep, values, strict=True))
-            shared = overlaid(self.settings, point)
-            shared = {n: v for n, v in shared.items() if n not in self.withheld.get(name, ())}
-            settings = self._fitted(shared, own, ignored)
+            settings = self._fitted(overlaid(self.settings, point), own, ignored)
             swept = {n: value for n, value in point.items() if n in settings and n not in own}
             cell = Cell(name, swept, settings)
             cells.setdefault(cell.label, cell)
         for name, reason in ignored.items():
             if not any(name in cell.settings for cell in cells.values()):
                 raise IgnoredSettingError(name, reason)
+        has_rates = self.untuned or all(is_given(cell.settings, "lr") for cell in cells.values())
+        if self.tune_seeds and has_rates and not self.tuned_names:
+            raise IgnoredSettingError("tune-seeds", "nothing is tuned")
         if len({cell.run_name(0).casefold() for cell in cells.values()}) < len(cells):
             raise SettingsError("Two runs would share a folder: make their names differ by more.")
         return list(cells.values())
@@ -164,6 +167,13 @@ class Design(BaseModel):
     def tuned_names(self) -> list[str]:
         own = (name for variant in self.variants.values() for name in variant.get("tune", ()))
         return list(dict.fromkeys([*self.tune, *own]))
+
+    @property
+    def without_a_rate(self) -> list[Cell]:
+        """The cells whose learning rate is left to the default search."""
+        if self.untuned or self.tuned_names:
+            return []
+        return [cell for cell in self.cells if not is_given(cell.settings, "lr")]
 
     @property
     def schedule(self) -> Schedule:
@@ -210,11 +220,8 @@ class Design(BaseModel):
         given = (self.settings, self.sweep, *self.variants.values())
         if self.folds and any(own.get("fold") for own in given):
             raise SettingsError("fold would be ignored: folds runs every one of them.")
-        if self.target is not None and self.target_accuracy:
-            raise SettingsError("Give only one of target and target-accuracy.")
-        for name, value in (("trials", self.trials), ("tune-seeds", self.tune_seeds)):
-            if value and not self.tuned_names:
-                raise IgnoredSettingError(name, "nothing is tuned")
+        if self.trials and not self.tuned_names:
+            raise IgnoredSettingError("trials", "nothing is tuned over values that you list")
         has_task = any(own.get("task") for own in given)
         if self.metric not in (None, *BUILT_IN) and not has_task:
             raise SettingsError(

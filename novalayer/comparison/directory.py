@@ -13,18 +13,19 @@ import filelock
 from pydantic import BaseModel
 
 from novalayer.comparison.design import Design
+from novalayer.comparison.migration import from_format_1
 from novalayer.comparison.schedule import Cell, Schedule
 from novalayer.comparison.tuning import Tuning
 from server_app.resuming import CHANGEABLE
 from server_app.run.directory import RunDirectory, refuse_if_used
-from strategies.run_settings import RunSettings
+from strategies.run_settings import RunSettings, is_given
 from strategies.settings.paths import CODE_SETTINGS, is_path
 from task.common.errors import DamagedFileError, NovalayerError, SettingsError
 from task.common.plugins import file_of
 from task.common.storage import write_json
 from task.data.spec import optional
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "comparison.json"
 
 
@@ -36,6 +37,9 @@ class Manifest(BaseModel):
     """What each run that has begun learns from: its settings, with digests for its files."""
     failures: dict[str, str] = {}
     tuning: Tuning | None = optional(None)
+    """The trials over the values that `tune` lists."""
+    rates: Tuning | None = optional(None)
+    """The trials of the default search for each learning rate. Its choices are never revised."""
 
 
 @dataclass
@@ -50,6 +54,8 @@ class ComparisonDirectory:
             content = json.loads(file.read_bytes())
             if content["format"] > FORMAT:
                 raise NovalayerError(f"{file} has format {content['format']}. Upgrade novalayer.")
+            if content["format"] == 1:
+                content = from_format_1(content, file.parent)
             return cls(file.parent, Manifest.model_validate(content))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise DamagedFileError(f"{file} is damaged: it cannot be parsed.") from error
@@ -65,7 +71,8 @@ class ComparisonDirectory:
         rounds = directory.manifest.design.settings.get("rounds")
         if rounds and "rounds" not in design.settings | design.sweep:
             design = design.overridden({"rounds": rounds})  # New runs go as far as the others.
-        design = directory._with_withheld(design)
+        if directory.manifest.design.untuned and not design.tuned_names:
+            design = design.overridden({"tune": "none"})
         if not may_leave_out:
             directory._check_keeps_its_runs(design.schedule)
         directory.manifest.design = design
@@ -74,25 +81,25 @@ class ComparisonDirectory:
 
     def adopt(self, tuning: Tuning | None) -> None:
         """Schedule the runs with what `tuning` chose. An earlier choice's keep their folders."""
-        self.manifest.tuning = tuning
-        chosen = tuning.chosen if tuning else {}
-        self.manifest.schedule = self.manifest.design.schedule.with_tuned(chosen)
+        manifest, design = self.manifest, self.manifest.design
+        manifest.tuning, manifest.schedule = tuning, design.schedule
+        if tuning:
+            manifest.schedule = design.schedule.with_tuned(tuning.chosen)
+        elif manifest.rates and not design.untuned:
+            given = {cell.label for cell in design.cells if is_given(cell.settings, "lr")}
+            chosen = {line: own for line, own in manifest.rates.chosen.items() if line not in given}
+            manifest.schedule = design.schedule.with_settings(chosen)
         self._check_unchanged()
-
-    def _with_withheld(self, design: Design) -> Design:
-        """Release 0.1.0 gave server-momentum to FedNova alone, and its comparisons go on so."""
-        name, old = "server-momentum", self.manifest.design
-        withheld = dict(old.withheld)
-        if name in old.settings | old.sweep and name not in old.tuned_names:
-            begun = self.manifest.schedule.cells
-            withheld |= {cell.contestant: [name] for cell in begun if name not in cell.settings}
-        return Design.model_validate(design.model_dump(by_alias=True) | {"withheld": withheld})
 
     def run_path(self, cell: Cell, seed: int) -> Path:
         return self.path / "runs" / cell.run_name(seed)
 
     def has_begun(self, cell: Cell, seed: int) -> bool:
         return (self.run_path(cell, seed) / "run.json").exists()
+
+    def has_runs_of(self, cell: Cell) -> bool:
+        splits = self.manifest.schedule.splits
+        return any(self.has_begun(cell.in_fold(fold), seed) for seed, fold in splits)
 
     def _check_keeps_its_runs(self, new: Schedule) -> None:
         wanted = {cell.run_name(seed): cell for cell, seed in new.jobs}
@@ -149,7 +156,8 @@ class ComparisonDirectory:
 
 def _fingerprint(cell: Cell) -> dict[str, Any]:
     """Return the given settings, however they were written, with files named by their content."""
-    fixed = cell.settings.keys() - ({*CHANGEABLE, "seed"} - {"dataset"})
+    given = {name for name in cell.settings if is_given(cell.settings, name)}
+    fixed = given - ({*CHANGEABLE, "seed"} - {"dataset"})
     resolved = RunSettings.resolve(cell.settings).flat()
     return {name: _by_content(name, value) for name, value in resolved.items() if name in fixed}
 

@@ -11,7 +11,8 @@ from novalayer.comparison.summary import Summary
 from novalayer.comparison.tables import table_of, tuning_table
 from novalayer.comparison.verdict import Verdict, verdict_of
 from novalayer.launch.display import one_line, say
-from server_app.run.caveats import invented_clients_note
+from novalayer.results import final_row
+from server_app.run.caveats import invented_clients_note, worse_than_chance_note
 from task.common import write_atomically
 
 _MOST_CLIENTS = 12
@@ -32,6 +33,10 @@ class Findings:
     def of(cls, summary: Summary) -> "Findings":
         invented = next((run for run in summary.counted if run.invented_clients), None)
         caveats = [one_line(invented_clients_note(invented.settings))] if invented else []
+        reversed_sites = (
+            worse_than_chance_note(final_row(r), r.names) for r in summary.counted if final_row(r)
+        )
+        caveats += [one_line(note) for note in reversed_sites if note][:1]
         scores = site_scores(summary)
         sites = site_tables(summary, scores, _MOST_CLIENTS)
         return cls(summary, table_of(summary), scores, sites, caveats, verdict_of(summary))

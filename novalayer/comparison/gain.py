@@ -21,9 +21,8 @@ _MANY_CLIENTS = 10
 
 @dataclass(frozen=True)
 class Scores:
-    """One run's scores on its held-out samples."""
+    """Each client's score on its held-out samples, in one run."""
 
-    pooled: float | None
     clients: Mapping[str, float]
     samples: Mapping[str, int]
     """How many each client was scored on."""
@@ -51,13 +50,12 @@ class Obstacle(Enum):
 
 @dataclass(frozen=True)
 class Gain:
-    """The first algorithm's score minus the second's."""
+    """The first algorithm's score minus the second's, within clients and weighted by samples."""
 
     runs: int
     mean: float | None = None
     margin: float | None = None
     obstacle: Obstacle | None = None
-    is_mean_of_clients: bool = False
 
     def least(self, sign: int) -> float:
         """Return the worse end of the interval, so that above 0 is a gain that is shown."""
@@ -77,20 +75,17 @@ def estimate_gain(pairs: Sequence[Pair], sampling: Sampling, comparisons: int) -
     pairs = [pair for pair in pairs if _common_clients(pair)]
     if not pairs:
         return Gain(0, obstacle=Obstacle.NO_PAIR)
-    # A fixed test set's noise is measured between clients, so the gain must be their mean too.
-    of_clients = not all(map(_pools_the_same, pairs))
-    of_clients |= sampling.overlap is None and not sampling.is_mean_of_rows
-    differences = [_difference(pair, of_clients=of_clients) for pair in pairs]
+    differences = list(map(_difference, pairs))
     mean = statistics.fmean(differences)
     if len(pairs) == 1:
-        return Gain(1, mean, None, Obstacle.ONE_RUN, of_clients)
+        return Gain(1, mean, None, Obstacle.ONE_RUN)
 
     variance = variance_of_mean(differences, sampling.overlap or 0)
     freedom = len(pairs) - 1.0
     if sampling.overlap is None:
         noise = _noise_of_fixed_samples(pairs, sampling)
         if noise is None:
-            return Gain(len(pairs), mean, None, Obstacle.ONE_CLIENT, of_clients)
+            return Gain(len(pairs), mean, None, Obstacle.ONE_CLIENT)
         variance, freedom = _welch_sum((variance, freedom), noise)
     elif sampling.is_share:
         # A lead of one sample in every split has no spread. Leading by d takes a share d of the
@@ -100,16 +95,11 @@ def estimate_gain(pairs: Sequence[Pair], sampling: Sampling, comparisons: int) -
         least = abs(mean) * (1 - abs(mean)) / min(everyone, held_out * len(pairs))
         variance = max(variance, least)
     quantile = float(stats.t.isf((1 - CONFIDENCE) / (2 * comparisons), freedom))
-    return Gain(len(pairs), mean, quantile * math.sqrt(variance), None, of_clients)
+    return Gain(len(pairs), mean, quantile * math.sqrt(variance))
 
 
 def _common_clients(pair: Pair) -> list[str]:
     return [client for client in pair[0].clients if client in pair[1].clients]
-
-
-def _pools_the_same(pair: Pair) -> bool:
-    ours, theirs = pair
-    return ours.samples == theirs.samples and None not in (ours.pooled, theirs.pooled)
 
 
 def _by_client(pair: Pair) -> tuple[np.ndarray, np.ndarray]:
@@ -119,12 +109,10 @@ def _by_client(pair: Pair) -> tuple[np.ndarray, np.ndarray]:
     return np.array(differences), np.array([ours.samples[client] for client in clients])
 
 
-def _difference(pair: Pair, *, of_clients: bool) -> float:
-    ours, theirs = pair
-    if of_clients or ours.pooled is None or theirs.pooled is None:
-        differences, samples = _by_client(pair)
-        return float(np.average(differences, weights=samples))
-    return ours.pooled - theirs.pooled
+def _difference(pair: Pair) -> float:
+    """A score over all clients would also reward knowing how common a class is at each."""
+    differences, samples = _by_client(pair)
+    return float(np.average(differences, weights=samples))
 
 
 def _noise_of_fixed_samples(
@@ -149,7 +137,7 @@ def _most_variance_of_rows(pair: Pair) -> float:
         both, samples = sum(run.clients[client] for run in pair), pair[0].samples[client]
         most += samples * min(both, 2 - both)
         total += samples
-    return max(most / total - _difference(pair, of_clients=True) ** 2, 0) / total
+    return max(most / total - _difference(pair) ** 2, 0) / total
 
 
 def _variance_between_clients(pair: Pair) -> float:

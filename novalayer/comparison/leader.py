@@ -8,6 +8,8 @@ from novalayer.report.headline import winners_and_losers
 
 def leader_of(summary: Summary) -> Line | None:
     """Return the line with the best mean. `local` and `pooled` lead only where they are alone."""
+    if not summary.metric.sign:
+        return None
     scores = ((line, line.score(summary.metric)) for line in summary.lines)
     ranks = [
         (line.cell.algorithm not in ("local", "pooled"), summary.metric.sign * score.mean, line)

@@ -8,7 +8,7 @@ from novalayer.comparison.choice import check_scored
 from novalayer.comparison.design import Design
 from novalayer.comparison.directory import ComparisonDirectory
 from novalayer.comparison.schedule import Cell, Split
-from novalayer.comparison.tuning import Trial, Tuning, design_of_trials, mean_of_all, trial_cells
+from novalayer.comparison.search import Search
 from novalayer.launch.display import say
 from novalayer.launch.runs import resume_simulation, start_simulation
 from novalayer.launch.simulation import Simulator
@@ -27,14 +27,14 @@ def run_comparison(design: Design, out: Path, ray_address: str | None = None) ->
         find_model(RunSettings.resolve(cell.settings).job.model)
     directory = ComparisonDirectory.for_design(out, design)
     path = directory.path
-    trial_directory = _for_trials(directory) if design.tuned_names else None
+    search = Search.still_needed(directory)
     with directory.locked():
         directory.save()
         say(f"Writing the comparison to {path}")
         try:
             with Simulator(ray_address, many=True) as simulator:
-                if trial_directory:
-                    _tune(directory, trial_directory, simulator)
+                if search:
+                    _tune(directory, search, simulator)
                 _run_all(directory, "Run", simulator)
         except KeyboardInterrupt:
             say(f"`novalayer resume {path}` continues the whole comparison.")
@@ -69,33 +69,9 @@ def sum_up(directory: ComparisonDirectory, figure_format: str = "svg") -> None:
     say(f"Report: {report}")
 
 
-def _for_trials(directory: ComparisonDirectory) -> ComparisonDirectory:
-    design = directory.manifest.design
-    trials = design_of_trials(design, trial_cells(design))
-    return ComparisonDirectory.for_design(directory.path / "tuning", trials, may_leave_out=True)
-
-
-def _tune(
-    directory: ComparisonDirectory, of_trials: ComparisonDirectory, simulator: Simulator
-) -> None:
-    from novalayer.comparison.summary import summarise  # SciPy is slow to import.
-
-    _run_all(of_trials, "Trial", simulator)
-    summary, design = summarise(of_trials), directory.manifest.design
-    seeds, trials = summary.schedule.seeds, []
-    for cell, line in zip(trial_cells(design), summary.lines, strict=True):
-        score = mean_of_all(line.validation_scores(summary.metric), len(seeds))
-        problems = (summary.problems.get(line.cell.run_name(seed)) for seed in seeds)
-        problem = next(filter(None, problems), "")
-        trials.append(
-            Trial(line=cell.untuned.label, values=cell.tuned, score=score, problem=problem)
-        )
-    tuning = Tuning(metric=summary.metric.name, seeds=seeds, trials=trials)
-    for trial in trials:
-        if trial.line not in tuning.best:
-            why = trial.problem or f"Its {summary.metric.label} is not defined."
-            raise NovalayerError(f"No trial of {trial.line} has a score. The first: {why}")
-    directory.adopt(tuning)
+def _tune(directory: ComparisonDirectory, search: Search, simulator: Simulator) -> None:
+    _run_all(search.directory, "Trial", simulator)
+    search.choose_for(directory)
     directory.save()
 
 

@@ -43,8 +43,11 @@ class Cell:
         """What names this line, whatever tuning chooses."""
         return replace(self, tuned={})
 
+    def with_settings(self, values: Mapping[str, Any]) -> "Cell":
+        return replace(self, settings=overlaid(self.settings, values))
+
     def with_tuned(self, values: Mapping[str, Any]) -> "Cell":
-        return replace(self, settings=overlaid(self.settings, values), tuned=dict(values))
+        return replace(self.with_settings(values), tuned=dict(values))
 
     @property
     def algorithm(self) -> str:
@@ -95,6 +98,10 @@ class Schedule:
     def with_tuned(self, chosen: Mapping[str, Mapping[str, Any]]) -> "Schedule":
         """`chosen` has each cell's values under its label."""
         return replace(self, cells=[c.with_tuned(chosen.get(c.label, {})) for c in self.cells])
+
+    def with_settings(self, chosen: Mapping[str, Mapping[str, Any]]) -> "Schedule":
+        """Like `with_tuned`, but the cells keep their labels, and so their runs' folders."""
+        return replace(self, cells=[c.with_settings(chosen.get(c.label, {})) for c in self.cells])
 
     def counterpart(self, cell: Cell, contestant: str) -> Cell | None:
         """Return the first cell of `contestant` at the same point of the sweep as `cell`."""

@@ -23,16 +23,8 @@ _MEASURES = (
 _LATER_MEASURES = ("client_mean", "validation", "kept_round")
 _OTHER_COLUMNS = (
     *("name", "algorithm", "seed", "seeds", "run", "problem"),
-    *(
-        "bytes_to_target",
-        "metric",
-        "target",
-        "target_accuracy",
-        "seeds_at_target",
-        "fold",
-        "runs",
-        "trivial",
-    ),
+    *("bytes_to_target", "metric", "target", "target_accuracy", "seeds_at_target"),
+    *("fold", "runs", "trivial", "global_trivial", "untrained"),
 )
 
 
@@ -54,7 +46,8 @@ class _Sheets:
     def __init__(self, summary: Summary) -> None:
         self._summary = summary
         cells = [line.cell for line in summary.lines]
-        self._swept = list(dict.fromkeys(n for cell in cells for n in cell.swept | cell.tuned))
+        varied = [name for cell in cells for name in cell.swept | cell.tuned]
+        self._swept = list(dict.fromkeys([*varied, "lr"] if summary.has_searched_rates else varied))
         taken = {*_MEASURES, *_LATER_MEASURES, *_OTHER_COLUMNS, *self._swept}
         self._scores: dict[str, tuple[Metric, str]] = {}
         for metric in summary.metrics:
@@ -64,12 +57,17 @@ class _Sheets:
                 self._scores[f"global_{metric.name}"] = (metric, "global")
         self._has_more = bool(self._scores) or any(run.kept for run in summary.counted)
         self._has_trivial = any(run.baseline for run in summary.counted)
+        self._last = [
+            name
+            for name in ("global_trivial", "untrained")
+            if any(line.estimate(name) for line in summary.lines)
+        ]
 
     def of_line(self, line: Line) -> dict[str, object]:
         record = self._identity(line) | {"seeds": line.seeds}
         record |= _with_intervals({name: line.estimate(name) for name in _MEASURES})
         reached = line.estimate("rounds_to_target")
-        record["target_accuracy"] = line.target if self._summary.target_metric == ACCURACY else None
+        record["target_accuracy"] = line.target if self._summary.metric == ACCURACY else None
         record["seeds_at_target"] = reached.count if reached else 0
         if self._has_more:
             record |= {"metric": self._summary.metric.name, "target": line.target}
@@ -81,7 +79,7 @@ class _Sheets:
             record["runs"] = len(line.figures)
         if self._has_more:
             record |= _with_intervals({"bytes_to_target": line.estimate("bytes_to_target")})
-        return record
+        return record | _with_intervals({name: line.estimate(name) for name in self._last})
 
     def of_run(self, line: Line, split: Split) -> dict[str, object]:
         name = line.cell.name_in(split)
@@ -100,7 +98,7 @@ class _Sheets:
             record["fold"] = Fold.parse(split.fold).number
         if self._has_more:
             record["bytes_to_target"] = figures.get("bytes_to_target")
-        return record
+        return record | {name: figures.get(name) for name in self._last}
 
     def of_site(self, line: Line, site: SiteScore) -> dict[str, object]:
         low, high = site.interval or (None, None)
@@ -118,7 +116,10 @@ class _Sheets:
     def _identity(self, line: Line) -> dict[str, object]:
         cell = line.cell
         algorithm = cell.algorithm.rpartition(":")[2]
-        swept = {name: (cell.swept | cell.tuned).get(name) for name in self._swept}
+        values = cell.swept | cell.tuned
+        if self._summary.has_searched_rates:
+            values["lr"] = cell.settings.get("lr")
+        swept = {name: values.get(name) for name in self._swept}
         return {"name": cell.contestant, "algorithm": algorithm, **swept}
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from novalayer.comparison import held_out
 from novalayer.comparison.intervals import Estimate, wilson
 from novalayer.comparison.summary import Line, Summary
-from novalayer.report.baseline import baseline_of
+from novalayer.report.baseline import baseline_at
 from novalayer.report.metric import Metric
 
 
@@ -58,7 +58,7 @@ def _of_line(line: Line, metric: Metric) -> SiteScores:
             counts[client] += samples
             for found, value in (
                 (scores, own.get(client)),
-                (trivial, baseline_of(run, metric, client)),
+                (trivial, baseline_at(run, metric, client)),
             ):
                 if value is not None:
                     found[client].append((value, samples))

@@ -40,7 +40,7 @@ class Line:
 
     def is_mean_of_rows(self, metric: Metric) -> bool:
         """Whether `metric` averages independent samples, which one patient's rows are not."""
-        return metric == ACCURACY and not self.cell.settings.get("group-column")
+        return metric == ACCURACY and not any(run.grouped for run in self.runs.values())
 
     def estimate(self, measure: str) -> Estimate | None:
         return Estimate.of((figures[measure] for figures in self.figures.values()), self.overlap)
@@ -62,9 +62,13 @@ class Summary:
     """The runs that do not count, each with the reason."""
     metric: Metric
     """What the differences and the figures about clients are of."""
-    target_metric: Metric
     spec: DataSpec | None
     tuning: Tuning | None = None
+
+    @property
+    def has_searched_rates(self) -> bool:
+        """Whether the default search chose the learning rates, which the labels do not show."""
+        return bool(self.tuning and self.tuning.rounds)
 
     @property
     def counted(self) -> list[Run]:
@@ -93,7 +97,6 @@ def summarise(directory: ComparisonDirectory) -> Summary:
     begun = {cell.label: _load(directory, cell, problems) for cell in schedule.cells}
     every = [run for runs in begun.values() for run in runs.values()]
     metric = choose_metric(design, every)
-    target_metric = ACCURACY if design.target_accuracy else metric
 
     def finished(cell: Cell | None) -> dict[Split, Run]:
         runs = begun[cell.label] if cell else {}
@@ -104,25 +107,24 @@ def summarise(directory: ComparisonDirectory) -> Summary:
     for cell in schedule.cells:
         baseline = finished(schedule.counterpart(cell, schedule.baseline))
         alone = finished(schedule.counterpart(cell, "local"))
-        target = design.target_accuracy or design.target
+        target = design.target
         if target is None:
             target = _default_target(metric, baseline.values())
         figures = {
             split: _figures(run, baseline.get(split), alone.get(split), metric)
-            | _cost_of_target(run, target_metric, target)
+            | _cost_of_target(run, metric, target)
             for split, run in finished(cell).items()
         }
         lines.append(Line(cell, begun[cell.label], figures, target, overlap))
     spec = next(filter(None, (RunDirectory(run.path).info().spec for run in every)), None)
-    return Summary(
-        schedule, lines, problems, metric, target_metric, spec, directory.manifest.tuning
-    )
+    tuning = directory.manifest.tuning or directory.manifest.rates
+    return Summary(schedule, lines, problems, metric, spec, tuning)
 
 
 def _default_target(metric: Metric, baseline: Iterable[Run]) -> float | None:
     """Return what is 5% worse than the baseline, on the samples that the rounds are scored on."""
     reached = Estimate.of(_on_scored_rounds(run, metric) for run in baseline)
-    if reached is None:
+    if reached is None or not metric.sign:
         return None
     if metric.is_percentage:
         return math.floor(100 * _DEFAULT_TARGET * reached.mean) / 100
@@ -133,7 +135,7 @@ def _figures(run: Run, baseline: Run | None, alone: Run | None, metric: Metric) 
     score = metric.of(run)
     other = metric.of(baseline) if baseline and baseline is not run else None
     by_client = sorted(metric.by_client(run).values(), reverse=metric.sign < 0)
-    worst = by_client[: math.ceil(len(by_client) / 10)]
+    worst = by_client[: math.ceil(len(by_client) / 10)] if metric.sign else []
     better = _share_better(run, alone, metric) if alone and alone is not run else None
     up, down = (float(sum(row[way] for row in run.metrics)) for way in ("bytes_up", "bytes_down"))
     return {
@@ -149,6 +151,8 @@ def _figures(run: Run, baseline: Run | None, alone: Run | None, metric: Metric) 
         "validation": _on_validation(run, metric),
         "kept_round": run.kept_round,
         "trivial": baseline_of(run, metric),
+        "global_trivial": baseline_of(run, metric, "global"),
+        "untrained": metric.of_untrained(run),
     }
 
 
@@ -174,7 +178,7 @@ def _cost_of_target(run: Run, metric: Metric, target: float | None) -> Figures:
 
 def _share_better(run: Run, alone: Run, metric: Metric) -> float | None:
     """A tie is not better. Runs that hold out different samples cannot be compared."""
-    if held_out.identity(run) != held_out.identity(alone):
+    if not metric.sign or held_out.identity(run) != held_out.identity(alone):
         return None
     ours, theirs = metric.by_client(run), metric.by_client(alone)
     better = [metric.sign * (ours[c] - theirs[c]) > 0 for c in ours.keys() & theirs.keys()]

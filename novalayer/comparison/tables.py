@@ -8,10 +8,10 @@ from novalayer.comparison.markup import NOTHING, Table
 from novalayer.comparison.summary import Line, Summary
 from novalayer.comparison.tuning import Tuning
 from novalayer.launch.display import one_line
-from novalayer.report.metric import ACCURACY, Metric, leading
+from novalayer.report.metric import ACCURACY, KINDS, Metric, leading
 from novalayer.report.wording import pooling_note
 from task.common import list_few
-from task.objectives.baseline import RULES
+from task.objectives.baseline import RULES, SHARED_RULES
 
 
 def table_of(summary: Summary) -> Table:
@@ -25,11 +25,14 @@ def table_of(summary: Summary) -> Table:
     unit = " %" if metric.is_percentage else ""
     columns = [
         ("Algorithm", [one_line(line.cell.label) for line in lines]),
+        ("lr", [_searched_rate(line, summary) for line in lines]),
         ("Runs" if summary.schedule.folds else "Seeds", [str(len(line.figures)) for line in lines]),
         (_title(metric), [written(line.score(metric), interval=True) for line in lines]),
         (f"vs {one_line(baseline)}", means("difference", interval=True, sign="+")),
         (f"Trivial{unit}", means("trivial")),
+        (f"Untrained{unit}", means("untrained")),
         (f"Global{unit}", [written(line.score(metric, "global")) for line in lines]),
+        (f"Global trivial{unit}", [_global_trivial(line, metric, written) for line in lines]),
         (f"Validation{unit}", means("validation")),
         (f"Worst tenth{unit}", means("worst_tenth")),
         ("Better than alone %", means("better_than_alone", _writer(ACCURACY, lines))),
@@ -51,7 +54,7 @@ def table_of(summary: Summary) -> Table:
 
 
 def tuning_table(tuning: Tuning) -> Table:
-    metric, best = Metric(tuning.metric), tuning.best
+    metric, best = Metric(tuning.metric, tuning.direction), tuning.best
     rows = [
         [
             one_line(trial.line),
@@ -62,11 +65,19 @@ def tuning_table(tuning: Tuning) -> Table:
         for trial in tuning.trials
     ]
     seeds = f"seed{'s' if len(tuning.seeds) > 1 else ''} {list_few(tuning.seeds)}"
-    note = f"Tuning: {len(rows) // len(best)} trials for each, on validation samples, with {seeds}."
-    ends = tuning.at_an_end()
-    if ends:
-        note += f" The best {list_few(ends)} is at an end of the values tried: add more."
-    return Table(["Algorithm", "Trial", one_line(metric.title), "Choice"], rows, one_line(note))
+    lines = dict.fromkeys(trial.line for trial in tuning.trials)
+    length = f" of {tuning.rounds} round{'s' * (tuning.rounds > 1)}" if tuning.rounds else ""
+    note = [
+        f"Tuning: {len(rows) // len(lines)} trials{length} for each, on validation samples, with "
+        f"{seeds}."
+    ]
+    if ends := tuning.at_an_end():
+        advice = "--tune lr=A,B,... tries others" if tuning.rounds else "add more"
+        note.append(f"The best {list_few(ends)} is at an end of the values tried: {advice}.")
+    if failed := [line for line in lines if line not in best]:
+        note.append(f"No trial of {list_few(failed)} has a score, so it keeps its default rate.")
+    header = ["Algorithm", "Trial", one_line(metric.title), "Choice"]
+    return Table(header, rows, one_line(" ".join(note)))
 
 
 def _note(summary: Summary, shown: list[Metric]) -> str:
@@ -79,12 +90,33 @@ def _note(summary: Summary, shown: list[Metric]) -> str:
         f"Means over {over}, of each client's own model on its {summary.held_out} samples "
         f"{summary.when}. ± is a 95% confidence interval that {interval}."
     ]
+    objective = summary.spec.objective if summary.spec else "classes"
+    kinds = (
+        KINDS if any(line.score(summary.metric, "global") for line in summary.lines) else KINDS[1:]
+    )
     if any(line.estimate("trivial") for line in summary.lines):
-        objective = summary.spec.objective if summary.spec else "classes"
         sentences.append(f"Trivial is the score of {RULES[objective]}.")
+    if "global" in kinds and any(line.estimate("global_trivial") for line in summary.lines):
+        sentences.append(f"Global trivial is that of {SHARED_RULES[objective]}.")
+    if any(line.estimate("untrained") for line in summary.lines):
+        sentences.append(
+            "Untrained is the score of the clients that never trained a personal model, which the "
+            "columns before it leave out."
+        )
+    if len(summary.lines) > 1 and not any(
+        _has_tried_rates(line, summary) for line in summary.lines
+    ):
+        sentences.append("This comparison did not tune the learning rates.")
     if summary.metric.sign < 0:
         sentences.append(f"A lower {summary.metric.label} is better.")
-    sentences += filter(None, (pooling_note(m, summary.metrics, summary.spec) for m in shown))
+    elif not summary.metric.sign:
+        sentences.append(
+            f"The task does not declare whether a higher {summary.metric.label} is better, so "
+            "nothing is chosen or ranked by it."
+        )
+    for metric in shown:
+        columns = kinds if metric == summary.metric else KINDS[1:]
+        sentences += filter(None, [pooling_note(metric, summary.metrics, summary.spec, columns)])
     if any(run.kept for run in summary.counted):
         sentences.append("Choose settings by the Validation column, which the rounds count on too.")
     partial = [
@@ -98,17 +130,28 @@ def _note(summary: Summary, shown: list[Metric]) -> str:
     return one_line(" ".join(sentences))
 
 
+def _global_trivial(line: Line, metric: Metric, write: Callable[..., str]) -> str:
+    return write(line.estimate("global_trivial") if line.score(metric, "global") else None)
+
+
+def _searched_rate(line: Line, summary: Summary) -> str:
+    return str(line.cell.settings.get("lr", NOTHING)) if summary.has_searched_rates else NOTHING
+
+
+def _has_tried_rates(line: Line, summary: Summary) -> bool:
+    return summary.has_searched_rates or "lr" in line.cell.swept | line.cell.tuned
+
+
 def _title(metric: Metric) -> str:
     return one_line(metric.title) + (" %" if metric.is_percentage else "")
 
 
 def _target(summary: Summary) -> str:
-    metric = summary.target_metric
+    metric = summary.metric
     targets = {line.target for line in summary.lines if line.target is not None}
     if len(targets) != 1:
         return "95% of baseline" if metric.sign > 0 else "105% of baseline"
-    text = f"{100 * min(targets):g}%" if metric.is_percentage else f"{min(targets):g}"
-    return text if metric == summary.metric else f"{text} {metric.label}"
+    return f"{100 * min(targets):g}%" if metric.is_percentage else f"{min(targets):g}"
 
 
 def _writer(metric: Metric, lines: Sequence[Line]) -> Callable[..., str]:
@@ -123,7 +166,7 @@ def _writer(metric: Metric, lines: Sequence[Line]) -> Callable[..., str]:
         if estimate is None:
             return NOTHING
         text = f"{scale * estimate.mean:{sign}.{decimals if interval else decimals - 1}f}"
-        if interval and estimate.margin is not None:
+        if interval and estimate.margin:  # A few runs that score alike prove no certainty.
             return f"{text} ± {scale * estimate.margin:.{decimals}f}"
         return text
 

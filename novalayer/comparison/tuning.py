@@ -1,7 +1,7 @@
 """Chooses each algorithm's settings on validation samples, with as many trials for each."""
 
 import hashlib
-import statistics
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -11,10 +11,17 @@ from pydantic import BaseModel
 from novalayer.comparison.design import MOST_RUNS, Design
 from novalayer.comparison.schedule import Cell
 from novalayer.report.metric import Metric
+from server_app import simulated_data
+from server_app.data_source import DataSource
+from strategies.run_settings import RunSettings
 from task.common.errors import IgnoredSettingError, SettingsError
+from task.data.spec import optional
 
 _VALIDATION_FRACTION = 0.2
 _FIRST_SEED = 1000
+# They reach well above the default, because FLAYER's blocks train at up to 20 times their `lr`.
+_RATE_FACTORS = (0.3, 1, 3, 10, 30)
+_FEWEST_ROUNDS = 10
 
 
 class Trial(BaseModel):
@@ -23,25 +30,33 @@ class Trial(BaseModel):
     values: dict[str, Any]
     score: float | None
     """The mean over the tuning seeds. `None` if a run failed, or has no such score."""
+    loss: float | None = optional(None)
+    """In the default search, the validation loss, which decides between equal scores."""
     problem: str = ""
 
 
 class Tuning(BaseModel):
     metric: str
+    direction: int | None = optional(None)
+    """Of a task's own metric: 1 if the highest score wins, and -1 if the lowest does."""
     seeds: list[int]
     trials: list[Trial]
+    rounds: int | None = optional(None)
+    """The length of the default search's trials. Other trials are as long as the runs."""
 
     @property
     def best(self) -> dict[str, Trial]:
         """Each line's best trial. Of equal ones it is the first."""
-        sign, best = Metric(self.metric).sign, dict[str, Trial]()
+        best: dict[str, Trial] = {}
         for trial in self.trials:
-            leader = best.get(trial.line)
-            if trial.score is not None and (
-                leader is None or sign * trial.score > sign * (leader.score or 0)
-            ):
-                best[trial.line] = trial
+            if trial.score is not None or trial.loss is not None:
+                best[trial.line] = max(best.get(trial.line, trial), trial, key=self._rank)
         return best
+
+    def _rank(self, trial: Trial) -> tuple[float, float]:
+        sign = Metric(self.metric, self.direction).sign
+        score = -math.inf if trial.score is None else sign * trial.score
+        return score, -math.inf if trial.loss is None else -trial.loss
 
     @property
     def chosen(self) -> dict[str, dict[str, Any]]:
@@ -80,6 +95,24 @@ def trial_cells(design: Design) -> list[Cell]:
     return trials
 
 
+def short_rounds(cells: Sequence[Cell]) -> int:
+    """Return the rounds of a trial in the default search: a quarter of a run's, or up to ten."""
+    rounds = max(RunSettings.resolve(cell.settings).job.rounds for cell in cells)
+    return min(rounds, max(rounds // 4, _FEWEST_ROUNDS))
+
+
+def rate_trials(cells: Sequence[Cell], rounds: int) -> list[Cell]:
+    """Return the default search's trials, around the rate that each cell has by default."""
+    source, trials = DataSource(), []
+    for cell in cells:
+        # The default rate depends on the model, and the default model on the data.
+        training = simulated_data.load(cell.settings, source).settings.training
+        short = cell if training.patience else cell.with_settings({"eval-every": 0})
+        rates = (float(f"{factor * training.lr:.2g}") for factor in _RATE_FACTORS)
+        trials += [short.with_tuned({"lr": rate, "rounds": rounds}) for rate in rates]
+    return trials
+
+
 def design_of_trials(design: Design, trials: Sequence[Cell]) -> Design:
     """Return a comparison of the trials, on validation samples and with seeds of its own."""
     count, taken = design.tune_seeds or 1, set(design.seed_list)
@@ -92,12 +125,6 @@ def design_of_trials(design: Design, trials: Sequence[Cell]) -> Design:
         variants[trial.label] = settings
     given = {"variants": variants, "seeds": [next(unused) for _ in range(count)]}
     return Design.model_validate(given | {"metric": design.metric})
-
-
-def mean_of_all(scores: Sequence[float | None], seeds: int) -> float | None:
-    """A trial that fails with one seed must not win on the others."""
-    known = [score for score in scores if score is not None]
-    return statistics.fmean(known) if len(known) == seeds else None
 
 
 def _numbers(values: Iterable[Any]) -> list[float]:

@@ -40,6 +40,10 @@ def verdict_of(summary: Summary) -> Verdict:
         return Verdict(f"{_UNKNOWN}, because local was not run: {advice}.", [])
     if not others:
         return Verdict(f"{_UNKNOWN}, because only local was run: add one, such as fedavg.", [])
+    if not summary.metric.sign:
+        why = f"the task does not declare whether a higher {summary.metric.label} is better"
+        advice = "give it higher_is_better, or repeat the command with --metric loss"
+        return Verdict(one_line(f"{_UNKNOWN}, because {why}: {advice}."), [])
     contests = [_contest(line, alone, summary.metric, len(others)) for line in others]
     return Verdict(one_line(_sentence(contests, summary)), contests)
 
@@ -64,7 +68,7 @@ def _gain(line: Line, alone: Line, metric: Metric, comparisons: int) -> Gain:
 
 
 def _scores(run: Run, metric: Metric) -> Scores:
-    return Scores(metric.of(run), metric.by_client(run), held_out.scored_samples(run))
+    return Scores(metric.by_client(run), held_out.scored_samples(run))
 
 
 def _lead(contest: Contest, metric: Metric) -> float:
@@ -85,8 +89,8 @@ def _sentence(contests: list[Contest], summary: Summary) -> str:
     lead = _lead(best, metric)
     amount = f"{_amount(abs(lead), metric)}{' points' if metric.is_percentage else ''}"
     amount += f" {'of' if metric.is_percentage else 'in'} {metric.label}"
-    if best.gain.is_mean_of_clients and metric != ACCURACY:
-        amount += " as a mean over clients"
+    if metric != ACCURACY:
+        amount += " within clients"
     if summary.held_out != "test":
         amount += f" on {summary.held_out} samples"
     if shown:

@@ -7,8 +7,10 @@ from contextlib import contextmanager, suppress
 from novalayer.launch.control import Control, ControlError
 from novalayer.launch.display import Display, say
 from novalayer.report import write_report
-from novalayer.report.baseline import baseline_line, shortfalls
-from novalayer.results import load_run
+from novalayer.report.baseline import baseline_lines, shortfalls
+from novalayer.report.headline import details
+from novalayer.results import final_row, load_run
+from server_app.run.caveats import worse_than_chance_note
 from server_app.run.directory import RunDirectory
 from server_app.run.events import Event, EventReader
 from strategies.engine.failures import DivergedError, RunError, UnresumableError
@@ -126,8 +128,9 @@ def show_results(directory: RunDirectory) -> None:
             row, opening = outcome.kept, "On the test samples"
     say(f"{opening}: {', '.join(row.headlines()) or 'no samples were scored'}.")
     run, spec = load_run(directory.path), directory.info().spec
-    if run.baseline:
-        say(baseline_line(run, spec))
-    for shortfall in shortfalls(run, spec):
-        say(shortfall, warning=True)
+    for line in (*details(run), *baseline_lines(run, spec)):
+        say(line)
+    reversed_sites = worse_than_chance_note(final_row(run), run.names) if final_row(run) else ""
+    for warning in filter(None, (reversed_sites, *shortfalls(run, spec))):
+        say(warning, warning=True)
     say(f"Report: {directory.report}")

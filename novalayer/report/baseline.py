@@ -1,63 +1,95 @@
-"""Sets a run's scores beside the trivial baseline, in words."""
+"""Sets each of a run's scores beside the trivial baseline that has the same knowledge."""
 
 from collections.abc import Iterator
 
-from novalayer.report.metric import KINDS, Metric, leading, metrics_of
-from novalayer.results import Run
+from novalayer.report.metric import Metric, kinds_of, leading, metrics_of, weighted_by_samples
+from novalayer.results import Run, final_row
 from task.common import list_few
 from task.data.spec import DataSpec
-from task.objectives.baseline import RULES
+from task.objectives.baseline import RULES, SHARED_RULES
+from task.objectives.headline import recalls
 
 _HARDLY_ANY = 0.05
+_MODELS = {"global": "the global model", "personal": "the personal models"}
 
 
-def baseline_of(run: Run, metric: Metric, client: str | None = None) -> float | None:
+def baseline_of(run: Run, metric: Metric, kind: str = "personal") -> float | None:
+    """Return the score of one constant for the federation, or for `personal` of one per client."""
     if run.baseline is None:
         return None
-    metrics = run.baseline.metrics if client is None else run.baseline.clients.get(client, {})
-    return metrics.get(metric.name)
+    if kind == "global":
+        return (run.baseline.global_metrics or {}).get(metric.name)
+    row = final_row(run)
+    if metric.is_within_clients and not row.get("within_clients"):
+        own = {client: baseline_at(run, metric, client) for client in run.baseline.clients}
+        return weighted_by_samples(own, row)
+    return run.baseline.metrics.get(metric.name)
 
 
-def baseline_rule(spec: DataSpec | None) -> str:
-    return RULES[spec.objective] if spec else ""
+def baseline_at(run: Run, metric: Metric, client: str) -> float | None:
+    """Return the score of a client's own constant on its own samples."""
+    return run.baseline.clients.get(client, {}).get(metric.name) if run.baseline else None
 
 
-def baseline_line(run: Run, spec: DataSpec | None) -> str:
-    """Return nothing for a run without a baseline."""
-    values = {metric.label: baseline_of(run, metric) for metric in leading(metrics_of(run))}
-    scores = [f"{label} {value:.4f}" for label, value in values.items() if value is not None]
-    return f"Baseline, {baseline_rule(spec)}: {', '.join(scores)}." if scores else ""
+def baseline_rules(run: Run, spec: DataSpec | None) -> dict[str, str]:
+    """Describe the baseline of each kind of model that has one."""
+    if spec is None or run.baseline is None:
+        return {}
+    rules = {"personal": RULES[spec.objective]} if run.baseline.metrics else {}
+    rules |= {"global": SHARED_RULES[spec.objective]} if run.baseline.global_metrics else {}
+    return {kind: rules[kind] for kind in kinds_of(run) if kind in rules}
+
+
+def baseline_lines(run: Run, spec: DataSpec | None) -> Iterator[str]:
+    for kind, rule in baseline_rules(run, spec).items():
+        values = {own.label: baseline_of(run, own, kind) for own in leading(metrics_of(run))}
+        scores = [f"{label} {value:.4f}" for label, value in values.items() if value is not None]
+        if scores:
+            yield f"Baseline for {_MODELS[kind]}, {rule}: {', '.join(scores)}."
 
 
 def shortfalls(run: Run, spec: DataSpec | None) -> Iterator[str]:
     """Say where the scores are worth less than they look."""
-    metric = metrics_of(run)[0]
-    if not _beats(metric, [metric.of(run, kind) for kind in KINDS], baseline_of(run, metric)):
+    metric, kinds = metrics_of(run)[0], kinds_of(run)
+    losing = [
+        k for k in kinds if not _beats(metric, [metric.of(run, k)], baseline_of(run, metric, k))
+    ]
+    if losing == kinds:
         yield f"No model beats the baseline's {metric.label}."
-    elif not run.invented_clients:  # Some of those are made to have one class.
-        scores = [metric.by_client(run, kind) for kind in KINDS]
+    elif losing:
+        yield f"The {metric.label} of {_MODELS[losing[0]]} is no better than its baseline's."
+    if losing != kinds and not run.invented_clients:  # Some of those are made to have one class.
+        scores = [metric.by_client(run, kind) for kind in kinds]
         behind = [
             run.names[client]
             for client in run.clients
-            if not _beats(metric, [s.get(client) for s in scores], baseline_of(run, metric, client))
+            if not _beats(metric, [s.get(client) for s in scores], baseline_at(run, metric, client))
         ]
         if behind:
             yield f"At {list_few(behind)}, no model beats the baseline's {metric.label}."
-    if spec is None or spec.positive is None:
+    yield from _missed_classes(run, spec)
+
+
+def _missed_classes(run: Run, spec: DataSpec | None) -> Iterator[str]:
+    if spec is None or (spec.kind == "task" and not spec.classes):
         return
-    positive = f"“{spec.classes[spec.positive]}”"
-    for name, samples in (("sensitivity", "that are"), ("specificity", "that are not")):
-        share = Metric(name).of(run, "global")
+    by_name = recalls(run.global_metrics)
+    shares = {f"are “{name}”": by_name[name] for name in spec.classes if name in by_name}
+    if spec.positive is not None:
+        positive = f"“{spec.classes[spec.positive]}”"
+        shares[f"are {positive}"] = run.global_metrics.get("sensitivity")
+        shares[f"are not {positive}"] = run.global_metrics.get("specificity")
+    for samples, share in shares.items():
         if share is not None and share < _HARDLY_ANY:
             yield (
                 f"The global model, which `export` gives, recognises {share:.0%} of the held-out "
-                f"samples {samples} {positive}."
+                f"samples that {samples}."
             )
 
 
 def _beats(metric: Metric, values: list[float | None], baseline: float | None) -> bool:
     """What cannot be compared passes."""
     known = [value for value in values if value is not None]
-    if baseline is None or not known:
+    if baseline is None or not known or not metric.sign:
         return True
     return any(metric.sign * (value - baseline) > 1e-9 for value in known)

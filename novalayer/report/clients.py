@@ -39,7 +39,7 @@ def scores_by_client(run: Run, metric: Metric, kinds: Sequence[str]) -> Figure |
     own = scores[kinds[-1]]
     if len(run.clients) < 2 or not own:
         return None
-    order = sorted(own, key=lambda client: metric.sign * own[client])
+    order = sorted(own, key=lambda client: (metric.sign or 1) * own[client])
     values = {kind: [scores[kind].get(client, np.nan) for client in order] for kind in kinds}
     places = np.arange(len(own))
     few = len(own) <= _MOST_NAMED
@@ -50,7 +50,7 @@ def scores_by_client(run: Run, metric: Metric, kinds: Sequence[str]) -> Figure |
         marker, colour = ("s", BLUE) if kind == "global" else ("o", ORANGE)
         size = 6 if few else 2
         axes.plot(places, values[kind], marker, color=colour, ms=size, label=MODEL_NAMES[kind])
-    axes.set_xlabel(f"{'Client' if few else 'Clients'}, from worst to best")
+    axes.set_xlabel(f"{'Client' if few else 'Clients'}, {_order(metric)}")
     if few:
         name_ticks(axes.xaxis, [run.names[client] for client in order], _MOST_NAMED)
     label_scores(axes, metric)
@@ -67,10 +67,14 @@ def score_spread(runs_by_label: Mapping[str, Sequence[Run]], metric: Metric) -> 
             axes.stairs(values, edges, baseline=None, label=label, lw=1.5, **line_style(style))
     if not axes.patches:
         return None
-    axes.set_xlabel("Clients of all seeds, from worst to best")
+    axes.set_xlabel(f"Clients of all seeds, {_order(metric)}")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     label_scores(axes, metric)
     return with_legend(axes)
+
+
+def _order(metric: Metric) -> str:
+    return "from worst to best" if metric.sign else "from lowest to highest"
 
 
 def label_distribution(run: Run, spec: DataSpec | None) -> Figure | None:

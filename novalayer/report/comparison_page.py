@@ -12,7 +12,7 @@ from novalayer.comparison.summary import Summary
 from novalayer.report import wording
 from novalayer.report.clients import label_distribution, score_spread
 from novalayer.report.curves import Reader, Series, by_cost, curves, file_stem
-from novalayer.report.metric import LOSS, is_pooled
+from novalayer.report.metric import LOSS, is_pooled, kinds_of
 from novalayer.report.panels import Panel, save
 from novalayer.report.template import write_page
 from novalayer.results import held_out_name
@@ -72,10 +72,11 @@ def _panels(summary: Summary) -> Iterator[Panel]:
     has_curves = any(sum(bool(row["evaluated"]) for row in run.metrics) > 1 for run in every)
     if has_curves:
         yield Panel(stem, metric.title, caption, curves(series(metric.at), metric))
-    caption = f"{summary.when.capitalize()}. The left end is the clients that do worst."
+    caption = f"{summary.when.capitalize()}."
+    caption += " The left end is the clients that do worst." if metric.sign else ""
     yield Panel("clients", f"Each client's {metric.label}", caption, score_spread(runs, metric))
     yield from by_cost(series(metric.at, with_pooled=False), series(metric.at), metric)
-    if has_curves and any(metric.of(run, "global") != metric.of(run) for run in every):
+    if has_curves and any(kinds_of(run) != ["global"] for run in every):
         caption = f"On all the clients' {samples}, for the algorithms that have one."
         figure = curves(series(partial(metric.at, kind="global")), metric)
         yield Panel(f"global-{stem}", "The global model", caption, figure)

@@ -22,7 +22,8 @@ Within a seed, the algorithms get the same split, starting weights, selection an
 <div class="tiles"><div><b>{{ metric.text(score.mean) }}</b>{{ metric.label }} of
 {{ leader.cell.label }}{{ ", the best federated line" if summary.lines | length > 1
 and leader.cell.algorithm not in ("local", "pooled") }}
-<small>{% if score.margin is none %}One run gives no interval.{% else %}95% interval
+<small>{% if score.margin is none %}One run gives no interval.
+{% elif not score.margin %}All {{ score.count }} runs score alike.{% else %}95% interval
 {{ metric.text(score.mean - score.margin) }} to {{ metric.text([score.mean + score.margin, 1] | min
 if metric.is_percentage or metric.is_up_to_one else score.mean + score.margin) }},
 over {{ score.count }} runs.{% endif %} {{ meaning }}</small></div></div>{% endif %}

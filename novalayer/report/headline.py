@@ -1,21 +1,61 @@
 """What a report says first: how sure its headline is, and who gained against training alone."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from novalayer.comparison import held_out
 from novalayer.comparison.intervals import wilson
-from novalayer.report.metric import ACCURACY, Metric, four_digits
-from novalayer.results import Run
+from novalayer.report.metric import (
+    ACCURACY,
+    LOSS,
+    Metric,
+    four_digits,
+    kinds_of,
+    leading,
+    metrics_of,
+    scored_count,
+    untrained,
+)
+from novalayer.results import Run, final_row
 from task.common import SettingsError, list_few
+
+_MODELS = {"global": "Global model", "personal": "Personal models"}
 
 
 def interval_of(run: Run, metric: Metric, kind: str) -> str:
     """Return Wilson's interval in words. Only an accuracy over independent rows has one."""
     score = metric.of(run, kind)
-    if score is None or metric != ACCURACY or run.settings.get("group-column"):
+    if score is None or metric != ACCURACY or run.grouped:
         return ""
-    low, high = wilson(score, sum(held_out.scored_samples(run).values()))
+    low, high = wilson(score, scored_count(run, kind))
     return f"95% interval {metric.text(low)} to {metric.text(high)}"
+
+
+def details(run: Run) -> Iterator[str]:
+    """Say in the console what the headline scores leave out."""
+    row, metrics, kinds = final_row(run), metrics_of(run), kinds_of(run)
+
+    def listed(values: Iterable[tuple[Metric, float | None]]) -> str:
+        return ", ".join(f"{own.label} {value:.4f}" for own, value in values if value is not None)
+
+    if row.get("metrics_missing"):
+        yield f"Some metrics are missing: {row['metrics_missing']}."
+    for kind in kinds:
+        if recalls := listed((own, own.of(run, kind)) for own in metrics if own.is_recall):
+            yield f"{_MODELS[kind]}: {recalls}."
+        for name, count in row.get(f"{kind}_counts", {}).items():
+            share = f"{count:,} of the {scored_count(run, kind):,} samples"
+            yield f"{_MODELS[kind]}: {name} is the mean over the {share} for which it is defined."
+    within = row.get("global_within_clients", {})
+    scores = listed((own, within.get(own.name)) for own in leading(metrics))
+    if scores and "personal" in kinds and len(run.clients) > 1:
+        yield f"Personal models are scored within clients. So scored, the global one has {scores}."
+    if apart := untrained(run):
+        count = len(apart["clients"])
+        scores = listed((own, own.of_untrained(run)) for own in leading(metrics))
+        yield (
+            f"The personal scores are of the {len(row['evaluated']) - count:,} clients that "
+            f"trained. The {count:,} that never did have {scores or 'no scores'}."
+        )
 
 
 def against_alone(run: Run, alone: Run, metric: Metric) -> str:
@@ -31,6 +71,7 @@ def against_alone(run: Run, alone: Run, metric: Metric) -> str:
             f"{alone.path} was not scored on the same samples as {run.path}: it needs the same "
             "data, split and seed, and every client's last score."
         )
+    metric = metric if metric.sign else LOSS
     own, other = metric.by_client(run), metric.by_client(alone)
     return winners_and_losers(((run.names[c], own[c], other[c]) for c in own if c in other), metric)
 

@@ -9,12 +9,22 @@ from operator import itemgetter
 
 from novalayer.comparison.directory import MANIFEST
 from novalayer.report import wording
-from novalayer.report.baseline import baseline_of, baseline_rule, shortfalls
+from novalayer.report.baseline import baseline_at, baseline_of, baseline_rules, shortfalls
 from novalayer.report.clients import label_distribution, participation, scores_by_client
 from novalayer.report.curves import Series, curves, file_stem
 from novalayer.report.headline import against_alone, interval_of
 from novalayer.report.internals import algorithm_panels, upload_share
-from novalayer.report.metric import KINDS, LOSS, Metric, is_pooled, leading, metrics_of
+from novalayer.report.metric import (
+    KINDS,
+    LOSS,
+    Metric,
+    is_pooled,
+    kinds_of,
+    leading,
+    metrics_of,
+    scored_count,
+    untrained,
+)
 from novalayer.report.panels import MODEL_NAMES, Panel, save
 from novalayer.report.predictions import prediction_panels
 from novalayer.report.template import write_page
@@ -23,10 +33,11 @@ from server_app.run.caveats import (
     INVENTED,
     invented_clients_note,
     privacy_note,
-    withheld_histograms_note,
+    worse_than_chance_note,
 )
 from server_app.run.directory import RunDirectory, RunInfo
 from strategies.engine.state import id_order
+from task.common import list_few
 from task.data.checks.findings import percent
 
 
@@ -46,9 +57,9 @@ def write_report(
         versions=info.versions,
         scored=scored,
         held_out=final_held_out_name(run),
-        held_out_count=sum(
-            scored["clients"][c]["test_samples"] for c in scored.get("evaluated", ())
-        ),
+        scored_count=partial(scored_count, run),
+        untrained=untrained(run),
+        worse_than_chance=worse_than_chance_note(scored, run.names) if scored else "",
         goal=wording.goal(info.spec),
         method=wording.method(run.settings.get("algorithm", "flayer")),
         upload_share=upload_share(run),
@@ -59,13 +70,15 @@ def write_report(
         is_pooled=is_pooled(run),
         metrics=metrics,
         leading=leading(metrics),
-        kinds=_kinds(run),
+        client_metrics=_told_by_clients(run, metrics),
+        kinds=kinds_of(run),
         model_names=MODEL_NAMES,
         meaning=partial(wording.meaning, metrics=metrics, spec=info.spec),
-        notes=_pooling_notes(metrics, info),
+        notes=_pooling_notes(run, metrics, info),
         client_mean=partial(_client_mean, run),
         baseline=partial(baseline_of, run),
-        baseline_rule=baseline_rule(info.spec),
+        baseline_at=partial(baseline_at, run),
+        baseline_rules=baseline_rules(run, info.spec),
         shortfalls=list(shortfalls(run, info.spec)),
         invented=invented_clients_note(run.settings),
         privacy=privacy_note(run.settings, run.epsilon),
@@ -80,26 +93,19 @@ def write_report(
     )
 
 
-def _kinds(run: Run) -> list[str]:
-    """Return the models to show. Without personal models, each client's own is the global one."""
-    rows = [*run.metrics, final_row(run)]
-    shared, own = (
-        [(row.get(f"{kind}_accuracy"), row.get(f"{kind}_loss")) for row in rows] for kind in KINDS
-    )
-    if all(scores == (None, None) for scores in shared):
-        return ["personal"]
-    return ["global"] if shared == own else list(KINDS)
-
-
-def _pooling_notes(metrics: list[Metric], info: RunInfo) -> list[str]:
-    sites = [client.name for client in info.clients.values() if not client.shares_histograms]
-    pooled = [metric for metric in metrics if not (sites and metric.name == "auc")]
-    notes = [wording.pooling_note(metric, metrics, info.spec) for metric in pooled]
-    return [withheld_histograms_note(sites, info.spec.objective) if info.spec else "", *notes]
+def _pooling_notes(run: Run, metrics: list[Metric], info: RunInfo) -> list[str]:
+    notes = [wording.pooling_note(metric, metrics, info.spec, kinds_of(run)) for metric in metrics]
+    sites = sorted(client.name for client in info.clients.values() if not client.shares_histograms)
+    if sites and not final_row(run).get("within_clients"):
+        notes.append(
+            f"{list_few(sites)} shared no histograms in this run. So its metrics other than "
+            "accuracy are means of the sites' own values, and some plots are missing."
+        )
+    return notes
 
 
 def _panels(run: Run, info: RunInfo, metric: Metric) -> Iterator[Panel]:
-    kinds = _kinds(run)
+    kinds = kinds_of(run)
 
     def series(of: Metric) -> list[Series]:
         return [
@@ -141,6 +147,12 @@ def _labels(run: Run, info: RunInfo) -> Panel:
             "Dirichlet draw gave them enough."
         )
     return Panel("labels", "Label distribution", caption, label_distribution(run, info.spec))
+
+
+def _told_by_clients(run: Run, metrics: list[Metric]) -> list[Metric]:
+    """A site tells only some of its own scores, or none."""
+    entries = final_row(run).get("clients", {}).values()
+    return [m for m in metrics if any(m.is_told(own, kind) for own in entries for kind in KINDS)]
 
 
 def _client_mean(run: Run, metric: Metric, kind: str) -> float | None:

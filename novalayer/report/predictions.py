@@ -41,13 +41,17 @@ def prediction_panels(run: Run, spec: DataSpec | None, kinds: Sequence[str]) -> 
     if numbers("roc"):
         yield _roc(numbers("roc"), run.classes)
     if numbers("calibration"):
-        has_positive = spec and spec.positive is not None
-        positive = f"“{run.classes[spec.positive or 0]}”" if spec and has_positive else "a sample"
+        first = next(iter(numbers("calibration").values()))
+        index = first.get("class", spec.positive if spec else None)
+        is_named = index is not None and index < len(run.classes)
+        positive = f"“{run.classes[index]}”" if is_named else "a sample"
         yield _calibration(numbers("calibration"), positive)
     if numbers("confusion"):
         yield _confusion(numbers("confusion"), run.classes)
+    target = spec.target.name if spec and spec.target else "value"
+    if numbers("predicted_observed"):
+        yield _predicted_observed(numbers("predicted_observed"), target)
     if numbers("predicted_true"):
-        target = spec.target.name if spec and spec.target else "value"
         yield _predicted_true(numbers("predicted_true"), target)
     if numbers("risk_groups"):
         yield _risk_groups(numbers("risk_groups"))
@@ -75,6 +79,8 @@ def _roc(by_model: ByModel, classes: Sequence[str]) -> Panel:
         f"{subject}, at every threshold. Nearer the top left corner is better, and the diagonal "
         "is chance."
     )
+    if "personal" in by_model:
+        caption += " For personal models it is the mean of the clients' curves."
     return Panel("roc", "ROC curve", caption, with_legend(axes))
 
 
@@ -115,7 +121,26 @@ def _confusion(by_model: ByModel, classes: Sequence[str]) -> Panel:
     return Panel("confusion", "Confusion matrix", caption, figure)
 
 
+def _predicted_observed(by_model: ByModel, target: str) -> Panel:
+    axes = new_axes(3.6)
+    for kind, own in by_model.items():
+        style = line_style(_STYLES[kind])
+        x, y, errors = (np.array(own[key]) for key in ("predicted", "observed", "mae"))
+        axes.plot(x, y, "o", ms=4, color=style["color"], label=MODEL_NAMES[kind])
+        axes.vlines(x, y - errors, y + errors, style["color"], lw=1, alpha=0.5)
+    middle = float(np.mean(axes.get_xlim()))
+    axes.axline((middle, middle), slope=1, color=GREY, lw=0.8, ls="--")
+    name = shortened(target, 30)
+    axes.set(xlabel=f"Mean predicted {name}", ylabel=f"Mean true {name}")
+    caption = (
+        "Each dot is a group of samples with similar predictions, and its bar their mean absolute "
+        "error. On the dashed line, the predictions are right on average."
+    )
+    return Panel("predicted-true", "Predicted against true", caption, with_legend(axes))
+
+
 def _predicted_true(by_model: ByModel, target: str) -> Panel:
+    """Draw the grid of counts that older runs store."""
     figure, parts = _side_by_side(by_model, 3.8)
     for axes, own in zip(parts, by_model.values(), strict=True):
         low, high = own["edges"][0], own["edges"][-1]

@@ -5,10 +5,16 @@ RUN = """{% extends "base" %}{% set settings = run.settings %}{% set rows = run.
 <td{{ ' class="undefined"' | safe if value is none }}>{{ metric.text(value) }}</td>
 {%- endmacro %}
 
+{% macro told(metric, entry, kind) -%}
+{% if metric.is_told(entry, kind) %}{{ cell(metric, metric.at(entry, kind)) }}
+{%- else %}<td></td>{% endif %}
+{%- endmacro %}
+
 {% block top %}
 {% set algorithm = settings.get("algorithm", "flayer").rpartition(":")[2] %}
 <h1>{{ algorithm }} on {{ "your own task" if settings.get("task")
    else settings.get("dataset", "the sites' data").rpartition("/")[2] }}</h1>
+{% if worse_than_chance %}<div class="notice"><p><b>{{ worse_than_chance }}</b></p></div>{% endif %}
 <p>{{ name }}: {{ run.clients | length }} clients, {{ rows | length }} of
 {{ settings.get("rounds", "?") }} rounds
 {%- if settings.get("model") %}, the model {{ settings.model.rpartition("/")[2] }}{% endif %}.
@@ -28,8 +34,11 @@ sharing the data would give.{% endif %}
 <div><b>{{ metric.text(metric.at(scored, kind)) }}</b>
 {{ kind }} {{ "validation" if held_out == "validation" }} {{ metric.label }}
 {% if interval(metric, kind) %}<small>{{ interval(metric, kind) }}</small>{% endif %}
-{% if baseline(metric) is not none %}<small>baseline {{ metric.text(baseline(metric)) }}</small>
-{% endif %}</div>
+{% if metric.is_within_clients and kinds != ["global"] %}
+<small>{{ "within clients" if kind == "personal" else "over all samples" }}</small>{% endif %}
+{% if untrained and kind == "personal" %}<small>at the clients that trained</small>{% endif %}
+{% if baseline(metric, kind) is not none %}
+<small>baseline {{ metric.text(baseline(metric, kind)) }}</small>{% endif %}</div>
 {% endfor %}{% endfor %}
 {% if run.epsilon is not none %}<div><b>{{ "{:.2f}".format(run.epsilon) }}</b>ε spent
 <small>at δ = {{ "{:g}".format(settings["dp-delta"]) }}</small></div>{% endif %}
@@ -49,7 +58,8 @@ sharing the data would give.{% endif %}
 {% if settings.get("expected-sites") %}Submit the same job with <code>--algorithm local</code>, and
 then run <code>novalayer report DIR --alone LOCAL-DIR</code>.
 {% else %}For that, run <code>novalayer compare DIR/config.toml --algorithms
-{{ settings.get("algorithm", "flayer") }},local</code>.{% endif %}</p>{% endif %}{% endif %}
+{{ settings.get("algorithm", "flayer") }},local --lr auto</code>.{% endif %}</p>
+{% endif %}{% endif %}
 
 {% set warnings = findings | selectattr("level", "eq", "warning") | list %}
 {% if shortfalls or warnings %}<div class="notice">
@@ -58,9 +68,12 @@ then run <code>novalayer report DIR --alone LOCAL-DIR</code>.
 warning{{ "s" if warnings | length > 1 }} about the data</a> before you trust these scores.</p>
 {% endif %}</div>{% endif %}
 
-{% if not run.finished or skipped or dropped or (scored and scored.not_evaluated) %}
+{% if not run.finished or skipped or dropped or scored.get("not_evaluated")
+   or scored.get("metrics_missing") %}
 <div class="notice">
 {% if not run.finished %}<p><b>This run is not finished.</b></p>{% endif %}
+{% if scored.get("metrics_missing") %}
+<p><b>Some metrics are missing:</b> {{ scored.metrics_missing }}.</p>{% endif %}
 {% if skipped %}<p><b>Rounds skipped: {{ skipped }}.</b></p>{% endif %}
 {% if scored and scored.not_evaluated %}<p><b>Missing from the last scores:</b>
 {{ named(scored.not_evaluated) | list_few }}.</p>{% endif %}
@@ -69,46 +82,63 @@ warning{{ "s" if warnings | length > 1 }} about the data</a> before you trust th
 {% endfor %}</div>{% endif %}
 
 {% if scored and scored.evaluated %}<h2>How well it predicts</h2>
-<p>After round {{ scored.round }}, on {{ "{:,}".format(held_out_count) }} {{ held_out }} samples,
+<p>After round {{ scored.round }}, on {{ "{:,}".format(scored_count()) }} {{ held_out }} samples,
 which were held out of training.
 {% if "global" in kinds %}The global model is the one that all clients share.{% endif %}
 {% if "personal" in kinds %}A personal model is one client's own, and is scored on that client's
 samples.{% endif %}
-{% if run.baseline %}The baseline ignores the inputs: it is the score of {{ baseline_rule }}.
-{% endif %}</p>
+{% if baseline_rules %}A baseline ignores the inputs.{% endif %}
+{% for kind, rule in baseline_rules.items() %}
+For the {{ model_names[kind] | lower }}, it is the score of {{ rule }}.{% endfor %}
+{% if untrained %}{{ "{:,}".format(untrained.clients | length) }} of the clients never trained a
+personal model. They are set apart as untrained, with their
+{{ "{:,}".format(untrained.test_samples) }} samples.{% endif %}</p>
 <table class="meanings"><tr><th>Metric</th>
-{% for kind in kinds %}<th class="number">{{ model_names[kind] }}</th>{% endfor %}
-{% if run.baseline %}<th class="number">Baseline</th>{% endif %}<th>What it means</th></tr>
+{% for kind in kinds %}<th class="number">{{ model_names[kind] }}</th>
+{% if kind in baseline_rules %}<th class="number baseline">Baseline</th>{% endif %}{% endfor %}
+{% if untrained %}<th class="number">Untrained</th>{% endif %}<th>What it means</th></tr>
 {% for metric in metrics %}<tr><td>{{ metric.title }}</td>
-{% for kind in kinds %}
-<td class="number">{{ metric.text(metric.at(scored, kind)) }}</td>{% endfor %}
-{% if run.baseline %}<td class="number">{{ metric.text(baseline(metric)) }}</td>{% endif %}
+{% for kind in kinds %}<td class="number">{{ metric.text(metric.at(scored, kind)) }}
+{% set within = scored.get("global_within_clients", {}).get(metric.name) %}
+{% set count = scored.get(kind ~ "_counts", {}).get(metric.name) %}
+{% if kind == "global" and "personal" in kinds and within is not none %}
+<small>{{ metric.text(within) }} within clients</small>{% endif %}
+{% if count is not none %}<small>over {{ "{:,}".format(count) }} samples</small>{% endif %}</td>
+{% if kind in baseline_rules %}
+<td class="number baseline">{{ metric.text(baseline(metric, kind)) }}</td>{% endif %}{% endfor %}
+{% if untrained %}<td class="number">{{ metric.text(metric.of_untrained(run)) }}</td>{% endif %}
 <td>{{ meaning(metric) }}</td></tr>
 {% endfor %}</table>
 {% for note in notes if note %}<p>{{ note }}</p>{% endfor %}
 
-{% if not settings.get("secure-scores") %}
+{% if client_metrics %}{% set has_baseline = run.baseline and run.baseline.clients %}
+{% set apart = dict.fromkeys(untrained.get("clients", ())) %}
 <details{{ " open" if scored.evaluated | length <= 20 }}><summary>At each client</summary>
-<p>A figure from few samples is uncertain. One that the client's samples cannot give, for example
-because they lack a class or an event, is not defined, and is left out of the mean.</p>
-<div class="scroll"><table class="figures clients"><thead>
+<p>A score from few samples is uncertain. One that the client's samples cannot give, for example
+because they lack a class or an event, is not defined, and is left out of the mean.
+{% if has_baseline %}The baseline here is the best constant for that client.{% endif %}
+{% if settings.get("expected-sites") %}A blank is a score that the site keeps to itself.{% endif %}
+</p><div class="scroll"><table class="figures clients"><thead>
 <tr><th rowspan="2">Client</th><th colspan="2" class="pair">Samples</th>
-{% if run.baseline %}<th>Baseline</th>{% endif %}
-{% for metric in metrics %}<th colspan="{{ kinds | length }}"
+{% if has_baseline %}<th>Baseline</th>{% endif %}
+{% for metric in client_metrics %}<th colspan="{{ kinds | length }}"
 {{- ' class="pair"' | safe if kinds | length > 1 }}>{{ metric.title }}</th>{% endfor %}</tr>
 <tr><th style="text-align: right"><small>training</small></th><th><small>held out</small></th>
-{% if run.baseline %}<th><small>{{ metrics[0].label }}</small></th>{% endif %}
-{% for metric in metrics %}{% for kind in kinds %}<th><small>{{ kind }}</small></th>{% endfor %}
-{% endfor %}</tr></thead>
-{% for client in scored.evaluated %}{% set own = scored.clients[client] %}
-<tr><td>{{ run.names[client] }}</td><td>{{ run.clients[client].samples }}</td>
-<td>{{ own.test_samples }}</td>
-{%- if run.baseline %}{{ cell(metrics[0], baseline(metrics[0], client)) }}{% endif %}
-{%- for metric in metrics %}{% for kind in kinds %}{{ cell(metric, metric.at(own, kind)) }}
+{% if has_baseline %}<th><small>{{ metrics[0].label }}</small></th>{% endif %}
+{% for metric in client_metrics %}{% for kind in kinds %}<th><small>{{ kind }}</small></th>
+{% endfor %}{% endfor %}</tr></thead>
+{% for client in scored.evaluated %}{% set own = scored.clients.get(client, {}) %}
+{% set constant = baseline_at(metrics[0], client) %}
+<tr><td>{{ run.names[client] }}{{ " (untrained)" if client in apart }}</td>
+<td>{{ run.clients[client].samples }}</td><td>{{ own.get("test_samples") or "" }}</td>
+{%- if has_baseline %}<td>{{ metrics[0].text(constant) if constant is not none }}</td>{% endif %}
+{%- for metric in client_metrics %}{% for kind in kinds %}{{ told(metric, own, kind) }}
 {%- endfor %}{% endfor %}</tr>{% endfor %}
-<tfoot><tr><td colspan="{{ 4 if run.baseline else 3 }}">Mean over clients</td>
-{%- for metric in metrics %}{% for kind in kinds %}{{ cell(metric, client_mean(metric, kind)) }}
-{%- endfor %}{% endfor %}</tr></tfoot></table></div></details>{% endif %}{% endif %}
+<tfoot><tr><td colspan="{{ 4 if has_baseline else 3 }}">Mean over clients</td>
+{%- for metric in client_metrics %}{% for kind in kinds %}
+{{- cell(metric, client_mean(metric, kind)) }}
+{%- endfor %}{% endfor %}</tr></tfoot></table></div></details>
+{% else %}<p>The clients keep their own scores to themselves.</p>{% endif %}{% endif %}
 
 {% if findings or columns %}<h2 id="checks">Data checks</h2>
 <p>Made before training, from each site's summary of its rows.

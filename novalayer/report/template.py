@@ -47,6 +47,7 @@ tr:nth-child(odd) td { background: #f3f5f7; }
 .goal { color: inherit; font-size: 1.05rem; overflow-wrap: anywhere; }
 .meanings td:not(:last-child), .meanings th { white-space: nowrap; }
 .meanings td:last-child { color: #555; } .meanings .number { text-align: right; }
+.meanings .baseline { color: #555; font-weight: 400; }
 .undefined { color: #777; font-size: .8em; vertical-align: middle; }
 .figures .pair { text-align: center !important; }
 .figures thead { position: sticky; top: 0; } .figures thead th { position: static; }

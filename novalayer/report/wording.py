@@ -1,11 +1,18 @@
 """What a run predicts and what its metrics mean, in words for a reader who is no engineer."""
 
+from collections.abc import Collection
+
 from novalayer.report.metric import Metric
 from task.common import list_few
 from task.data.spec import DataSpec
-from task.objectives.tallies.ranking import MAX_RANKED
+from task.metrics import MAX_RANKED
 
-_OWN = "The task's own measure. Over all clients it is their mean, weighted by samples."
+_OWN = "The task's own measure, as a mean over the samples for which it is defined."
+_DIRECTIONS = {
+    1: "Higher is better.",
+    -1: "Lower is better.",
+    0: "The task does not declare whether higher is better.",
+}
 _LOSS = "What training makes as small as it can. Lower is better."
 _C_INDEX = (
     "Of two samples whose order of events is known, how often the earlier event was given the "
@@ -88,8 +95,8 @@ def meaning(metric: Metric, metrics: list[Metric], spec: DataSpec | None) -> str
     """`metrics` are all that the run has."""
     if metric.name == "loss":
         return _LOSS
-    own = f"{_OWN} {'Higher' if metric.sign > 0 else 'Lower'} is taken to be better."
-    return _built_in(metrics, spec).get(metric.name, own)
+    own = f"{_OWN} {_DIRECTIONS[metric.sign]}"
+    return _built_in(metrics, spec).get(metric.name, own) if metric.direction is None else own
 
 
 def _built_in(metrics: list[Metric], spec: DataSpec | None) -> dict[str, str]:
@@ -108,6 +115,12 @@ def _built_in(metrics: list[Metric], spec: DataSpec | None) -> dict[str, str]:
     elif Metric("sensitivity") in metrics:  # A task that has not named its two classes.
         it, averaged = "of class 1", ""
     found = {name: text.format(it=it) + averaged for name, text in _OF_POSITIVE.items()}
+    if spec.objective == "classes" and len(spec.classes) == 2 and spec.positive is None:
+        found["auc"] = _OF_POSITIVE["auc"].format(it="of one class")
+    found |= {
+        f"recall_{name}": _OF_POSITIVE["sensitivity"].format(it=f"“{name}”")
+        for name in spec.classes
+    }
     return found | (_LABELS if spec.objective == "multi-label" else _CLASSES)
 
 
@@ -115,26 +128,27 @@ def _has_objective(metrics: list[Metric], spec: DataSpec) -> bool:
     return spec.objective != "classes" or Metric("balanced_accuracy") in metrics
 
 
-def pooling_note(metric: Metric, metrics: list[Metric], spec: DataSpec | None) -> str:
-    """Say what could mislead in a figure over all clients."""
-    if spec is None or metric.name not in _built_in(metrics, spec):
+def pooling_note(
+    metric: Metric, metrics: list[Metric], spec: DataSpec | None, kinds: Collection[str]
+) -> str:
+    """Say how a score over all clients comes about, for the `kinds` of model that are shown."""
+    if spec is None or metric.direction is not None or metric.name not in _built_in(metrics, spec):
         return ""
     if metric.name == "c_index":
         return (
             "The C-index over all clients counts only the pairs within each client, since no "
             "client sends the times of its events."
         )
-    if metric.name == "r2":
-        return (
-            "R² over all clients also rewards knowing how they differ from each other, so it can "
-            "exceed every client's own."
-        )
-    if metric.name != "auc":
+    if not metric.is_within_clients:
         return ""
-    if spec.positive is None and len(spec.classes) > MAX_RANKED:
+    if metric.name == "auc" and spec.positive is None and len(spec.classes) > MAX_RANKED:
         return "The AUC over all clients is the mean of theirs, weighted by samples."
-    return (
-        "The AUC over all clients is approximate, since it comes from histograms of their scores. "
-        "For personal models it also rewards knowing how common a class is at each client, so it "
-        "can exceed every client's own."
+    pooled = f"The global model's {metric.label} is over all clients' samples together"
+    pooled += ", from histograms of their scores." if metric.name == "auc" else "."
+    within = (
+        f"For each client's own model, the {metric.label} is measured within that client and then "
+        "averaged, so that knowing how the clients differ earns nothing."
+    )
+    return " ".join(
+        text for kind, text in (("global", pooled), ("personal", within)) if kind in kinds
     )

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.slow
 
 DESIGN = """
 seeds = 1
+tune = "none"
 clients = 3
 rounds = 4
 device = "cpu"
@@ -48,7 +49,7 @@ def test_a_killed_comparison_goes_on_and_a_failed_run_costs_only_itself(tmp_path
 def test_a_comparisons_runs_share_their_workers_and_equal_separate_runs(tmp_path):
     options = flags(algorithms="flayer,fednova", seeds=2, clients=3, rounds=2, out=tmp_path / "out")
     with Background(
-        tmp_path / "log", "novalayer", "compare", *options, "--device", "cpu"
+        tmp_path / "log", "novalayer", "compare", *options, "--tune", "none", "--device", "cpu"
     ) as compare:
         compare.wait_for("round 1/2")
         raylets = compare.find("raylet/raylet")

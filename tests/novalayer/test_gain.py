@@ -57,9 +57,7 @@ class Study:
     def scores(self, values, sites):
         counts = np.bincount(sites)
         means, rows = np.bincount(sites, values) / counts, counts * self.visits
-        return Scores(
-            values.mean(), dict(enumerate(means.tolist())), dict(enumerate(rows.tolist()))
-        )
+        return Scores(dict(enumerate(means.tolist())), dict(enumerate(rows.tolist())))
 
     def claims(self, trials=TRIALS, **mistakes):
         overlap = None if self.fixed else 1 / ((self.folds or 4) - 1)
@@ -120,7 +118,7 @@ def test_these_trials_fool_a_plain_t_test():
 
 def pairs_of(*differences, clients="a"):
     def scores(value):
-        return Scores(value, dict.fromkeys(clients, value), dict.fromkeys(clients, 231))
+        return Scores(dict.fromkeys(clients, value), dict.fromkeys(clients, 231))
 
     return [(scores(0.8 + difference), scores(0.8)) for difference in differences]
 
@@ -146,8 +144,8 @@ def test_what_cannot_be_told_is_named():
 
 
 def test_a_client_that_one_run_did_not_score_is_left_out_of_both():
-    ours = Scores(0.9, {"a": 0.9}, {"a": 50})
-    theirs = Scores(0.5, {"a": 0.9, "b": 0.1}, {"a": 50, "b": 50})
+    ours = Scores({"a": 0.9}, {"a": 50})
+    theirs = Scores({"a": 0.9, "b": 0.1}, {"a": 50, "b": 50})
     assert estimate_gain([(ours, theirs)] * 3, Sampling(overlap=1 / 3), 1).mean == 0
 
 

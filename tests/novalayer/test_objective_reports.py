@@ -203,22 +203,18 @@ def test_a_comparison_is_on_the_headline_or_on_a_metric_where_lower_is_better(do
     assert "A lower MAE is better." in table.note
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [({"metric": "auc"}, "these runs have r2, mae, rmse"), ({"target-accuracy": 1}, "no accuracy")],
-)
-def test_a_comparison_stops_after_a_run_that_lacks_its_metric(doses, changes, message, tmp_path):
+def test_a_comparison_stops_after_a_run_that_lacks_its_metric(doses, tmp_path):
     folder = shutil.copytree(doses.path, tmp_path / "out")
     shutil.rmtree(folder / "runs/local-seed0")
     (folder / "runs/pooled-seed0/report.html").touch()
-    with pytest.raises(SettingsError, match=message):
-        runner.run_comparison(doses.manifest.design.overridden(changes), folder)
+    with pytest.raises(SettingsError, match="these runs have r2, mae, rmse"):
+        runner.run_comparison(doses.manifest.design.overridden({"metric": "auc"}), folder)
     assert not (folder / "runs/local-seed0").exists()
 
 
 def test_a_run_that_stopped_early_counts_and_is_not_run_again(job, cli, tmp_path):
     given = job("state", algorithms="fedavg", seeds=1, rounds=30, patience=1, lr=5, metric="auc")
-    directory = compared(tmp_path / "out", 3, **given, target_accuracy=0.01)
+    directory = compared(tmp_path / "out", 3, **given, target=0.01)
     run = load_run(tmp_path / "out/runs/fedavg-seed0")
     RunDirectory(run.path).report.touch()
     output = cli("resume", directory.path)
@@ -230,7 +226,7 @@ def test_a_run_that_stopped_early_counts_and_is_not_run_again(job, cli, tmp_path
     table, [line] = summed_up(directory)
     assert float(line["validation"]) == run.metrics[run.kept_round - 1]["personal_metrics"]["auc"]
     assert float(line["accuracy"]) == run.personal_accuracy
-    assert "Rounds to 1% accuracy" in table.header
+    assert "Rounds to 0.01" in table.header
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Tuning in `compare`. Its runs take place in this process."""
 
 import csv
-import json
+import tomllib
 from contextlib import nullcontext
 
 import pytest
@@ -12,6 +12,7 @@ from novalayer.comparison.design import Design
 from novalayer.comparison.directory import ComparisonDirectory
 from novalayer.comparison.tuning import Trial, Tuning, design_of_trials, trial_cells
 from tests.support.jobs import run_job
+from tests.support.processes import REPOSITORY
 
 JOB = ["--model", "mlp", "--rounds", 2, "--max-samples", 300, "--partition", "iid", "--out", "out"]
 
@@ -110,7 +111,18 @@ def test_without_a_trial_that_works_no_seed_is_run(cli, started):
 
 
 def test_a_target_is_of_the_metric(cli, started, tmp_path):
-    command = ["compare", "--algorithms", "fedavg", "--seeds", 1, "--metric", "loss", *JOB]
+    command = [
+        "compare",
+        "--algorithms",
+        "fedavg",
+        "--seeds",
+        1,
+        "--metric",
+        "loss",
+        "--lr",
+        0.05,
+        *JOB,
+    ]
     cli(*command, "--target", 100)
     [line] = csv.DictReader((tmp_path / "out/summary.csv").read_text().splitlines())
     assert float(line["rounds_to_target"]) == 1
@@ -118,14 +130,48 @@ def test_a_target_is_of_the_metric(cli, started, tmp_path):
     assert "write 90% as 0.9" in cli(*command, "--metric", "f1", "--target", 90, expect=2)
 
 
-def test_a_released_comparison_keeps_server_momentum_from_fedavg(tmp_path):
-    design = Design().overridden({"algorithms": "fednova,fedavg", "server-momentum": 0.5})
-    ComparisonDirectory.for_design(tmp_path, design).save()
-    manifest = json.loads((tmp_path / "comparison.json").read_text())
-    del manifest["schedule"]["cells"][1]["settings"]["server-momentum"]  # As 0.1.0 wrote it.
-    (tmp_path / "comparison.json").write_text(json.dumps(manifest))
-    for _ in range(2):
-        directory = ComparisonDirectory.for_design(tmp_path, design)
-        cells = directory.manifest.schedule.cells
-        assert ["server-momentum" in cell.settings for cell in cells] == [True, False]
-        directory.save()
+def test_by_default_each_algorithm_gets_its_rate_from_the_same_short_trials(cli, started, tmp_path):
+    command = ["compare", "--seeds", 1, *JOB, "--rounds", 11, "--max-samples", 100]
+    output = " ".join(cli(*command, "--algorithms", "fedavg").split())
+    trials = [load_run(tmp_path / "out/tuning/runs" / name) for name in started[:-1]]
+    assert [run.settings["lr"] for run in trials] == [0.015, 0.05, 0.15, 0.5, 1.5]
+    assert {(len(run.metrics), run.settings["validation-fraction"]) for run in trials} == {
+        (10, 0.2)
+    }
+    best = max(trials, key=lambda run: (run.personal_accuracy, -run.metrics[-1]["personal_loss"]))
+    final = load_run(tmp_path / "out/runs/fedavg-seed0")
+    assert final.settings["lr"] == best.settings["lr"] != 0.05
+    assert "5 trials of 10 rounds for each, on validation samples" in output
+    [line] = csv.DictReader((tmp_path / "out/summary.csv").read_text().splitlines())
+    assert float(line["lr"]) == best.settings["lr"]
+
+    started.clear()
+    cli(*command, "--algorithms", "fedavg,local", "--metric", "auc")
+    assert [name.partition("=")[0] for name in started] == ["local_lr"] * 5 + ["local-seed0"]
+    assert ComparisonDirectory.open(tmp_path / "out").manifest.rates.metric == "accuracy"
+
+
+@pytest.mark.parametrize("flag", [("--lr", 0.05), ("--tune", "none")])
+def test_a_given_rate_is_kept_and_the_table_says_so(flag, cli, started):
+    output = cli("compare", "--algorithms", "fedavg,local", "--seeds", 1, *JOB, *flag)
+    assert started == ["fedavg-seed0", "local-seed0"]
+    assert "This comparison did not tune the learning rates." in output
+
+
+def test_the_loss_decides_between_equal_or_undefined_scores():
+    trials = [
+        Trial(line=line, values={"lr": lr}, score=score, loss=loss)
+        for line, score in (("a", 0.9), ("b", None))
+        for lr, loss in ((1, 0.5), (2, 0.3), (3, 0.4))
+    ]
+    assert Tuning(metric="auc", seeds=[0], trials=trials).chosen == {
+        line: {"lr": 2} for line in "ab"
+    }
+
+
+@pytest.mark.parametrize(
+    "config", sorted(REPOSITORY.glob("configs/*/*.toml")), ids=lambda p: p.stem
+)
+def test_a_ready_configuration_keeps_the_rates_that_it_was_measured_with(config):
+    values = tomllib.loads(config.read_text())
+    assert not Design().overridden(values, config.parent).without_a_rate
