@@ -15,6 +15,7 @@ from novalayer.comparison.runner import sum_up
 from novalayer.deploy.audit import read_audit
 from novalayer.deploy.kit import ServerKit, SiteKit
 from novalayer.deploy.node_config import node_config
+from novalayer.deploy.upgrade import upgrade_site
 from novalayer.launch.runs import reopen
 from novalayer.report.page import write_report
 from novalayer.trained.export import open_model
@@ -203,6 +204,7 @@ def resume_at_sites(study, name):
     """Return the last row, and the model of the site north. The sites run in this process."""
     directory = RunDirectory.open(study / "site-runs" / name)
     names = directory.config()["expected-sites"].split(",")
+    upgrade_site(SiteKit.open(study / "federation/sites/west"), None)  # It has no policy.
     kits = [SiteKit.open(study / "federation/sites" / site) for site in names]
     nodes = [node_config(kit, kit.config.policy) | {"device": "cpu"} for kit in kits]
     serve(Network(LocalGrid(app, nodes)), {"resume": str(directory.path)}, lambda _: None)

@@ -21,7 +21,7 @@ def tuned(model: nn.Module, tuning: Tuning, head: Sequence[str] = ()) -> nn.Modu
     """Change `model` in place. Without `head`, that is the last layer with parameters."""
     if not isinstance(model, nn.Module) or tuning == Tuning():
         return model
-    head = head or [name.rpartition(".")[0] for name, _ in model.named_parameters()][-1:]
+    head = head or _last_layer(model)
     modules = dict(model.named_modules(remove_duplicate=False))
     all_but_head = BASE in tuning.freeze and BASE not in modules
     named = [name for name in tuning.freeze if name != BASE or not all_but_head]
@@ -47,6 +47,11 @@ def tuned(model: nn.Module, tuning: Tuning, head: Sequence[str] = ()) -> nn.Modu
         if is_frozen and not any(parameter.requires_grad for parameter in module.parameters()):
             module.eval()
     return model
+
+
+def _last_layer(model: nn.Module) -> list[str]:
+    names = [name for name, _ in model.named_parameters()][-1:]
+    return [re.sub(r"(^|\.)parametrizations\..*", "", name.rpartition(".")[0]) for name in names]
 
 
 def lora_config(rank: int, targets: Iterable[str], **more: Any) -> Any:

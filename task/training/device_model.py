@@ -46,6 +46,7 @@ class DeviceModel:
         self.model, self.device = model.to(device), device
         self.layout = Layout.of(self.model)
         self._in_eval = kept_in_eval(self.model)
+        self._recurrent = {m: m.dropout for m in self.model.modules() if isinstance(m, nn.RNNBase)}
         self.frozen = frozen_names(self.model, self._in_eval)
         # A CPU is fastest while a batch's activations stay in its cache, and a GPU when it is full.
         self.forward_batch = 64 if device.type == "cpu" else 256
@@ -54,13 +55,19 @@ class DeviceModel:
                 layer.sparse = False  # The size of a sparse gradient makes each step wait for it.
 
     def start_training(self, modules: Iterable[nn.Module] | None = None) -> None:
-        """Put the model, or only these `modules`, in training mode, but for what is frozen."""
-        if modules is None:
-            self.model.train()
+        """Put the model, or only these `modules`, in training mode, but for what is frozen.
+
+        cuDNN cannot take a gradient through a recurrent layer in eval mode. So such a layer is
+        always in training mode, and loses its dropout where it would have been in eval mode.
+        """
+        self.model.train(modules is None)
         for module in modules or ():
             module.training = True
         for module in self._in_eval:
             module.training = False
+        for layer, dropout in self._recurrent.items():
+            layer.dropout = dropout if layer.training else 0.0
+            layer.training = True
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         """Overwrite the named tensors, and keep the others."""

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from task.common import RefusalError
 
 if TYPE_CHECKING:
     from torch import nn
+
+    from task.task import Task
+
+_BY_SUBMODULE = "_novalayer_layers_by_submodule"
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,8 @@ class Layout:
     """The modules that the model names as its blocks, in the attribute `novalayer_blocks`."""
     of_batch_norm: tuple[str, ...] = ()
     """The parameters and buffers of the BatchNorm layers, whatever those are called."""
+    composite: dict[str, str] = field(default_factory=dict)
+    """The layer of each tensor that lies deeper, as under `weight_norm` or in an adapter."""
 
     @classmethod
     def of(cls, model: nn.Module) -> Layout:
@@ -33,12 +39,18 @@ class Layout:
         modules = model.named_modules(remove_duplicate=False)
         norms = {name for name, module in modules if isinstance(module, _BatchNorm)}
         of_norms = tuple(name for name in state if name.rpartition(".")[0] in norms)
-        return cls(positions, buffers, tuple(getattr(model, "novalayer_blocks", ())), of_norms)
+        blocks = tuple(getattr(model, "novalayer_blocks", ()))
+        composite = {} if hasattr(model, _BY_SUBMODULE) else _composite_layers(model)
+        return cls(positions, buffers, blocks, of_norms, composite)
+
+    def layer_of(self, name: str) -> str:
+        """Name the module that this parameter or buffer is a part of."""
+        return self.composite.get(name, name.rpartition(".")[0])
 
     @property
     def layers(self) -> list[str]:
         """The modules that own parameters, in order. The model itself is named ""."""
-        return list(dict.fromkeys(name.rpartition(".")[0] for name in self.positions))
+        return list(dict.fromkeys(map(self.layer_of, self.positions)))
 
     def head(self, layers: int) -> list[str]:
         """Return the parameters of the last `layers` layers, under every name they have."""
@@ -48,7 +60,7 @@ class Layout:
                 "model's modules own parameters"
             )
         last = self.layers[-layers:]
-        places = {j for name, j in self.positions.items() if name.rpartition(".")[0] in last}
+        places = {j for name, j in self.positions.items() if self.layer_of(name) in last}
         return [name for name, j in self.positions.items() if j in places]
 
     def blocks(self, modules: Sequence[str] = ()) -> dict[str, list[str]]:
@@ -73,3 +85,29 @@ class Layout:
             if not names:
                 raise RefusalError(f"the model has no module {block} with parameters of its own")
         return blocks
+
+
+def _composite_layers(model: nn.Module) -> dict[str, str]:
+    from torch.nn.utils.parametrize import is_parametrized
+
+    layers: dict[str, str] = {}
+    for name, module in model.named_modules(remove_duplicate=False):  # The outer ones come first.
+        prefix = f"{name}." if name else ""
+        if hasattr(module, "base_layer"):  # peft wraps a layer and its adapters in one module.
+            layers = dict.fromkeys(module.state_dict(prefix=prefix), name) | layers
+        elif is_parametrized(module):
+            inner = module.get_submodule("parametrizations")
+            own = inner.state_dict(prefix=f"{prefix}parametrizations.")
+            layers = dict.fromkeys(own, name) | layers
+    return layers
+
+
+def with_first_layers(task: Task) -> Task:
+    """Count each submodule as a layer, so that a run of format 1 keeps the head it began with."""
+
+    def build() -> nn.Module:
+        model = task.model()
+        vars(model)[_BY_SUBMODULE] = True
+        return model
+
+    return replace(task, model=build)

@@ -123,7 +123,7 @@ class Learner(DeviceModel):
         """Put the model in eval mode, with gradients for the parameters in `head` alone."""
         parameters = dict(self.model.named_parameters())
         trained = {name: parameter for name, parameter in parameters.items() if name in head}
-        self.model.eval()
+        self.start_training(modules=())
         samples, split = self._train, None
         with seeded_torch(rng, self.device), ExitStack() as stack:
             if cache and not isinstance(samples, Stream):  # A stream's might not fit in memory.

@@ -20,7 +20,8 @@ def log_prior(learner: Learner) -> Tensors:
 
     The 1 keeps a class that the client has never seen possible.
     """
-    last = learner.layout.head(1)[-1]
+    head = learner.layout.head(1)
+    last = next((name for name in reversed(head) if name.endswith("bias")), head[-1])
     if not last.endswith("bias") or last in learner.frozen:
         raise RefusalError(f"{_NEEDS} a last layer whose bias trains, and the model ends in {last}")
     if learner.objective.name != "classes" or is_dataset(learner.task.train):
