@@ -37,7 +37,8 @@ def roster(
             "Give that line to the other sites, and not through the server's operator.",
             on_stderr=True,
         )
-    policy = kit.current_policy() or Policy()
+    kit = opened(folder, None, state_dir)
+    policy = kit.require_policy()
     if policy.roster:
         trusted = f"This site joins secure sums with {list_few(sorted(policy.roster))}."
     else:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from client_app.signing_keys import KEYS_FOLDER, KeyStore
-from novalayer.deploy.approval import editing_policy
 from novalayer.deploy.kit import SiteKit
 from novalayer.deploy.node_config import signing_key
+from novalayer.deploy.policy_file import editing_policy
 from strategies.secure.session import signer_of
 from task.common import SettingsError, list_few
 
@@ -22,7 +22,7 @@ def own_line(kit: SiteKit) -> str:
 
 def pin(kit: SiteKit, given: Sequence[str]) -> list[str]:
     """Add all the lines, or none. Each of `given` is a line, or a file with some in it."""
-    roster = dict(kit.config.policy.roster) if kit.config.policy else {}
+    roster = dict(kit.require_policy().roster)
     own = own_line(kit)
     found = [entry for each in given for entry in _read(each) if entry[0] != own]
     for _, name, key in found:
@@ -44,7 +44,7 @@ def key_store(kit: SiteKit) -> KeyStore:
 
 def forget(kit: SiteKit, name: str) -> None:
     """Drop a site's key, from the roster and from those that were pinned on first sight."""
-    roster, store = kit.config.policy.roster if kit.config.policy else {}, key_store(kit)
+    roster, store = kit.require_policy().roster, key_store(kit)
     if name not in roster and name not in store.pinned():
         known = list_few(sorted({*roster, *store.pinned()})) or "nobody"
         raise SettingsError(f"This site has no key of {name}. It has those of {known}.")
