@@ -41,10 +41,15 @@ def introduce(
     device: str,
     clients: Iterable[tuple[str, ClientData | Task]],
     frozen_file: Path | None = None,
+    revision: int = 2,
 ) -> Iterator[ClientInfo]:
-    """Answer for all of a simulation's clients with one model, which spares a message each."""
+    """Answer for all of a simulation's clients with one model, which spares a message each.
+
+    `revision` is the format of the run, whose rules it keeps.
+    """
     from task.models import model_for
     from task.training.device_model import CPU
+    from task.training.layout import with_first_layers
     from task.training.learner import Learner
 
     job, training = settings.job, settings.training
@@ -56,6 +61,7 @@ def introduce(
         if isinstance(own, ClientData):
             assert model is not None
             own = Task.of_data(model, own)
+        own = with_first_layers(own) if revision == 1 else own
         return client, as_scored(own, training, client)
 
     tasks: Iterable[tuple[str, Task]] = (task_of(*each) for each in clients)

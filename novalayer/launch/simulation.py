@@ -93,11 +93,13 @@ class Simulator:
         settings = RunSettings.resolve(directory.config() | machine, data.spec)
         training = settings.training
         is_timed = self._many or training.round_timeout or training.local_seconds
-        frozen_file = directory.path / FROZEN
+        frozen_file, revision = directory.path / FROZEN, directory.info().format
         order = Order(
             directory=directory.path,
             clients=list(
-                introduce(settings, data.spec, resources.device, data.clients(), frozen_file)
+                introduce(
+                    settings, data.spec, resources.device, data.clients(), frozen_file, revision
+                )
             ),
             patience=training.join_timeout if is_timed or self.ray_address else 0,
         )

@@ -20,8 +20,8 @@ class PrivateHead(PartlyPrivate[FedPerSettings]):
     def private(self) -> tuple[str, ...]:
         layout = self.learner.layout
         head = layout.head(self.settings.fedper_head_layers)
-        owners = {name.rpartition(".")[0] for name in head}
-        return (*head, *(name for name in layout.buffers if name.rpartition(".")[0] in owners))
+        owners = set(map(layout.layer_of, head))
+        return (*head, *(name for name in layout.buffers if layout.layer_of(name) in owners))
 
     def describe(self) -> str:
         return f"FedPer's head: {', '.join(self.private)}."
