@@ -18,7 +18,7 @@ from task.task import Task
 from task.training.device_model import CPU
 from task.training.plan import Plan
 from task.training.private.accountant import Charge
-from task.training.private.learner import PrivateLearner
+from task.training.private.learner import FitResult, PrivateLearner, Train
 
 _BATCH, _STEPS, _REPEATS = 256, 3, 7
 _SHAPE = (1, 28, 28)
@@ -54,11 +54,11 @@ def dp(bench: Bench) -> None:
 
 
 def _ours(factory: Callable, inputs: torch.Tensor, labels: torch.Tensor) -> Callable[[], object]:
-    def draw(plan: Plan, _: bytes) -> tuple[bytes, Charge]:
-        return os.urandom(32), Charge(1.0, 1.0, _STEPS)
+    def account(plan: Plan, inputs: bytes, train: Train) -> FitResult:
+        return train(os.urandom(32), Charge(1.0, 1.0, _STEPS))
 
     task, rng = Task(lambda: factory(_SHAPE, 10), (inputs, labels)), np.random.default_rng(0)
-    learner = PrivateLearner(task, CPU, rng, 1.0, draw, fast=True)
+    learner = PrivateLearner(task, CPU, rng, 1.0, account, fast=True)
     return lambda: learner.fit(Plan(lr=0.1, batch_size=_BATCH, steps=_STEPS), rng)
 
 

@@ -2,18 +2,18 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from flwr.app import RecordDict
 
 from client_app import frozen
+from client_app.accounting import PrivacyAccounting
 from client_app.joining import client_info
 from client_app.node import Node
 from client_app.policy import PolicyError
 from client_app.scoring import Scoring
 from client_app.secure_sums import SecureSums
-from client_app.spending import Spending
 from client_app.store import GLOBAL, ClientStore, state_and_residual, with_residual
 from client_app.summing import offer_figures, offer_update
 from strategies.aggregator import in_dtypes_of
@@ -31,7 +31,9 @@ from task.common import NovalayerError, RefusalError, derive_rng, log
 from task.common.storage import Tensors, save_tensors
 from task.task import Task, is_dataset
 from task.training.plan import Plan
-from task.training.private.accountant import Charge
+
+if TYPE_CHECKING:
+    from task.training.private.learner import FitResult, Train
 
 
 class Client:
@@ -51,6 +53,8 @@ class Client:
         self._withholds = self._settings.is_private and not node.simulated
 
     def join(self) -> RecordDict:
+        if self._node.policy and self._node.policy.needs_dp:  # The ledger counts its readings.
+            self._accounting.check_ledger()
         learner = self.rule.learner
         frozen.restore(learner, self._frozen_file)
         weights = learner.weights()
@@ -76,18 +80,24 @@ class Client:
             answer, records = self._sums.answer(self._instruction.step)
             return self._reply(None, None, records, answer)
         by_name = {exchange.name: exchange for exchange in self._algorithm.exchanges}
-        # With DP, a fit that serves only a simulation's score comes after the charge.
-        scores = None if self._settings.is_private else self._scores()
-        training, records = by_name[self._instruction.exchange].answer(self)
-        return self._reply(
-            training, self._scores() if self._settings.is_private else scores, records
-        )
+        exchange = by_name[self._instruction.exchange]
+        if self._settings.is_private:
+            if exchange.sends_model:
+                self._accounting.check_ledger()
+            # Scores come last, or training could reuse a personal model that was not charged.
+            training, records = exchange.answer(self)
+            return self._reply(training, self._scores(), records)
+        scores = self._scores()
+        training, records = exchange.answer(self)
+        return self._reply(training, scores, records)
 
     def evaluate(self) -> RecordDict:
         spent = {}
+        if self._settings.is_private:
+            self._accounting.check_ledger()
         if self._instruction.final and self._settings.is_private:
             self._personal  # noqa: B018 - It may be fitted, and is then charged.
-            self._epsilon = self._spending.settle()
+            self._epsilon = self._accounting.epsilon()
             spent = {"epsilon": self._epsilon, "delta": self._settings.part_choice("dp-delta")}
         reply = self._reply(None, self._scores(), {})
         if self._instruction.final:
@@ -104,24 +114,28 @@ class Client:
         rule = self.rule
         update = self._algorithm.encode(self._without_frozen(rule.train()), rule)
         seen = update.fit.steps * self._settings.batch_size
-        self._node.check_training(min(rule.learner.samples, seen))
+        self._node.check_training(min(self._people, seen))
         if self._settings.is_private:
-            self._epsilon = self._spending.settle()
+            self._epsilon = self._accounting.epsilon()
         self._store.prune(self._stamp.token, self._instruction.keep)
         has_state = update.state is not None or bool(update.residual)
         if has_state:
             state = rule.state if update.state is None else update.state
             same = frozen.unchanged(state, rule.model, rule.learner.frozen)
             self._store.save_state(self._stamp.token, with_residual(state, update.residual), same)
-        details, is_hidden = update.details, self._settings.sums_scores
-        if self._settings.is_private:  # Its fits give no loss.
+        is_withheld = self._node.withholds_scores(self._settings)
+        details = update.details
+        # They come from gradients and training accuracy, which a site's secure sum is to hide.
+        if is_withheld or (self._settings.sums_securely and not self._node.simulated):
+            details = {}
+        elif self._settings.is_private:  # Its fits give no loss.
             details = {name: value for name, value in details.items() if np.isfinite(value).all()}
         report = TrainingReport(
             samples=rule.learner.samples,
             steps=update.fit.steps,
-            loss=None if is_hidden or self._settings.is_private else update.fit.loss,
+            loss=None if is_withheld or self._settings.is_private else update.fit.loss,
             scalars=update.scalars,
-            details={} if is_hidden else details,
+            details=details,
             has_state=has_state,
         )
         if self._settings.sums_securely:
@@ -139,7 +153,7 @@ class Client:
         return report, records
 
     def release_figures(self, figures: Tensors, samples: int) -> Records:
-        self._node.check_training(samples)
+        self._node.check_training(min(self._people, samples))
         if self._settings.sums_securely:
             offer_figures(self._sums, self._instruction, self.rule, figures)
             return {}
@@ -176,7 +190,7 @@ class Client:
             from task.training.private.learner import PrivateLearner
 
             clip = settings.part_choice("dp-clip")
-            learner: Learner = PrivateLearner(task, device, rng, clip, self._draw, fast=fast)
+            learner: Learner = PrivateLearner(task, device, rng, clip, self._account, fast=fast)
         else:
             learner = Learner(task, device, rng, mixed=mixed, fast=fast)
         learner.optimizer_type = self._algorithm.optimizer
@@ -198,6 +212,13 @@ class Client:
             rule.auxiliary = received[wire.AUXILIARY]
         return rule
 
+    @property
+    def _people(self) -> int:
+        """How many people the training samples belong to."""
+        learner = self.rule.learner
+        groups = learner.task.groups
+        return learner.samples if groups is None else len(np.unique(groups))
+
     @cached_property
     def _personal(self) -> Tensors | None:
         return self.rule.personal_model()
@@ -215,11 +236,11 @@ class Client:
             raise RefusalError("it cannot read its data; the site's log has the cause") from None
 
     @cached_property
-    def _spending(self) -> Spending:
-        return Spending(self._node, self._instruction, self.rule)
+    def _accounting(self) -> PrivacyAccounting:
+        return PrivacyAccounting(self._node, self._instruction, self._settings)
 
-    def _draw(self, plan: Plan, inputs: bytes) -> tuple[bytes, Charge]:
-        return self._spending.draw(plan, inputs)
+    def _account(self, plan: Plan, inputs: bytes, train: "Train") -> "FitResult":
+        return self._accounting.fit(self.rule, plan, inputs, train)
 
     def _scores(self) -> Scores | None:
         instruction = self._instruction
@@ -227,7 +248,18 @@ class Client:
             return None
         own_task = self._task(pooled=False) if self._pools_data else self.rule.learner.task
         scoring = Scoring(self._node, instruction, self._sums, self.rule, own_task)
-        return scoring.report(self._personal)
+        if not self._settings.is_private:
+            return scoring.report(self._personal)
+        try:
+            with self._accounting.unreleased():
+                personal = self._personal
+        except Exception:
+            if not self._withholds:
+                raise
+            # The fit was not charged, so the server must not learn that it failed.
+            log.exception("The personal model could not be fitted for scoring.")
+            return None
+        return scoring.report(personal)
 
     def _reply(
         self,

@@ -1,10 +1,11 @@
 """What DP-SGD has spent on one site's data, across all its runs."""
 
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from filelock import FileLock
 from pydantic import BaseModel, ValidationError
@@ -12,15 +13,20 @@ from pydantic import BaseModel, ValidationError
 from client_app.policy import Budget, PolicyError
 from task.common import RefusalError, write_atomically
 from task.common.storage import writing
-from task.training.private.accountant import Charge, epsilon_of
+from task.training.private.accountant import GRID, Charge, epsilon_of
 
 LEDGER_FOLDER = "privacy"
+_FORMAT_1_GRID = 1e-3
 
 
 class _Entries(BaseModel):
-    format: int = 1
+    format: Literal[1, 2] = 2
     runs: dict[str, dict[str, Charge]] = {}
-    """Each fit is under a digest of its noise's key, so one that is repeated is charged once."""
+    """The charge of each fit, by run and by the fit's name."""
+    unfinished: list[str] = []
+    """The fits that were charged and have given no result, so that nobody has seen their noise."""
+    grids: dict[str, float] = {}
+    """The accountant's grid for the runs that began on another, whose ε must not fall."""
     readings: list[str] = []
 
 
@@ -51,7 +57,13 @@ class Ledger:
     def runs(self) -> dict[str, list[Charge]]:
         return {run: list(fits.values()) for run, fits in self._read().runs.items()}
 
+    def epsilon(self, run: str, delta: float) -> float:
+        """Return what one run has spent."""
+        entries = self._read()
+        return epsilon_of(entries.runs.get(run, {}).values(), delta, entries.grids.get(run, GRID))
+
     def check(self, more: list[Charge], budget: Budget) -> None:
+        """Refuse charges that would take all the runs together beyond the budget."""
         spent = [charge for charges in self.runs().values() for charge in charges]
         total = epsilon_of([*spent, *more], budget.delta)
         if total > budget.epsilon:
@@ -62,29 +74,40 @@ class Ledger:
                 "all that it allows",
             )
 
-    def charge(self, run: str, fits: Mapping[str, Charge], budget: Budget | None) -> list[Charge]:
-        """Put the fits on disk, or refuse them all. Returns all that the run has been charged."""
+    def charge(self, run: str, fit: str, charge: Charge, budget: Budget | None) -> bool:
+        """Put a fit on disk unless it is there, or refuse it. Tell whether its noise is unused."""
         with self._locked():
             entries = self._read()
-            own = entries.runs.setdefault(run, {})
-            new = {key: charge for key, charge in fits.items() if key not in own}
-            if new:
+            fits = entries.runs.setdefault(run, {})
+            if fit not in fits:
                 if budget:
-                    self.check(list(new.values()), budget)
-                own |= new
+                    self.check([charge], budget)
+                fits[fit] = charge
+                entries.unfinished.append(fit)
                 self._write(entries)
-        return list(own.values())
+        return fit in entries.unfinished
+
+    def finish(self, fit: str) -> None:
+        """Record that a fit's noise is used. This must precede any use of its result."""
+        with self._locked():
+            entries = self._read()
+            if fit in entries.unfinished:
+                entries.unfinished.remove(fit)
+                self._write(entries)
 
     def _read(self) -> _Entries:
         if not self._file.exists() and not self._secret_file.exists():
             return _Entries()
         try:
-            return _Entries.model_validate_json(self._file.read_bytes())
+            entries = _Entries.model_validate_json(self._file.read_bytes())
         except (FileNotFoundError, ValidationError):
             raise RefusalError(
                 f"its privacy ledger is missing or damaged; restore {self._file.name} in "
                 f"STATE-DIR/{LEDGER_FOLDER}"
             ) from None
+        if entries.format == 1:
+            entries.format, entries.grids = 2, dict.fromkeys(entries.runs, _FORMAT_1_GRID)
+        return entries
 
     def _write(self, entries: _Entries) -> None:
         write_atomically(self._file, entries.model_dump_json().encode())

@@ -17,7 +17,7 @@ from tests.server_app.test_resume import stop_after
 from tests.support.jobs import FEDERATED, resume_job, rows_of, run_job, weights_files
 
 JOB = {"model": "mlp", "partition": "iid", "max_samples": 200, "test_fraction": 0.2}
-JOB |= {"batch_size": 20, "rounds": 2, "dp_epsilon": 2}
+JOB |= {"batch_size": 20, "rounds": 2, "dp_epsilon": 0.5}
 
 
 def charges_of(folder, client=0):
@@ -30,7 +30,7 @@ def charges_of(folder, client=0):
 @pytest.mark.parametrize("algorithm", sorted(FEDERATED.keys() - {"fedala", "feddbe"}))
 def test_every_fit_is_planned_so_the_run_ends_at_its_epsilon(algorithm, tmp_path):
     run = load_run(run_job(tmp_path, 2, algorithm=algorithm, **JOB).path)
-    assert run.metrics[0]["epsilon"] < 1.98 < run.epsilon <= 2
+    assert run.metrics[0]["epsilon"] < 0.498 < run.epsilon <= 0.5
     assert run.metrics[0]["train_loss"] is None
 
 
@@ -42,7 +42,7 @@ def test_flayers_head_is_charged_and_its_mixing_is_constant(tmp_path):
         card = open_model(tmp_path, client).card
         assert (card.epsilon, card.delta) == (load_run(tmp_path).epsilon, 1e-5)
     write_report(directory)
-    assert "ε = 2.00 at δ = 1e-05" in directory.report.read_text()
+    assert "ε = 0.50 at δ = 1e-05" in directory.report.read_text()
 
 
 def first_uploads(out, **settings):
@@ -83,10 +83,10 @@ def test_more_rounds_keep_the_noise_and_say_that_they_spend_more(tmp_path, caplo
     directory = resume_job(tmp_path, 2, rounds=4)
     charges = charges_of(tmp_path)
     assert len({noise for _, noise, _ in charges}) == 1
-    assert load_run(tmp_path).epsilon > 2.5
+    assert load_run(tmp_path).epsilon > 0.65
     assert "spends more than dp-epsilon" in caplog.text
     write_report(directory)
-    assert "more than the 2 that was planned" in directory.report.read_text()
+    assert "more than the 0.5 that was planned" in directory.report.read_text()
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_more_rounds_keep_the_noise_and_say_that_they_spend_more(tmp_path, caplo
         ({"patience": 2}, "own loss"),
         ({"local-seconds": 2}, "known number of steps"),
         ({"dataset": "own.csv"}, "needs public-data"),
-        ({"dataset": "own.csv", "public-data": "a.csv", "group-column": "id"}, "single rows"),
+        ({"dataset": "own.csv", "public-data": "a.csv", "order-column": "day"}, "must not depend"),
         ({"dp-epsilon": 0, "dp-clip": 2}, "dp-epsilon is 0"),
     ],
 )

@@ -5,6 +5,7 @@ import pytest
 import torch
 from scipy import stats
 from torch import nn
+from torch.utils.data import TensorDataset
 
 from task.common import RefusalError, derive_rng
 from task.models import builtin
@@ -12,11 +13,13 @@ from task.objectives.catalog import objective_named
 from task.task import Task
 from task.training.device_model import CPU
 from task.training.fast.clipped import LayerByLayer
+from task.training.learner import Learner
 from task.training.plan import Plan
 from task.training.private.accountant import Charge, epsilon_of, noise_for
 from task.training.private.clipping import OneByOne, squared_norms
 from task.training.private.learner import PrivateLearner
 from task.training.private.randomness import SecretRandomness
+from task.training.streams import hold
 from tests.support import odd_models
 
 LOSS = objective_named("classes").loss
@@ -32,7 +35,7 @@ LOSS = objective_named("classes").loss
     ],
 )
 def test_the_accountant_gives_the_reference_epsilon(charge, epsilon):
-    assert epsilon <= epsilon_of([charge], 1e-5) + 1e-4 <= 1.01 * epsilon
+    assert epsilon <= epsilon_of([charge], 1e-5) + 1e-4 <= 1.001 * epsilon
 
 
 def test_different_charges_compose_as_gaussians_do():
@@ -40,10 +43,20 @@ def test_different_charges_compose_as_gaussians_do():
     assert both == pytest.approx(6.5730, rel=0.01)
 
 
-@pytest.mark.parametrize("epsilon", [0.5, 8])
+@pytest.mark.parametrize("epsilon", [0.5, pytest.param(4, marks=pytest.mark.slow)])
 def test_the_noise_spends_nearly_all_of_epsilon_and_no_more(epsilon):
     noise = noise_for(0.05, 200, epsilon, 1e-5)
-    assert 0.99 * epsilon < epsilon_of([Charge(0.05, noise, 200)], 1e-5) <= epsilon
+    assert 0.997 * epsilon < epsilon_of([Charge(0.05, noise, 200)], 1e-5) <= epsilon
+
+
+def test_small_batches_at_a_small_epsilon_get_no_needless_noise():
+    """On a grid of 1e-3, this needs a noise multiplier of 2.22."""
+    assert noise_for(0.001, 20_000, 0.3, 1e-5) == pytest.approx(1.7467, rel=2e-3)
+
+
+@pytest.mark.slow
+def test_the_noise_has_a_floor_where_almost_none_is_needed():
+    assert noise_for(1e-6, 1, 1, 1e-5) == 0.25
 
 
 def by_a_loop(model, loss, targets, inputs):
@@ -147,14 +160,15 @@ def test_the_noise_is_normal_and_the_batches_are_poisson_samples():
     assert stats.chisquare(counts).pvalue > 0.01
 
 
-def learner_of(factory, noise=1.0, objective="classes"):
-    samples = np.random.default_rng(0).normal(size=(40, 1, 8, 8)).astype("f"), np.arange(40) % 3
-    task = Task(lambda: factory((1, 8, 8), 3), samples, objective=objective_named(objective))
+def learner_of(factory, noise=1.0, objective="classes", clip=1e3, groups=None, scales=1):
+    inputs = np.random.default_rng(0).normal(size=(40, 1, 8, 8)) * np.reshape(scales, (-1, 1, 1, 1))
+    samples, named = (inputs.astype("f"), np.arange(40) % 3), objective_named(objective)
+    task = Task(lambda: factory((1, 8, 8), 3), samples, objective=named, groups=groups)
 
-    def draw(plan, inputs):
-        return bytes(32), Charge(plan.batch_size / 40, noise, plan.total_steps(40))
+    def account(plan, inputs, train):
+        return train(bytes(32), Charge(plan.batch_size / 40, noise, plan.total_steps(40)))
 
-    return PrivateLearner(task, CPU, derive_rng(0, "model"), 1e3, draw, fast=True)
+    return PrivateLearner(task, CPU, derive_rng(0, "model"), clip, account, fast=True)
 
 
 def test_a_step_divides_by_the_expected_batch_and_not_the_drawn_one():
@@ -166,6 +180,57 @@ def test_a_step_divides_by_the_expected_batch_and_not_the_drawn_one():
     learner.fit(Plan(lr=1, batch_size=10, steps=1), derive_rng(0, "train"))
     expected = (np.eye(3)[rows % 3] - 1 / 3).sum(axis=0) / 10
     np.testing.assert_allclose(learner.weights()["fc.bias"], expected, atol=1e-6)
+
+
+GROUPS = np.random.default_rng(1).permutation(np.repeat([7, 3, 9, 0, 5, 2], [1, 1, 2, 6, 6, 24]))
+
+
+def test_a_step_samples_whole_groups_and_divides_by_their_expected_number():
+    learner = learner_of(builtin.linear, noise=0.0, groups=GROUPS)
+    secret = SecretRandomness(bytes(32))
+    secret.words(4)
+    drawn = np.unique(GROUPS)[secret.poisson_sample(6, 0.75)]
+    assert 1 < len(drawn) < 6
+    learner.fit(Plan(lr=1, batch_size=30, steps=1), derive_rng(0, "train"))
+    of_rows = np.eye(3)[np.arange(40) % 3] - 1 / 3
+    expected = sum(of_rows[group == GROUPS].mean(axis=0) for group in drawn) / (0.75 * 6)
+    np.testing.assert_allclose(learner.weights()["fc.bias"], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("factory", [builtin.linear, builtin.cnn])
+def test_a_group_of_many_rows_moves_the_sum_by_one_clip(factory):
+    def step(scale):
+        scales = np.where(GROUPS == 2, scale, 1)
+        learner = learner_of(factory, noise=0.0, clip=0.5, groups=GROUPS, scales=scales)
+        learner.fit(Plan(lr=1, batch_size=40, steps=1), derive_rng(0, "train"))
+        return 6 * np.concatenate([tensor.ravel() for tensor in learner.weights().values()])
+
+    # A gradient that is NaN counts as zero, which leaves the group out.
+    assert np.linalg.norm(step(1e3) - step(np.nan)) == pytest.approx(0.5, rel=1e-3)
+
+
+@pytest.mark.parametrize("size", [3, 150])
+@pytest.mark.parametrize("as_dataset", [False, True])
+def test_a_groups_gradient_is_the_clipped_mean_of_its_rows(size, as_dataset):
+    torch.manual_seed(0)
+    inputs, targets = torch.randn(2 * size, 4), torch.randint(3, (2 * size,))
+    train = TensorDataset(inputs, targets) if as_dataset else (inputs, targets)
+    learner = Learner(Task(lambda: builtin.mlp((4,), 3), train), CPU, derive_rng(0, "model"))
+    model, rows = learner.model, np.arange(2 * size).reshape(size, 2).T
+    trained = dict(model.named_parameters())
+    each = [
+        torch.autograd.grad(LOSS(model(inputs[own]), targets[own]), list(trained.values()))
+        for own in rows
+    ]
+    norms = torch.tensor([sum(g.square().sum() for g in own).sqrt() for own in each])
+    clip = float(norms.mean())
+    sums = {name: torch.zeros_like(parameter) for name, parameter in trained.items()}
+    held = hold(learner, train, learner.task)
+    OneByOne(model, trained, LOSS, None).add_clipped(sums, held, rows, clip)
+    for number, total in enumerate(sums.values()):
+        pairs = zip((clip / norms).clamp(max=1), each, strict=True)
+        expected = sum(factor * own[number] for factor, own in pairs)
+        assert (total - expected).norm() <= 2e-4 * expected.norm()
 
 
 class Remembering(odd_models.Masked):

@@ -1,1 +1,1 @@
-"""Record-level DP-SGD (Abadi et al., CCS 2016)."""
+"""DP-SGD (Abadi et al., CCS 2016)."""

@@ -1,4 +1,4 @@
-"""The sum of a batch's gradients, each clipped on its own. It takes any model."""
+"""Sums a batch's gradients, clipping that of each sample or group. It takes any model."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,6 +15,7 @@ Sums = dict[str, torch.Tensor]
 Augment = Callable[[torch.Tensor], torch.Tensor] | None
 
 _MOST_ENTRIES = 1 << 23
+_MOST_ROWS = 64
 _ROUNDING = 1 + 1e-5
 _BLOCK = 1024
 # Beyond this, a clip factor would lose its digits in float32.
@@ -41,7 +42,7 @@ def clip_factors(squares: torch.Tensor, clip: float) -> torch.Tensor:
 
 
 class OneByOne:
-    """The model, the augmentation and the loss never see two samples together."""
+    """Never shows the model, the augmentation or the loss two units of privacy together."""
 
     def __init__(
         self, model: nn.Module, trained: Mapping[str, torch.Tensor], loss: Measure, augment: Augment
@@ -50,9 +51,12 @@ class OneByOne:
         self._is_vectorised = True
 
     def add_clipped(self, sums: Sums, samples: Held, rows: Tensor, clip: float) -> None:
-        at_once = max(_MOST_ENTRIES // sum(p.numel() for p in self._trained.values()), 1)
+        """Add each unit's clipped gradient. `rows` are single rows, or one line for each group."""
+        rows = rows[:, None] if rows.ndim == 1 else rows
+        entries = sum(parameter.numel() for parameter in self._trained.values())
+        at_once = max(_MOST_ENTRIES // entries // rows.shape[1], 1)
         for start in range(0, len(rows), at_once):
-            gradients = self.gradients(samples, rows[start : start + at_once])
+            gradients = self._mean_gradients(samples, rows[start : start + at_once])
             flat = {
                 name: gradient.flatten(1) if gradient.dim() > 1 else gradient[:, None]
                 for name, gradient in gradients.items()
@@ -63,19 +67,31 @@ class OneByOne:
             for name, gradient in flat.items():
                 sums[name] += (factors[kept].to(gradient) @ gradient[kept]).view(sums[name].shape)
 
-    def gradients(self, samples: Held, rows: Tensor) -> Sums:
-        """Return each sample's gradient, along a new first axis."""
-        # A Dataset's samples are collated alone too, since padding would tie them together.
+    def _mean_gradients(self, samples: Held, rows: Tensor) -> Sums:
+        """As `_gradients`, but a large group is taken in pieces, which bounds the memory."""
+        size = rows.shape[1]
+        if size <= _MOST_ROWS:
+            return self._gradients(samples, rows)
+        means: Sums = {}
+        for start in range(0, size, _MOST_ROWS):
+            piece = rows[:, start : start + _MOST_ROWS]
+            for name, gradient in self._gradients(samples, piece).items():
+                means[name] = means.get(name, 0) + gradient * (piece.shape[1] / size)
+        return means
+
+    def _gradients(self, samples: Held, rows: Tensor) -> Sums:
+        """Return the gradient of the mean loss over each line of `rows`, along a new first axis."""
+        # A Dataset's units are collated alone too, since padding would tie them together.
         if self._is_vectorised and not isinstance(samples, DatasetStream):
             parameters = {name: parameter.detach() for name, parameter in self._trained.items()}
-            alone = [tensor.unsqueeze(1) for tensor in batch_of(samples, rows)]
+            alone = [tensor.unflatten(0, rows.shape) for tensor in batch_of(samples, rows.ravel())]
             try:
                 each = vmap(grad(self._loss_of), (None, 0), randomness="different")
                 gradients: Sums = each(parameters, alone)
                 return gradients
             except RuntimeError:  # vmap cannot take every operation. A real fault comes again.
                 self._is_vectorised = False
-        found = [self._alone(batch_of(samples, rows[i : i + 1])) for i in range(len(rows))]
+        found = [self._alone(batch_of(samples, unit)) for unit in rows]
         return dict(zip(self._trained, map(torch.stack, zip(*found, strict=True)), strict=True))
 
     def _alone(self, batch: list[Any]) -> list[torch.Tensor]:

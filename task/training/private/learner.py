@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.random import Generator as Rng
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from task.common import RefusalError, Tensor
+from task.common import RefusalError, Tensor, Tensors
 from task.common.storage import checksum
 from task.objectives import Objective
 from task.task import Task
@@ -22,10 +24,15 @@ from task.training.plan import Fit, Plan, RatePolicy
 from task.training.private.accountant import Charge, library
 from task.training.private.clipping import OneByOne, Sums
 from task.training.private.randomness import SecretRandomness
+from task.training.private.units import Units
 from task.training.streams import DatasetStream
 
-Draw = Callable[[Plan, bytes], tuple[bytes, Charge]]
-"""Maps a plan, and a digest of a fit's other inputs, to its secret key and its charge."""
+FitResult = tuple[Tensors, dict[str, Any]]
+"""The trained weights, and as JSON the noised gradient norms that a rate policy was given."""
+Train = Callable[[bytes, Charge], FitResult]
+"""Runs a fit's steps with the noise and the batches of a secret key."""
+Account = Callable[[Plan, bytes, Train], FitResult]
+"""Charges a fit, given its plan and its other inputs, and runs it unless its result is stored."""
 
 
 def check_private(learner: Learner) -> None:
@@ -43,13 +50,23 @@ def check_private(learner: Learner) -> None:
 
 
 class PrivateLearner(Learner):
-    """Its fits tell nothing of the samples but the weights: their loss is NaN."""
+    """Trains by DP-SGD. A fit tells nothing of the samples but the weights: its loss is NaN.
+
+    The unit of privacy is a group of the task's samples, such as a patient's, or else a sample.
+    """
 
     def __init__(
-        self, task: Task, device: torch.device, rng: Rng, clip: float, draw: Draw, *, fast: bool
+        self,
+        task: Task,
+        device: torch.device,
+        rng: Rng,
+        clip: float,
+        account: Account,
+        *,
+        fast: bool,
     ) -> None:
         super().__init__(task, device, rng, fast=fast)
-        self._clip, self._draw, self._is_fast = clip, draw, fast
+        self._clip, self._account, self._is_fast = clip, account, fast
         check_private(self)
 
     def fit(
@@ -88,31 +105,50 @@ class PrivateLearner(Learner):
         anchor: Mapping[str, Tensor],
         correction: Mapping[str, Tensor],
     ) -> Fit:
-        if not plan.total_steps(self.samples):
+        steps = plan.total_steps(self.samples)
+        if not steps:
             return Fit(steps=0, loss=math.nan, accuracy=None)
-        before = self.weights()
+        before, per_epoch = self.weights(), len(plan.batch_bounds(self.samples))
+        trained: Sums = {name: self.model.get_parameter(name) for name in names}
+        has_run = False
+
+        def train(key: bytes, charge: Charge) -> FitResult:
+            nonlocal has_run
+            has_run, secret = True, SecretRandomness(key)
+            optimizer, clipper = self._optimizer(trained, plan, anchor), self._clipper(trained)
+            shift = {n: self.on_device(t) for n, t in correction.items() if n in trained}
+            norms: list[dict[str, float]] = []
+            rates: Mapping[str, float] = {}
+            with ExitStack() as stack:
+                # Dropout's masks go by a sample's place in the batch, so they must be secret too.
+                dropout = np.random.default_rng(secret.words(4))
+                stack.enter_context(seeded_torch(dropout, self.device))
+                self._freeze_all_but(trained, stack)
+                for step in range(charge.steps):
+                    gradients = self._noised(clipper, trained, charge, secret)
+                    gradients |= {name: gradients[name] + shift[name] for name in shift}
+                    if policy and step % per_epoch == 0:
+                        norms.append(norms_of(gradients))
+                        rates = policy(norms[-1])
+                    optimizer.step(gradients, rates)
+            for name, tensor in self.weights(self._untrained(trained)).items():
+                if not np.array_equal(tensor, before[name], equal_nan=True):  # As through `.data`.
+                    raise _changing(name)
+            return self.weights(names), {"norms": norms}
+
         tensors = [checksum(group, {}) for group in (before, anchor, correction)]
         inputs = [names, plan, int(rng.integers(2**63)), tensors]
-        key, charge = self._draw(plan, repr(inputs).encode())
-        secret, per_epoch = SecretRandomness(key), len(plan.batch_bounds(self.samples))
-        trained: Sums = {name: self.model.get_parameter(name) for name in names}
-        optimizer, clipper = self._optimizer(trained, plan, anchor), self._clipper(trained)
-        shift = {name: self.on_device(tensor) for name, tensor in correction.items()}
-        rates: Mapping[str, float] = {}
-        with ExitStack() as stack:
-            # Dropout's masks go by a sample's place in the batch, so they must be secret too.
-            stack.enter_context(seeded_torch(np.random.default_rng(secret.words(4)), self.device))
-            self._freeze_all_but(trained, stack)
-            for step in range(charge.steps):
-                gradients = self._noised(clipper, trained, charge, secret)
-                gradients |= {n: gradients[n] + shift[n] for n in shift.keys() & gradients.keys()}
-                if policy and step % per_epoch == 0:
-                    rates = policy(norms_of(gradients))
-                optimizer.step(gradients, rates)
-        for name, tensor in self.weights(self._untrained(trained)).items():
-            if not np.array_equal(tensor, before[name], equal_nan=True):  # As through `.data`.
-                raise _changing(name)
-        return Fit(steps=charge.steps, loss=math.nan, accuracy=None)
+        weights, facts = self._account(plan, repr(inputs).encode(), train)
+        if not has_run:
+            self.load(weights)
+            if policy:  # Its owner may report the rates, as FLAYER does.
+                for norms in facts["norms"]:
+                    policy(norms)
+        return Fit(steps=steps, loss=math.nan, accuracy=None)
+
+    @cached_property
+    def _units(self) -> Units:
+        return Units(self.samples, self.task.groups)
 
     def _untrained(self, trained: Sums) -> list[str]:
         """A tied weight has several names."""
@@ -121,7 +157,8 @@ class PrivateLearner(Learner):
 
     def _clipper(self, trained: Sums) -> LayerByLayer | OneByOne:
         parts = self.model, trained, self.objective.loss, self.task.augment
-        may_be_fast = self._is_fast and not isinstance(self._train, DatasetStream)
+        is_by_row = self._units.count == self.samples
+        may_be_fast = self._is_fast and is_by_row and not isinstance(self._train, DatasetStream)
         return (LayerByLayer.fitting(*parts) if may_be_fast else None) or OneByOne(*parts)
 
     def _noised(
@@ -131,20 +168,20 @@ class PrivateLearner(Learner):
         charge: Charge,
         secret: SecretRandomness,
     ) -> Sums:
-        """Every entry gets noise, also one that no sample of the batch has touched."""
+        """Return one step's gradients. Every entry gets noise, also one that no sample touched."""
         state = self.model.state_dict(keep_vars=True)
         versions = {name: tensor._version for name, tensor in state.items()}
         sums = {name: torch.zeros_like(parameter) for name, parameter in trained.items()}
-        clipper.add_clipped(
-            sums, self._train, secret.poisson_sample(self.samples, charge.rate), self._clip
-        )
+        units = self._units
+        for rows in units.rows_of(secret.poisson_sample(units.count, charge.rate)):
+            clipper.add_clipped(sums, self._train, rows, self._clip)
         for name, tensor in self.model.state_dict(keep_vars=True).items():
             if name not in state or tensor is not state[name] or tensor._version != versions[name]:
                 raise _changing(name)
         sizes = [total.numel() for total in sums.values()]
         noise = secret.normal(sum(sizes)).to(self.device).mul_(charge.noise * self._clip)
         for total, own in zip(sums.values(), noise.split(sizes), strict=True):
-            total.copy_(own.view(total.shape).add_(total)).div_(charge.rate * self.samples)
+            total.copy_(own.view(total.shape).add_(total)).div_(charge.rate * units.count)
         return sums
 
 
