@@ -53,10 +53,11 @@ def ledger(folder: SiteArgument, state_dir: StateOption = None) -> None:
     """Show the ε that each run with DP has spent on this site's data, and all of them together."""
     kit = opened(folder, None, state_dir)
     policy = kit.config.policy or Policy()
-    runs = Ledger(kit.state_dir / LEDGER_FOLDER / kit.config.name).runs()
+    charged = Ledger(kit.state_dir / LEDGER_FOLDER / kit.config.name)
+    runs = charged.runs()
     for run, charges in runs.items():
         steps = sum(charge.steps for charge in charges)
-        say(f"{run}  ε {epsilon_of(charges, policy.dp_delta):.3f}  {steps:,} steps")
+        say(f"{run}  ε {charged.epsilon(run, policy.dp_delta):.3f}  {steps:,} steps")
     total = epsilon_of((charge for own in runs.values() for charge in own), policy.dp_delta)
     limit = f"of a budget of {policy.dp_budget:g}" if policy.dp_budget else "with no budget"
     say(f"Spent in all: ε {total:.3f} at δ {policy.dp_delta:g}, {limit}.")
