@@ -1,76 +1,187 @@
-"""A client's scores on its held-out samples, whole or without their histograms."""
+"""Scores a client's models on its held-out samples, as metric states and as its own figures."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 
 from strategies.parts.client_rules import ClientRule
-from strategies.protocol.scores import Scores
+from strategies.protocol.scores import (
+    BASELINE,
+    CHANCE_LEVEL,
+    GLOBAL,
+    PERSONAL,
+    PERSONAL_BASELINE,
+    SAMPLES,
+    UNTRAINED,
+    ModelScores,
+    Scores,
+)
 from task.common import Tensor, Tensors
-from task.objectives import Objective
-from task.objectives.baseline import baseline_tally
+from task.metrics.base import Metric, PredictionMetric
+from task.metrics.mean import Total
+from task.metrics.states import ACCURACY, OWN, MetricStates
 from task.objectives.classes import top1_correct
-from task.objectives.tallies import Tally, site_metrics
-from task.objectives.tallies.labels import LabelTally
 from task.task import Task, is_dataset
 from task.training.plan import Score
 
 
-def scores_of(rule: ClientRule[Any], personal: Tensors | None, for_baseline: Task | None) -> Scores:
-    learner = rule.learner
-    shared: Score | None = None
-    own: Score | None = None
-    if rule.private:
-        learner.load(personal or rule.model)
-        own = learner.score(rule.rng("score"))
-    elif personal is None:
-        learner.load(rule.model)
-        shared = learner.score(rule.rng("score"))
-    else:
-        shared, own = learner.score_both(rule.model, personal, rule.rng("score"))
-    if learner.objective.name in ("regression", "survival") or _has_own_metrics(learner.task):
-        # The score then only steers FLAYER, and is no accuracy.
-        shared, own = (score and replace(score, accuracy=None) for score in (shared, own))
-    baseline = _baseline(for_baseline, learner.objective, own or shared) if for_baseline else None
-    return Scores(
-        samples=learner.test_samples, of_global=shared, of_personal=own, of_baseline=baseline
-    )
+@dataclass(frozen=True)
+class HeldOut:
+    """The global model's score, that of the client's own model if it differs, or both."""
+
+    task: Task
+    samples: int
+    shared: Score | None
+    own: Score | None
+    has_personal_model: bool
+    is_final: bool
+    """Only the last scores have plots and baselines."""
+
+    @classmethod
+    def of(
+        cls, rule: ClientRule[Any], personal: Tensors | None, task: Task, *, is_final: bool
+    ) -> "HeldOut":
+        learner, rng = rule.learner, rule.rng("score")
+        shared: Score | None = None
+        own: Score | None = None
+        if rule.private:
+            learner.load(personal or rule.model)
+            own = learner.score(rng)
+        elif personal is None:
+            learner.load(rule.model)
+            shared = learner.score(rng)
+        else:
+            shared, own = learner.score_both(rule.model, personal, rng)
+        has_own_score = task.metrics is not None and task.score is not top1_correct
+        if learner.objective.name in ("regression", "survival") or has_own_score:
+            # The score then only steers FLAYER, and is no accuracy.
+            shared, own = (score and _without_accuracy(score) for score in (shared, own))
+        # Until it has a state, a client's private tensors are the initial ones.
+        has_trained = bool(rule.state) if rule.private else personal is not None
+        return cls(task, learner.test_samples, shared, own, has_trained, is_final)
+
+    @property
+    def used(self) -> Score:
+        """The score of the model that the client would use."""
+        score = self.own or self.shared
+        assert score is not None
+        return score
+
+    @cached_property
+    def states(self) -> MetricStates:
+        """The states, with the client's own model under `PERSONAL` or `UNTRAINED`."""
+        states, final, people = MetricStates(), self.is_final, self._people_per_row()
+        if self.shared:
+            states = self.shared.states(GLOBAL, people, pooled=True, plotted=final)
+        if self.own:
+            plotted = final and self.has_personal_model
+            states.add(self.own.states(self._own_name, people, plotted=plotted))
+        else:
+            for name, (metric, state) in list(states.states.items()):
+                if name.startswith(GLOBAL):
+                    own = _with_detail(metric, pooled=False, plotted=False)
+                    states.put(UNTRAINED + name.removeprefix(GLOBAL), own, state)
+        states.put_mean(SAMPLES, Total(0.0, self.samples, self.samples))
+        if final and self._baseline:
+            states.put(BASELINE, *self._baseline)
+            if self.has_personal_model:
+                states.put(PERSONAL_BASELINE, *self._baseline)
+        return states
+
+    def states_for_sum(self) -> MetricStates:
+        """Return states whose form is the same at every client, whether it has trained or not.
+
+        They lack `UNTRAINED`, to which a single site might be the only one to add.
+        """
+        if self.has_personal_model:
+            return self.states
+        states = MetricStates()
+        for name, (metric, state) in self.states.states.items():
+            if name.startswith(UNTRAINED):
+                own = _with_detail(metric, plotted=self.is_final)
+                states.put(PERSONAL + name.removeprefix(UNTRAINED), own, own.zeros())
+            else:
+                states.put(name, metric, state)
+        if BASELINE in states.states:
+            metric = states.states[BASELINE][0]
+            states.put(PERSONAL_BASELINE, metric, metric.zeros())
+        return states
+
+    @cached_property
+    def scores(self) -> Scores:
+        """All of the client's own figures, which are exact."""
+        shared = self._model_scores(GLOBAL) if self.shared else None
+        baseline = self.states.objective(BASELINE, self._own_name)
+        names = [name.removeprefix(OWN) for name in self.used.totals if name.startswith(OWN)]
+        return Scores(
+            samples=self.samples,
+            has_personal_model=self.has_personal_model,
+            higher_is_better={name: self.task.higher_is_better.get(name) for name in names},
+            of_global=shared,
+            of_personal=self._model_scores(self._own_name) if self.own else None,
+            of_baseline=baseline[0].values(baseline[1]) if baseline else None,
+            p_below_chance=self._p_below_chance(shared),
+        )
+
+    def people(self, rows: Tensor | None = None) -> int:
+        """Count the people among all the held-out samples, or among the `rows` of a mask."""
+        groups = self.task.test_groups
+        if rows is None:
+            return self.samples if groups is None else len(np.unique(groups))
+        if groups is not None and len(groups) == len(rows):
+            return len(np.unique(groups[rows]))
+        return int(np.ceil(rows.sum() * self.people() / len(rows)))
+
+    @property
+    def _own_name(self) -> str:
+        return PERSONAL if self.has_personal_model else UNTRAINED
+
+    def _people_per_row(self) -> Tensor | None:
+        if not (self.is_final and self.used.predictions):
+            return None
+        rows, groups = len(self.used.predictions[1]), self.task.test_groups
+        if groups is None or len(groups) != rows:
+            return None if rows == self.people() else np.full(rows, self.people() / rows)
+        _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+        shares: Tensor = 1 / sizes[group]
+        return shares
+
+    def _model_scores(self, model: str) -> ModelScores:
+        loss, accuracy, metrics, _ = self.states.summary(model)
+        return ModelScores(loss=loss, accuracy=accuracy, metrics=metrics)
+
+    @cached_property
+    def _baseline(self) -> tuple[Metric, Tensors] | None:
+        """A `Dataset` would have to be read whole for its targets."""
+        if not self.used.predictions or is_dataset(self.task.train):
+            return None
+        metric, _, test = self.used.predictions
+        metric, train = metric.model_copy(update={"baseline": True}), self.task.train[1]
+        # A user's own task may hold tensors, on any device.
+        train = train if isinstance(train, np.ndarray) else np.array(train.tolist())
+        return metric, metric.baseline_state(train, test)
+
+    def _p_below_chance(self, shared: ModelScores | None) -> float | None:
+        if not (shared and self.shared and self.shared.predictions):
+            return None
+        chance = {"auc": 0.5, "c_index": 0.5, "r2": 0.0}
+        values = {name: shared.metrics.get(name) for name in chance}
+        if not any(value is not None and value < chance[name] for name, value in values.items()):
+            return None
+        metric, outputs, targets = self.shared.predictions
+        scores = metric.chance_scores(outputs, targets) or [0.0]
+        # One person's rows are no independent evidence, and each class is one more test.
+        p = len(scores) * NormalDist().cdf(min(scores) * (self.people() / len(targets)) ** 0.5)
+        return float(f"{p:.1g}") if p < CHANCE_LEVEL else None
 
 
-def without_histograms(scores: Scores, fewest: int) -> Scores:
-    """Also leave out what rests on under `fewest` samples."""
-
-    def aggregates(score: Score | None) -> Score | None:
-        if score is None or score.tally is None:
-            return score
-        return replace(score, tally=score.tally.aggregates(fewest))
-
-    baseline = scores.of_baseline
-    if isinstance(baseline, LabelTally):
-        # A constant's accuracy is the share of one class, and so tells how rare the rest are.
-        hits = round((site_metrics(baseline)["accuracy"] or 0) * baseline.samples, 6)
-        if any(0 < count < fewest for count in (hits, baseline.samples - hits)):
-            baseline = None
-    return Scores(
-        samples=scores.samples,
-        of_global=aggregates(scores.of_global),
-        of_personal=aggregates(scores.of_personal),
-        of_baseline=baseline and baseline.aggregates(fewest),
-    )
+def _with_detail(metric: Metric, **detail: bool) -> Metric:
+    return metric.model_copy(update=detail) if isinstance(metric, PredictionMetric) else metric
 
 
-def _baseline(task: Task, objective: Objective, score: Score | None) -> Tally | None:
-    if not (score and score.tally and task.test) or any(map(is_dataset, (task.train, task.test))):
-        return None
-    train, test = (_as_array(part[1]) for part in (task.train, task.test))
-    return baseline_tally(objective, train, test, score.tally)
-
-
-def _as_array(targets: Any) -> Tensor:
-    """A user's own task may hold tensors, on any device."""
-    return targets if isinstance(targets, np.ndarray) else np.array(targets.tolist())
-
-
-def _has_own_metrics(task: Task) -> bool:
-    return task.metrics is not None and task.score is not top1_correct
+def _without_accuracy(score: Score) -> Score:
+    totals = {name: total for name, total in score.totals.items() if name != ACCURACY}
+    return replace(score, accuracy=None, totals=totals)

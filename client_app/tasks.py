@@ -18,7 +18,7 @@ def as_scored(task: Task, settings: TrainingSettings, client: str, on_test: bool
         return task
     rng = derive_rng(settings.seed, "validation", 0, client)
     divided = for_validation(task, settings.validation_fraction, rng)
-    return replace(divided, test=task.test) if on_test else divided
+    return replace(divided, test=task.test, test_groups=task.test_groups) if on_test else divided
 
 
 def with_class_weights(task: Task, setting: str, spec: DataSpec) -> Task:

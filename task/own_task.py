@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast, get_args
 
@@ -15,8 +15,9 @@ from task.common.plugins import describe_error, load_reference
 from task.data.spec import Column, DataSpec, FrozenModel, ObjectiveName
 from task.data.splits import own_split
 from task.objectives import Measure
+from task.objectives.catalog import objective_for
 from task.objectives.classes import cross_entropy, top1_correct
-from task.task import OwnMetrics, Task, is_dataset, subset
+from task.task import OwnMetrics, Task, check_directions, is_dataset, subset
 
 if TYPE_CHECKING:
     import torch
@@ -50,10 +51,10 @@ class FederatedTask:
     Attributes:
         model: Builds the model, without any data.
         data: Maps a `Client` to its `Dataset`, of which `test-fraction` is held out, or to a pair
-            of `Dataset`s for training and testing. It is called for every message, so it should
-            only list the samples.
-        objective, loss, score, metrics, collate: As in `Task`. With neither `objective` nor
-            `loss`, the objective is `classes`. FLAYER needs an objective or a score.
+            of `Dataset`s for training and testing. A list of samples will do for either. It is
+            called for every message, so it should only list the samples.
+        objective, loss, score, metrics, higher_is_better, collate: As in `Task`. With neither
+            `objective` nor `loss`, it is `classes`. FLAYER needs an objective or a score.
         classes: The names of the classes or labels, for the report.
     """
 
@@ -64,6 +65,7 @@ class FederatedTask:
     loss: Measure | None = None
     score: Measure | None = None
     metrics: OwnMetrics | None = None
+    higher_is_better: Mapping[str, bool] = field(default_factory=dict)
     collate: Callable[[list[Any]], Any] | None = None
     classes: tuple[str, ...] = ()
 
@@ -73,6 +75,7 @@ class FederatedTask:
             raise ValueError(f"objective must be one of {names}, and not {self.objective!r}")
         if hasattr(self.model, "state_dict") and not isinstance(self.model, type):
             raise TypeError("model must build the model: give its class, or a function")
+        check_directions(self.higher_is_better)
 
     def spec(self) -> DataSpec:
         """Return what a run records of the task."""
@@ -88,7 +91,7 @@ class FederatedTask:
     def for_client(self, client: Client, test_fraction: float | None) -> Task:
         """Load a client's `Task`. Without a `test_fraction`, a lone `Dataset` stays whole."""
         try:
-            found = self.data(client)
+            found = _as_datasets(self.data(client))
         except Exception as error:  # The user's own code may fail in any way.
             problem = f"The task cannot load the data of client {client.id}"
             raise DataError(f"{problem}: {describe_error(error)}") from error
@@ -108,7 +111,7 @@ class FederatedTask:
 
     def with_samples(self, train: Any, test: Any = None) -> Task:
         """Return the `Task` of a client that has these samples."""
-        objective = self.objective or (None if self.loss else "classes")
+        objective = objective_for(self.spec()) if self.objective or not self.loss else None
         return Task(
             self.model,
             train,
@@ -117,8 +120,25 @@ class FederatedTask:
             score=self.score or (top1_correct if objective else None),
             objective=objective,
             metrics=self.metrics,
+            higher_is_better=self.higher_is_better,
             collate=self.collate,
         )
+
+
+def _as_datasets(found: Any) -> Any:
+    """Wrap plain lists of samples, which a `Task` would take for a pair (inputs, targets)."""
+    from torch.utils.data import Subset
+
+    def wrapped(part: Any) -> Any:
+        return Subset(part, range(len(part))) if isinstance(part, list) else part  # type: ignore[arg-type]
+
+    if not isinstance(found, tuple | list) or len(found) != 2:
+        return wrapped(found)
+    firsts = [part[0] for part in found if isinstance(part, list) and part]
+    # A list of inputs and a list of their labels are no training and test samples.
+    if any(np.isscalar(first) or getattr(first, "ndim", None) == 0 for first in firsts):
+        return found
+    return tuple(map(wrapped, found))
 
 
 def write_clients(folder: Path, clients: list[Client]) -> None:

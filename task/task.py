@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
@@ -46,7 +46,10 @@ class Task:
         objective: `classes`, `regression`, `multi-label` or `survival`. It brings its metrics,
             and its loss and score unless those are given.
         metrics: Maps a held-out batch's `(outputs, targets)` to named values, each one number
-            per sample or the batch's mean. Their means are reported.
+            per sample or the batch's mean. Their means are reported, over the samples where they
+            are finite.
+        higher_is_better: For each of those names, `True` or `False`. Nothing is chosen or ranked
+            by a metric that is not listed.
         collate: Makes a batch of a list of a `Dataset`'s samples. The default is torch's.
         ranks: A whole number for each training sample. Validation then takes the samples of the
             highest ranks, and never parts those of one rank, such as a patient's.
@@ -64,6 +67,7 @@ class Task:
     augment: Callable[[torch.Tensor], torch.Tensor] | None = None
     objective: ObjectiveName | Objective | None = None
     metrics: OwnMetrics | None = None
+    higher_is_better: Mapping[str, bool] = field(default_factory=dict)
     collate: Callable[[list[Any]], Any] | None = None
     ranks: Tensor | None = None
     groups: Tensor | None = None
@@ -86,13 +90,20 @@ class Task:
                 raise DataError(f"Task.{name} has {inputs} inputs but {targets} targets.")
         if self.ranks is not None and np.shape(self.ranks) != (count_of(self.train),):
             raise DataError("Task.ranks needs one number for each training sample.")
+        for name, samples in (("groups", self.train), ("test_groups", self.test)):
+            given = getattr(self, name)
+            if given is not None and np.shape(given) != (count_of(samples),):
+                raise DataError(f"Task.{name} needs one number for each of its samples.")
+        check_directions(self.higher_is_better)
 
     @classmethod
     def of_data(cls, model: Callable[[], torch.nn.Module], data: ClientData) -> Task:
         """Return the task of a client whose samples novalayer has read."""
         spec = data.manifest.spec
         train, test = ((spec.model_inputs(x), y) for x, y in (data.train, data.test))
-        return cls(model, train, test, objective=objective_for(spec), ranks=data.ranks)
+        groups, test_groups = data.people or (None, None)
+        task = cls(model, train, test, objective=objective_for(spec), ranks=data.ranks)
+        return replace(task, groups=groups, test_groups=test_groups)
 
     def full_objective(self) -> Objective:
         """Return `objective`, with the loss and the score that replace its own."""
@@ -103,6 +114,14 @@ class Task:
         base = named if isinstance(named, Objective) else objective_named(named)
         loss = self.loss if has_loss else base.loss
         return replace(base, loss=loss, score=self.score if has_score else base.score)
+
+
+def check_directions(higher_is_better: object) -> None:
+    ways = higher_is_better.values() if isinstance(higher_is_better, Mapping) else [None]
+    if not all(isinstance(way, bool) for way in ways):
+        raise DataError(
+            'higher_is_better must map each metric\'s name to True or False, as in {"dice": True}.'
+        )
 
 
 def is_dataset(samples: object) -> bool:

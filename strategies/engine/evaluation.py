@@ -7,7 +7,6 @@ from flwr.app import ArrayRecord, ConfigRecord, Message
 
 from strategies.engine.failures import RunError, list_reasons
 from strategies.engine.federation import Federation
-from strategies.engine.scoring import Scoring
 from strategies.engine.state import Outcome, RoundMetrics
 from strategies.engine.summed_scoring import scoring_for
 from strategies.protocol import wire
@@ -100,7 +99,7 @@ class KeptRound(Evaluation):
         self._row = RoundMetrics(
             round=state.kept_round, lr=federation.settings.rate(state.kept_round)
         )
-        self._scoring = Scoring(self._row, state.progress.clients, on_test=True)
+        self._scoring = scoring_for(federation, self._row, on_test=True)
 
     def _broadcast(self, model: ArrayRecord) -> wire.Records:
         records, auxiliary = super()._broadcast(model), self._federation.state.best_auxiliary
@@ -112,4 +111,15 @@ class KeptRound(Evaluation):
         return {"on_test": True, **best}
 
     def _outcome(self) -> Outcome:
-        return super()._outcome().model_copy(update={"kept": self._row})
+        outcome = super()._outcome().model_copy(update={"kept": self._row})
+        # A resume repeats this exchange for a site that missed it. The others then refuse to sum
+        # again, since the difference would be that site's, and the earlier sum stands.
+        earlier, row = self._federation.state.progress.outcome, self._row
+        if row and not row.personal_metrics and earlier and earlier.kept:
+            is_same = earlier.kept.round == row.round and earlier.kept.personal_metrics
+            return outcome.model_copy(update=_scores_of(earlier)) if is_same else outcome
+        return outcome
+
+
+def _scores_of(outcome: Outcome) -> dict[str, object]:
+    return {"kept": outcome.kept, "plots": outcome.plots, "baseline": outcome.baseline}

@@ -16,20 +16,39 @@ class Contender:
         state, clients = self._state, self._state.progress.clients
         if row is None or row.personal_loss is None:
             return
-        losses = {client: row.clients[client]["personal_loss"] for client in row.evaluated}
-        best = state.progress.best
-        if best:
-            # A round must not win because a hard client was absent from it.
-            sizes = {c: clients[c].test_samples for c in losses if c in best.losses}
-            now, then = (
-                weighted_mean({c: of[c] for c in sizes}, sizes) for of in (losses, best.losses)
-            )
-            if now is None or then is None or now >= then:
-                return
-        state.progress.best = BestRound(round=row.round, losses=losses)
+        scored, best = _scored(row), state.progress.best
+        sizes = {client: record.test_samples for client, record in clients.items()}
+        if best and not _is_better(scored, best, sizes):
+            return
+        state.progress.best = scored
         state.best_model, state.best_auxiliary = self._model, self._auxiliary
         for client, record in clients.items():
             record.previous_best, record.best = record.best, self._versions.get(client)
+
+
+def _scored(row: RoundMetrics) -> BestRound:
+    """Return the round's loss at every client, whether it has trained or not."""
+    loss, clients, untrained = row.personal_loss, row.evaluated, row.untrained
+    if untrained and untrained.loss is None:
+        clients = [client for client in clients if client not in untrained.clients]
+    elif untrained:
+        sizes = {"untrained": untrained.test_samples}
+        sizes["trained"] = row.test_samples - untrained.test_samples
+        loss = weighted_mean({"untrained": untrained.loss, "trained": loss}, sizes)
+    told = {client: row.clients[client]["personal_loss"] for client in row.evaluated}
+    losses = {client: own for client, own in told.items() if own is not None}
+    return BestRound(round=row.round, losses=losses, loss=loss, clients=clients)
+
+
+def _is_better(new: BestRound, best: BestRound, sizes: dict[str, int]) -> bool:
+    """Compare the same clients: a round must not win because a hard one was absent from it."""
+    now, then = new.loss, best.loss
+    if new.clients != best.clients:
+        common = [client for client in new.losses if client in best.losses]
+        if not common:
+            return len(new.clients) > max(len(best.clients), len(best.losses))
+        now, then = (weighted_mean({c: of.losses[c] for c in common}, sizes) for of in (new, best))
+    return now is not None and then is not None and now < then
 
 
 def has_run_out(state: ServerState, patience: int, eval_every: int) -> bool:

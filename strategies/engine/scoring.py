@@ -1,20 +1,27 @@
-"""Collects the clients' scores of one round, and pools them."""
+"""Collects the clients' scores of one round, and adds their metric states."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from flwr.app import ConfigRecord
 
 from strategies.engine.roster import Member
-from strategies.engine.state import SCORES, Baseline, ClientRecord, Metrics, RoundMetrics, id_order
+from strategies.engine.state import Baseline, ClientRecord, RoundMetrics, Untrained, id_order
 from strategies.protocol.messages import Report
 from strategies.protocol.reasons import Cause, Reason
+from strategies.protocol.scores import (
+    BASELINE,
+    GLOBAL,
+    PERSONAL,
+    PERSONAL_BASELINE,
+    SAMPLES,
+    UNTRAINED,
+    ModelScores,
+    Scores,
+)
 from strategies.protocol.wire import Reply
-from task.objectives.tallies import plots, pooled_metrics, site_metrics
-from task.training.plan import Score
-
-_KINDS = ("global", "personal")
+from task.metrics.states import LOSS, MetricStates, Summary
 
 
 class Scoring:
@@ -27,9 +34,18 @@ class Scoring:
         self, row: RoundMetrics | None, clients: Mapping[str, ClientRecord], on_test: bool = False
     ) -> None:
         self._row, self._clients, self._on_test = row, clients, on_test
-        asked = (c for c, own in clients.items() if own.test_samples or on_test) if row else ()
+        asked = [
+            client
+            for client, own in (clients.items() if row else ())
+            if own.test_samples or own.has_few_test_samples or on_test
+        ]
         self._missing = dict.fromkeys(asked, Reason(Cause.NOT_CONNECTED))
-        self._reports: dict[str, Report] = {}
+        self._told: dict[str, Scores] = {}
+        self._devices: dict[str, str] = {}
+        self._total, self._added = MetricStates(), list[str]()
+        self._why_no_total = (
+            "the sites' metric states may leave only in a sum, and too few are here"
+        )
 
     def wanted(self) -> set[str]:
         return set(self._missing)
@@ -48,96 +64,143 @@ class Scoring:
             return
         if isinstance(answer, Reason):
             self._missing[client] = answer
+        elif self._on_test and not answer.report.scores:  # It has no test samples.
+            del self._missing[client]
         else:
-            self._take_report(client, answer.report)
+            try:
+                self._take_report(client, answer.report)
+                del self._missing[client]
+            except ValueError as error:
+                self._missing[client] = Reason(Cause.INVALID, str(error))
 
     def _take_report(self, client: str, report: Report) -> None:
-        scores = report.scores
-        is_whole = scores and (
-            self._on_test or scores.samples == self._clients[client].test_samples
-        )
-        if scores and is_whole and scores.is_consistent():
-            self._reports[client] = report
-        elif scores or not self._on_test:
-            fault = "it did not score all of its held-out samples"
-            self._missing[client] = Reason(Cause.INVALID, fault)
-            return
-        del self._missing[client]
+        scores, joined_with = report.scores, self._clients[client].test_samples
+        is_told = scores and (scores.samples or not scores.are_withheld)
+        if not scores or (is_told and not self._on_test and scores.samples != joined_with):
+            raise ValueError("it did not score all of its held-out samples")
+        if scores.state:
+            try:
+                states = scores.state.read()
+            except ValueError:
+                raise ValueError("its metric states are invalid") from None
+            if not 0 < states.total(SAMPLES).rows == scores.samples:
+                raise ValueError("its metric states miss some of its held-out samples")
+            self._total.add(states)
+            self._added.append(client)
+        self._told[client] = scores.model_copy(update={"state": None})
+        self._devices[client] = report.device
 
     def finish(self) -> None:
-        """Give the row its figures, over the held-out samples of those who answered."""
-        row = self._row
+        """Give the row its scores, over the held-out samples of those who answered."""
+        row, told = self._row, self._told
         if row is None:
             return
-        row.evaluated = sorted(self._reports, key=id_order)
-        row.not_evaluated = {client: str(reason) for client, reason in self._missing.items()}
-        sizes = {}
+        try:
+            self._total.check()
+        except ValueError:  # States that are each in range can still overflow.
+            self._total, self._added = MetricStates(), []
+            self._why_no_total = "the sum of the metric states is invalid"
+        # Without states, the clients' own losses and accuracies still give the exact means.
+        scored = self._added or [c for c in told if told[c].samples and not told[c].are_withheld]
+        row.evaluated, left_out = sorted(scored, key=id_order), told.keys() - set(scored)
+        absent = dict.fromkeys(sorted(left_out), Reason(Cause.FAILED, self._why_no_total))
+        row.not_evaluated = {c: str(why) for c, why in (absent | self._missing).items()}
+        if not scored:
+            return
         for client in row.evaluated:
-            report = self._reports[client]
-            assert report.scores is not None
-            sizes[client] = report.scores.samples
-            details = row.clients.setdefault(client, {"device": report.device})
-            details |= {"test_samples": sizes[client], **figures_of(report)}
-        for name in SCORES:
-            setattr(row, name, weighted_mean({c: row.clients[c][name] for c in sizes}, sizes))
-        shared, own = map(self._scores, _KINDS)
-        row.global_metrics = _pooled(shared)
-        row.personal_metrics = row.global_metrics if own == shared else _pooled(own)
+            details = row.clients.setdefault(client, {"device": self._devices[client]})
+            details |= {"test_samples": self._size(client), **_own_scores(told[client])}
+            row.higher_is_better = row.higher_is_better | told[client].higher_is_better
+        trained = [client for client in row.evaluated if told[client].has_personal_model]
+        row.test_samples = self._total.total(SAMPLES).rows or sum(map(self._size, scored))
+        row.within_clients, row.has_personal_models = True, bool(trained)
+        if not self._added and len(scored) > 1:
+            row.metrics_missing = self._why_no_total
+
+        shared = self._summary(GLOBAL, scored, pooled=True)
+        own = self._summary(self._personal, trained or scored)
+        row.global_loss, row.global_accuracy, metrics, row.global_counts = shared
+        row.global_metrics = metrics or None
+        row.personal_loss, row.personal_accuracy, metrics, row.personal_counts = own
+        row.personal_metrics = metrics or None
+        within = self._summary(GLOBAL, scored).metrics
+        row.global_within_clients = {n: within[n] for n in ("auc", "r2") if n in within}
+        if 0 < len(trained) < len(scored):
+            others = [client for client in row.evaluated if not told[client].has_personal_model]
+            loss, accuracy, metrics, _ = self._summary(UNTRAINED, others)
+            row.untrained = Untrained(
+                clients=others,
+                test_samples=sum(map(self._size, others)),
+                accuracy=accuracy,
+                loss=loss,
+                metrics=metrics or None,
+            )
 
     def plots(self) -> dict[str, dict[str, Any] | None]:
-        tallies = {k: [s.tally for s in self._scores(k) if s and s.tally] for k in _KINDS}
-        return {kind: plots(found) if found else None for kind, found in tallies.items()}
+        return {GLOBAL: self._total.plots(GLOBAL), PERSONAL: self._total.plots(self._personal)}
 
     def baseline(self) -> Baseline | None:
-        found = {c: r.scores.of_baseline for c, r in self._reports.items() if r.scores}
-        ordered = sorted(found.items(), key=lambda item: id_order(item[0]))
-        tallies = {client: tally for client, tally in ordered if tally}
-        if not tallies or len(tallies) < len(found):
+        assert self._row is not None
+        found = ((client, self._told[client].of_baseline) for client in self._row.evaluated)
+        clients = {client: metrics for client, metrics in found if metrics}
+        if not self._added:  # A lone site's constant is the federation's.
+            own = next(iter(clients.values()), None) if len(self._row.evaluated) == 1 else None
+            return Baseline(metrics=own, clients=clients, global_metrics=own) if own else None
+        name = PERSONAL_BASELINE if self._personal == PERSONAL else BASELINE
+        of_personal = self._total.objective(name, self._personal)
+        of_global = self._total.objective(BASELINE, GLOBAL)
+        if not of_personal:
             return None
-        clients = {client: site_metrics(tally) for client, tally in tallies.items()}
-        return Baseline(metrics=pooled_metrics(list(tallies.values())), clients=clients)
+        shared = of_global[0].shared_baseline(of_global[1]) if of_global else None
+        metric, state = of_personal
+        return Baseline(metrics=metric.values(state), clients=clients, global_metrics=shared)
 
-    def _scores(self, kind: str) -> list[Score | None]:
-        return [_score_in(self._reports[c], kind) for c in sorted(self._reports, key=id_order)]
+    @property
+    def _personal(self) -> str:
+        """The name of the states that give the personal scores."""
+        if self._row and self._row.has_personal_models:
+            return PERSONAL
+        return GLOBAL if self._total.total(f"{GLOBAL}/{LOSS}").rows else UNTRAINED
+
+    def _size(self, client: str) -> int:
+        return self._told[client].samples if self._on_test else self._clients[client].test_samples
+
+    def _summary(self, model: str, clients: Collection[str], *, pooled: bool = False) -> Summary:
+        """Return the scores of `model` at these clients, from the states or else from their own."""
+        if self._total.total(f"{model}/{LOSS}").rows:
+            return self._total.summary(model, pooled=pooled)
+        found = {client: _model(self._told[client], model) for client in clients}
+        told = {client: scores for client, scores in found.items() if scores}
+        if len(told) < len(found):
+            return Summary()
+        sizes = {client: self._size(client) for client in clients}
+        return Summary(
+            loss=weighted_mean({client: own.loss for client, own in told.items()}, sizes),
+            accuracy=weighted_mean({client: own.accuracy for client, own in told.items()}, sizes),
+            metrics=next(iter(told.values())).metrics if len(told) == 1 else {},
+        )
 
 
 def weighted_mean(values: Mapping[str, float | None], weights: Mapping[str, int]) -> float | None:
-    if not values or None in values.values():
+    weight = sum(weights[key] for key in values)
+    if not weight or None in values.values():
         return None
-    total = sum((value or 0.0) * weights[key] for key, value in values.items())
-    return _finite(total / sum(weights[key] for key in values))
+    mean = sum((value or 0.0) * weights[key] for key, value in values.items()) / weight
+    return mean if math.isfinite(mean) else None
 
 
-def _score_in(report: Report, kind: str) -> Score | None:
-    assert report.scores is not None
-    if kind == "global":
-        return report.scores.of_global
-    return report.scores.of_personal or report.scores.of_global
+def _model(scores: Scores, kind: str) -> ModelScores | None:
+    return scores.of_global if kind == GLOBAL else scores.of_personal or scores.of_global
 
 
-def figures_of(report: Report) -> dict[str, Any]:
-    figures: dict[str, Any] = dict.fromkeys(SCORES)
-    for kind in _KINDS:
-        score = _score_in(report, kind)
-        metrics: Metrics = {}
-        if score:
-            figures[f"{kind}_accuracy"] = _finite(score.accuracy)
-            figures[f"{kind}_loss"] = _finite(score.loss)
-            for tally in filter(None, (score.tally, score.means)):
-                metrics |= site_metrics(tally)
-        figures[f"{kind}_metrics"] = metrics or None
-    return figures
-
-
-def _pooled(scores: Sequence[Score | None]) -> Metrics | None:
-    """Pool only what every client has given: one whose outputs are not finite has no tally."""
-    metrics: Metrics = {}
-    for field in ("tally", "means"):
-        tallies = [getattr(score, field, None) for score in scores]
-        if tallies and all(tallies):
-            metrics |= pooled_metrics([tally for tally in tallies if tally])
-    return metrics or None
-
-
-def _finite(value: float | None) -> float | None:
-    return value if value is not None and math.isfinite(value) else None
+def _own_scores(scores: Scores) -> dict[str, Any]:
+    """Return one client's entries in a row."""
+    entries: dict[str, Any] = {}
+    for kind in (GLOBAL, PERSONAL):
+        model = _model(scores, kind)
+        entries[f"{kind}_accuracy"] = model.accuracy if model else None
+        entries[f"{kind}_loss"] = model.loss if model else None
+        entries[f"{kind}_metrics"] = (model.metrics or None) if model else None
+    if scores.p_below_chance is not None:
+        entries["p_below_chance"] = scores.p_below_chance
+    return entries | ({"withholds_scores": True} if scores.are_withheld else {})

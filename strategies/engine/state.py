@@ -10,11 +10,20 @@ from pydantic import BaseModel, Field
 from strategies.protocol.messages import Details
 from task.common import Tensors
 from task.data.spec import optional
+from task.metrics import Metrics
 from task.objectives.headline import label, shown
 
 SCORES = ("global_accuracy", "personal_accuracy", "global_loss", "personal_loss")
 
-Metrics = dict[str, float | None]
+
+class Untrained(BaseModel):
+    """The scores of the clients that have not trained a personal model, where others have."""
+
+    clients: list[str]
+    test_samples: int
+    accuracy: float | None = None
+    loss: float | None = None
+    metrics: Metrics | None = None
 
 
 class RoundMetrics(BaseModel):
@@ -27,6 +36,16 @@ class RoundMetrics(BaseModel):
     personal_loss: float | None = None
     global_metrics: Metrics | None = None
     personal_metrics: Metrics | None = None
+    within_clients: bool = optional(False)
+    """Whether the personal AUC and R² are measured within clients. Earlier releases pooled them."""
+    global_within_clients: Metrics = optional({})
+    has_personal_models: bool = optional(False)
+    test_samples: int = optional(0)
+    untrained: Untrained | None = optional(None)
+    global_counts: dict[str, int] = optional({})
+    personal_counts: dict[str, int] = optional({})
+    higher_is_better: dict[str, bool | None] = optional({})
+    metrics_missing: str | None = optional(None)
     train_loss: float | None = None
     epsilon: float | None = optional(None)
     lr: float
@@ -63,13 +82,20 @@ class RoundMetrics(BaseModel):
     def headlines(self) -> list[str]:
         """Return the main scores in words, such as "global accuracy 0.9100"."""
         known = self.known_metrics()
-        names = shown(self.personal_metrics or {}) or ["accuracy"]
-        keys = [(kind, name) for kind in ("global", "personal") for name in names]
-        words = {name: name if name == "accuracy" else label(name) for name in names}
-        scores = [f"{k} {words[n]} {known[k, n]:.4f}" for k, n in keys if (k, n) in known]
+        metrics = self.personal_metrics or self.global_metrics or {}
+        names = shown(metrics) or ["accuracy"]
+        is_shared = self.within_clients and not self.has_personal_models
+        kinds = ["global"] if is_shared and self.global_loss is not None else ["global", "personal"]
+        keys = [(kind, name) for kind in kinds for name in names]
+        scores = [self._in_words(*key, known[key]) for key in keys if key in known]
         if not scores and self.personal_loss is not None:
             return [f"held-out loss {self.personal_loss:.4f}"]
         return scores
+
+    def _in_words(self, kind: str, name: str, value: float) -> str:
+        text = f"{kind} {label(name)} {value:.4f}"
+        is_within = self.within_clients and kind == "personal" and name in ("auc", "r2")
+        return f"{text} within clients" if is_within and len(self.evaluated) > 1 else text
 
     def summary(self, rounds: int) -> str:
         parts = [f"round {self.round:>{len(str(rounds))}}/{rounds}"]
@@ -86,6 +112,8 @@ class ClientFacts(BaseModel):
     test_samples: int
     label_counts: tuple[int, ...] | None = None
     shares_histograms: bool = optional(True)
+    has_few_test_samples: bool = optional(False)
+    """Whether it has held-out samples, but too few to tell their number."""
 
 
 class ClientRecord(ClientFacts):
@@ -107,11 +135,20 @@ class ClientRecord(ClientFacts):
 class BestRound(BaseModel):
     round: int
     losses: dict[str, float]
-    """Each client's validation loss."""
+    """The validation loss of each client that told its own."""
+    loss: float | None = optional(None)
+    """Over all the `clients` that were scored."""
+    clients: list[str] = optional([])
 
 
 class Baseline(BaseModel):
-    """The scores of always predicting each client's commonest class, or its mean."""
+    """The scores of predicting a constant: the commonest class, or the mean.
+
+    Attributes:
+        metrics: Of each client's own constant. They stand beside the personal models' scores.
+        clients: The same for each client that tells them.
+        global_metrics: Of the federation's one constant. They stand beside the global model's.
+    """
 
     metrics: Metrics
     clients: dict[str, Metrics]

@@ -1,23 +1,77 @@
 """What a client tells the server about its held-out samples."""
 
+from typing import Annotated, Self
+
+import numpy as np
+from pydantic import Field
+
 from strategies.protocol.header import Count, Header
-from task.objectives.tallies import Tally
-from task.training.plan import Score
+from task.metrics.classification import Name
+from task.metrics.states import MOST_OWN_METRICS, MetricStates, vector_length
+
+SAMPLES = "samples"
+GLOBAL, PERSONAL, UNTRAINED = "global", "personal", "untrained"
+BASELINE, PERSONAL_BASELINE = "baseline", "personal-baseline"
+"""The names of a client's metric states. Its own model's are `UNTRAINED` until it has trained a
+personal one. `PERSONAL_BASELINE` repeats `BASELINE` for the clients that have."""
 
 CHANCE_LEVEL = 0.025
 """A client tells `p_below_chance` only if it is under this."""
 
+_Finite = Annotated[float, Field(allow_inf_nan=False)]
+_Share = Annotated[float, Field(ge=0, le=1)]
+_Metrics = Annotated[dict[Name, _Finite | None], Field(max_length=2 * MOST_OWN_METRICS)]
+
+
+class ModelScores(Header):
+    """One model's scores at one client. One that is not defined there is `None`."""
+
+    loss: _Finite | None
+    accuracy: _Share | None
+    metrics: _Metrics
+
+
+class SparseStates(Header):
+    """Metric states that travel outside a secure sum: the entries of their vector but for zeros."""
+
+    form: Annotated[str, Field(max_length=1 << 16)]
+    places: bytes
+    entries: bytes
+
+    @classmethod
+    def of(cls, states: MetricStates) -> Self:
+        vector, form = states.to_vector()
+        places = np.flatnonzero(vector != 0)
+        entries = vector[places].astype("<i8").tobytes()
+        return cls(form=form, places=places.astype("<u4").tobytes(), entries=entries)
+
+    def read(self) -> MetricStates:
+        """Raises `ValueError` if these are no client's states."""
+        vector = np.zeros(vector_length(self.form), np.int64)
+        places, entries = np.frombuffer(self.places, "<u4"), np.frombuffer(self.entries, "<i8")
+        if len(places) != len(entries) or places.max(initial=0) >= len(vector):
+            raise ValueError("its entries are out of place")
+        vector[places] = entries
+        return MetricStates.from_vector(vector, self.form)
+
 
 class Scores(Header):
-    samples: Count
-    of_global: Score | None
-    of_personal: Score | None
-    """`None` where the client uses the global model."""
-    of_baseline: Tally | None = None
-    """Of a constant prediction, in the last exchange."""
+    """A client's own scores. One that withholds them leaves out all but the first three fields."""
 
-    def is_consistent(self) -> bool:
-        scores = list(filter(None, (self.of_global, self.of_personal)))
-        tallies = [tally for score in scores for tally in (score.tally, score.means) if tally]
-        tallies += [self.of_baseline] if self.of_baseline else []
-        return bool(scores and self.samples) and all(t.samples == self.samples for t in tallies)
+    samples: Count
+    """0 if they are too few to tell."""
+    has_personal_model: bool = False
+    higher_is_better: dict[Name, bool | None] = Field({}, max_length=MOST_OWN_METRICS)
+    """For each of a task's own metrics."""
+    of_global: ModelScores | None = None
+    of_personal: ModelScores | None = None
+    """`None` where the client uses the global model."""
+    of_baseline: _Metrics | None = None
+    """Of the client's own constant, in the last exchange."""
+    p_below_chance: _Share | None = None
+    """How likely a model that knows nothing is to rank its samples as badly as the global one."""
+    state: SparseStates | None = None
+
+    @property
+    def are_withheld(self) -> bool:
+        return not (self.of_global or self.of_personal)

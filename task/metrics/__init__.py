@@ -1,10 +1,11 @@
-"""Metrics of held-out samples."""
+"""Metrics of held-out samples, computed from states that add.
 
-Metrics = dict[str, float | None]
-"""Values by name. One that is not defined on the samples is `None`."""
+A metric's state is a few arrays of whole numbers, whose shapes do not depend on the samples. The
+sum of the clients' states is the state of all their samples, exactly and in any order. So one
+implementation serves a single client, a simulation and a secure sum.
+"""
 
-MAX_RANKED = 20
-"""With more classes than this, AUC is measured within clients only."""
+from task.metrics.base import Metrics
+from task.metrics.classification import MAX_RANKED, RECALL
 
-RECALL = "recall_"
-"""Followed by a class's name, it names that class's recall."""
+__all__ = ["MAX_RANKED", "RECALL", "Metrics"]

@@ -1,17 +1,17 @@
 """What training minimises, what scoring reports, and what a prediction is."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from task.common import Tensor
-from task.metrics import Metrics
+from task.metrics.base import Metrics, PredictionMetric
 
 if TYPE_CHECKING:
     import torch
 
     from task.data.spec import ObjectiveName
-    from task.objectives.tallies import Tally
 
 Measure = Callable[["torch.Tensor", "torch.Tensor"], "torch.Tensor"]
 
@@ -23,32 +23,33 @@ class Objective:
     Attributes:
         loss: Maps `(outputs, targets)` to the batch's mean loss.
         score: Maps `(outputs, targets)` to one value in [0, 1] per sample, or is `None`.
-        tally: Maps the arrays `(outputs, targets)` of all of a client's held-out samples to the
-            counts that its metrics come from, or to `None` if it has no metrics for them.
+        metric: Maps the number of outputs and of targets that a sample has to their metric, or to
+            `None` if it has none. It sees no values, so that all clients choose alike.
         name: Which of the built-in objectives this is.
     """
 
     loss: Measure
     score: Measure | None
-    tally: "Callable[[Tensor, Tensor], Tally | None] | None" = None
+    metric: Callable[[int, int], PredictionMetric | None] | None = None
     name: "ObjectiveName | None" = None
 
     @property
     def has_metrics(self) -> bool:
-        return self.tally is not None
+        return self.metric is not None
+
+    def metric_for(self, outputs: Tensor, targets: Tensor) -> PredictionMetric | None:
+        if self.metric is None or not 0 < outputs.ndim <= 2 or not 0 < targets.ndim <= 2:
+            return None
+        return self.metric(math.prod(outputs.shape[1:]), math.prod(targets.shape[1:]))
 
     def metrics(self, outputs: Tensor, targets: Tensor) -> Metrics:
         """Return the exact metrics of these samples, or nothing if they have none."""
-        from task.objectives.tallies import site_metrics
-
-        tally = self.tally(outputs, targets) if self.tally else None
-        return site_metrics(tally) if tally else {}
+        metric = self.metric_for(outputs, targets)
+        state = metric.state(outputs, targets) if metric else {}
+        return metric.values(state) if metric and state["rows"][0] else {}
 
     def baseline_metrics(self, outputs: Tensor, targets: Tensor) -> Metrics:
         """Return the metrics of the best constant for `targets`, in place of these `outputs`."""
-        from task.objectives.baseline import baseline_tally
-        from task.objectives.tallies import site_metrics
-
-        tally = self.tally(outputs, targets) if self.tally else None
-        tally = tally and baseline_tally(self, targets, targets, tally)
-        return site_metrics(tally) if tally else {}
+        metric = self.metric_for(outputs, targets)
+        state = metric.baseline_state(targets, targets) if metric else {}
+        return metric.values(state) if metric and state["rows"][0] else {}

@@ -20,15 +20,15 @@ if TYPE_CHECKING:
 _OBJECTIVES = {
     objective.name: objective
     for objective in (
-        Objective(classes.cross_entropy, classes.top1_correct, classes.tally, "classes"),
-        Objective(regression.squared_error, regression.closeness, regression.tally, "regression"),
+        Objective(classes.cross_entropy, classes.top1_correct, classes.metric, "classes"),
+        Objective(regression.squared_error, regression.closeness, regression.metric, "regression"),
         Objective(
             multi_label.binary_cross_entropy,
             multi_label.labels_correct,
-            multi_label.tally,
+            multi_label.metric,
             "multi-label",
         ),
-        Objective(survival.cox_loss, survival.concordance, survival.tally, "survival"),
+        Objective(survival.cox_loss, survival.concordance, survival.metric, "survival"),
     )
 }
 
@@ -43,12 +43,14 @@ def objective_named(name: ObjectiveName) -> Objective:
 def objective_for(spec: DataSpec, class_weights: Tensor | None = None) -> Objective:
     """Return the objective of a run's data. `class_weights` come from `class_weights_for`."""
     objective = objective_named(spec.objective)
-    if spec.target:
-        unit = partial(regression.tally, mean=spec.target.mean, scale=spec.target.scale)
-        objective = replace(objective, tally=unit)
-    elif spec.positive_class is not None:
-        tally = classes.tally if spec.objective == "classes" else multi_label.tally
-        objective = replace(objective, tally=partial(tally, positive=spec.positive))
+    if spec.target and spec.kind != "task":  # A task's targets are not standardised.
+        unit = partial(regression.metric, mean=spec.target.mean, scale=spec.target.scale)
+        objective = replace(objective, metric=unit)
+    elif spec.objective == "classes":
+        named = partial(classes.metric, positive=spec.positive, classes=spec.classes)
+        objective = replace(objective, metric=named)
+    elif spec.objective == "multi-label":
+        objective = replace(objective, metric=partial(multi_label.metric, positive=spec.positive))
     if class_weights is None:
         return objective
     _require_classes(spec)

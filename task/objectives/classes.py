@@ -5,17 +5,21 @@ A model for two classes may have one output instead, which is the log-odds of th
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from task.common import Tensor
 from task.data.spec import MAX_CLASSES
-from task.objectives.shapes import finite_table, paired
-from task.objectives.tallies.labels import LabelTally
+from task.metrics.classification import Classification
+from task.metrics.log_odds import class_logits as class_logits
+from task.objectives.shapes import paired
 
 if TYPE_CHECKING:
     import torch
+
+_LONGEST_NAME = 150
 
 
 def cross_entropy(
@@ -42,26 +46,20 @@ def top1_correct(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return hits if hits.dim() == 1 else hits.flatten(1).float().mean(dim=1)
 
 
-def tally(outputs: Tensor, targets: Tensor, positive: int | None = None) -> LabelTally | None:
-    """Count the predictions, if each sample has one label and its outputs are finite."""
-    logits, column = finite_table(outputs), finite_table(targets)
-    if logits is None or column is None or column.shape != (len(logits), 1):
+def metric(
+    outputs: int, targets: int, positive: int | None = None, classes: Sequence[str] = ()
+) -> Classification | None:
+    """Return the metric, if each sample has one label. Of two unnamed classes, 1 is positive."""
+    size = max(outputs, 2)
+    if targets != 1 or size > MAX_CLASSES or (positive or 0) >= size:
         return None
-    logits, labels = class_logits(logits), column[:, 0]
-    size = logits.shape[1]
-    if size > MAX_CLASSES or labels.min() < 0 or max(labels.max(), positive or 0) >= size:
-        return None
-    if labels.dtype.kind == "f" and (labels % 1).any():
-        return None
-    if positive is None and size == 2:
-        positive = 1
-    return LabelTally.of_classes(logits, labels.astype(np.int64), positive)
-
-
-def class_logits(outputs: Tensor) -> Tensor:
-    """Return a logit for each class, also for a model with one output."""
-    logits = outputs.reshape(len(outputs), 1) if outputs.ndim == 1 else outputs
-    return np.hstack([np.zeros_like(logits), logits]) if logits.shape[1] == 1 else logits
+    if size > 2 or positive is not None:
+        return Classification(kind="classes", size=size, positive=positive)
+    if len(classes) != 2:
+        return Classification(kind="classes", size=size, positive=1)
+    are_plain = all(name.isprintable() and 0 < len(name) <= _LONGEST_NAME for name in classes)
+    names = (classes[0], classes[1]) if are_plain else ("class 0", "class 1")
+    return Classification(kind="classes", size=2, names=names)
 
 
 def predict_classes(logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,5 @@
 """Which metrics lead a report or a progress line, and how they are written."""
 
-import re
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -18,10 +17,6 @@ _LABELS = {
     "r2": "R²",
     "c_index": "C-index",
 }
-# A user's own metric counts as an error if one of these words is in its name.
-_ERRORS = re.compile(
-    r"loss(es)?|errors?|distance|mae|r?msl?e|s?mape|nll|perplexity|brier|ece|[wc]er|hausdorff|hd95"
-)
 
 
 def headline(metrics: Mapping[str, object]) -> str | None:
@@ -40,10 +35,6 @@ def shown(metrics: Mapping[str, object]) -> list[str]:
         return []
     second = "auc" if "sensitivity" in metrics or recalls(metrics) else "mae"
     return [first, second] if second in metrics and second != first else [first]
-
-
-def higher_is_better(name: str) -> bool:
-    return not any(_ERRORS.fullmatch(word) for word in re.split(r"[\W_]+", name.lower()))
 
 
 def direction(name: str, declared: Mapping[str, bool | None]) -> int:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from task.common import Tensor
 from task.data.spec import MAX_CLASSES
-from task.objectives.shapes import finite_table, paired
-from task.objectives.tallies.labels import LabelTally
+from task.metrics.classification import Classification
+from task.objectives.shapes import paired
 
 if TYPE_CHECKING:
     import torch
@@ -31,12 +30,8 @@ def labels_correct(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor
     return ((outputs > 0) == (targets > 0.5)).float().mean(dim=1)
 
 
-def tally(outputs: Tensor, targets: Tensor, positive: int | None = None) -> LabelTally | None:
-    """Count the predictions, if each target is 0 or 1 and the outputs are finite."""
-    logits, marks = finite_table(outputs), finite_table(targets)
-    if logits is None or marks is None or logits.shape != marks.shape:
+def metric(outputs: int, targets: int, positive: int | None = None) -> Classification | None:
+    """Return the metric, if each output has its target."""
+    if not (positive or 0) < outputs == targets <= MAX_CLASSES:
         return None
-    truth = marks == 1
-    if logits.shape[1] > MAX_CLASSES or (marks != truth).any():
-        return None
-    return LabelTally.of_labels(logits, truth, positive)
+    return Classification(kind="multi-label", size=outputs, positive=positive)

@@ -6,9 +6,9 @@ import numpy as np
 
 from task.common import Tensor
 from task.data.spec import DataSpec
-from task.objectives.classes import class_logits, predict_classes
+from task.metrics.log_odds import class_logits, sigmoid
+from task.objectives.classes import predict_classes
 from task.objectives.regression import in_unit
-from task.objectives.tallies.log_odds import sigmoid
 
 
 def predictions(spec: DataSpec, outputs: Tensor) -> dict[str, list[str]]:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from task.common import Tensor
-from task.objectives.shapes import finite_table, paired
-from task.objectives.tallies.residuals import ResidualTally
+from task.metrics.regression import Regression
+from task.objectives.shapes import paired
 
 if TYPE_CHECKING:
     import torch
@@ -27,14 +27,11 @@ def closeness(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return (1 + (outputs - targets).square()).reciprocal().nan_to_num(0.0).mean(dim=1)
 
 
-def tally(
-    outputs: Tensor, targets: Tensor, mean: float = 0.0, scale: float = 1.0
-) -> ResidualTally | None:
-    """Sum the errors in the target's own unit, if each sample has one finite output and target."""
-    predicted, true = finite_table(outputs), finite_table(targets)
-    if predicted is None or true is None or not predicted.shape == true.shape == (len(true), 1):
-        return None
-    return ResidualTally.of(in_unit(predicted, mean, scale), in_unit(true, mean, scale))
+def metric(
+    outputs: int, targets: int, mean: float | None = None, scale: float = 1.0
+) -> Regression | None:
+    """Return the metric, if each sample has one output and one target."""
+    return Regression(mean=mean, scale=scale) if outputs == targets == 1 else None
 
 
 def in_unit(standardised: Tensor, mean: float, scale: float) -> Tensor:

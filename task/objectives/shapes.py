@@ -4,10 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from task.common import Tensor
-
 if TYPE_CHECKING:
     import torch
 
@@ -22,10 +18,3 @@ def paired(outputs: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, 
         )
     count = outputs.shape[0]
     return outputs.reshape(count, -1), targets.reshape(count, -1).to(outputs.dtype)
-
-
-def finite_table(values: Tensor) -> Tensor | None:
-    """Return `values` with a row per sample, or `None` if they are no table of finite numbers."""
-    if values.ndim not in (1, 2) or values.dtype.kind not in "biuf" or not values.size:
-        return None
-    return values.reshape(len(values), -1) if np.isfinite(values).all() else None

@@ -7,9 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from task.common import Tensor
-from task.objectives.shapes import finite_table
-from task.objectives.tallies.concordance import ConcordanceTally
+from task.metrics.survival import Concordance
 
 if TYPE_CHECKING:
     import torch
@@ -50,12 +48,9 @@ def concordance(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return torch.where(pairs > 0, concordant / pairs, 0.5).expand(targets.shape[0])
 
 
-def tally(outputs: Tensor, targets: Tensor) -> ConcordanceTally | None:
-    """Count the pairs, if each sample has one finite output, a time and an event."""
-    risks, table = finite_table(outputs), finite_table(targets)
-    if risks is None or table is None or risks.shape[1] != 1 or table.shape != (len(risks), 2):
-        return None
-    return ConcordanceTally.of(risks[:, 0], table[:, 0], table[:, 1] != 0)
+def metric(outputs: int, targets: int) -> Concordance | None:
+    """Return the metric, if each sample has one output, a time and an event."""
+    return Concordance() if (outputs, targets) == (1, 2) else None
 
 
 def _columns(

@@ -1,6 +1,5 @@
 """Adds the held-out batches up to one score. The sums stay on the device until the end."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -8,65 +7,106 @@ from typing import Any
 import torch
 
 from task.common import RefusalError
+from task.metrics.mean import Total
+from task.metrics.states import ACCURACY, LOSS, MOST_OWN_METRICS, OWN
 from task.objectives import Objective
 from task.objectives.classes import cross_entropy
-from task.objectives.tallies import MeanTally
 from task.task import OwnMetrics
 from task.training.plan import Score
 from task.training.row_buffer import RowBuffer
+
+_LONGEST_NAME = 64
+_ROUNDING = 1e-5
+
+
+class _RunningMean:
+    """The mean of a value over the rows where it is finite."""
+
+    def __init__(self) -> None:
+        self._sums, self._rows = RowBuffer(), 0
+
+    def add(self, values: torch.Tensor, rows: int) -> None:
+        """A single value is the mean of all the batch's `rows`."""
+        each = rows if values.numel() == 1 else 1
+        self._rows += each * values.numel()
+        values = values.double()
+        is_defined = values.isfinite()
+        self._sums.add(
+            torch.stack([values.where(is_defined, 0).sum(), is_defined.sum()])[None] * each
+        )
+
+    def total(self) -> Total:
+        total, defined = self._sums.rows.cpu().sum(dim=0).tolist()
+        return Total(total, round(defined), self._rows)
 
 
 class HeldOutSums:
     def __init__(self, objective: Objective, metrics: OwnMetrics | None) -> None:
         self._objective, self._metrics = objective, metrics
-        self._count = 0
-        self._losses, self._hits = RowBuffer(), RowBuffer()
-        self._own: dict[str, RowBuffer] = defaultdict(RowBuffer)
+        self._rows = 0
+        self._losses = RowBuffer()
+        self._means: dict[str, _RunningMean] = defaultdict(_RunningMean)
         self._outputs, self._targets = RowBuffer(), RowBuffer()
-        self._keeps = objective.tally is not None
+        self._keeps = objective.has_metrics
 
-    def add(self, outputs: Any, targets: Any, size: int) -> None:
+    def add(self, outputs: Any, targets: Any, samples: int) -> None:
         objective = self._objective
-        self._count += size
-        self._losses.add(objective.loss(outputs, targets) * size)
+        are_tensors = all(isinstance(t, torch.Tensor) and t.dim() for t in (outputs, targets))
+        # A task's `collate` may make several rows of one sample, such as crops of an image.
+        rows = len(targets) if are_tensors and len(outputs) == len(targets) else samples
+        self._rows += rows
+        self._losses.add(objective.loss(outputs, targets) * rows)
         if objective.score is not None:
-            self._hits.add(torch.as_tensor(objective.score(outputs, targets).sum()))
+            self._means[ACCURACY].add(torch.as_tensor(objective.score(outputs, targets)), rows)
         if self._metrics:
-            self._add_own(self._metrics(outputs, targets), size)
-        # Outputs that are as large as images have no tally, and would not fit in memory.
-        self._keeps &= all(isinstance(t, torch.Tensor) and t.dim() <= 2 for t in (outputs, targets))
+            self._add_own(self._metrics(outputs, targets), samples, rows)
+        # Outputs that are as large as images have no metric, and would not fit in memory.
+        self._keeps = self._keeps and are_tensors and max(outputs.dim(), targets.dim()) <= 2
         if self._keeps:
             self._outputs.add(outputs)
             self._targets.add(targets)
 
     def score(self) -> Score:
-        objective, tally = self._objective, None
-        losses, hits = self._losses.rows, self._hits.rows
-        if self._keeps and objective.tally:
+        objective, losses, predictions = self._objective, self._losses.rows, None
+        if self._keeps:
             outputs, targets = self._outputs.rows, self._targets.rows
             if objective.loss is not cross_entropy:  # Risk sets and class weights span the batches.
-                losses = objective.loss(outputs, targets) * self._count
+                losses = objective.loss(outputs, targets) * self._rows
             if objective.name == "survival" and objective.score:
-                hits = objective.score(outputs, targets).sum()
-            tally = objective.tally(outputs.cpu().numpy(), targets.cpu().numpy())
-        means = {name: self._mean(sums.rows) for name, sums in self._own.items()}
-        finite = {name: mean if math.isfinite(mean) else None for name, mean in means.items()}
-        own = MeanTally(samples=self._count, means=finite) if means else None
-        accuracy = self._mean(hits) if self._hits else None
-        return Score(self._mean(losses), accuracy, tally, own)
+                self._means[ACCURACY] = _RunningMean()
+                self._means[ACCURACY].add(objective.score(outputs, targets), self._rows)
+            arrays = outputs.cpu().numpy(), targets.cpu().numpy()
+            metric = objective.metric_for(*arrays)
+            predictions = (metric, *arrays) if metric else None
+        loss = Total(float(losses.cpu().double().sum()), self._rows, self._rows)
+        totals = {LOSS: loss} | {name: mean.total() for name, mean in self._means.items()}
+        accuracy = None
+        if hits := totals.get(ACCURACY):
+            if hits.mean < -_ROUNDING or hits.mean > 1 + _ROUNDING:
+                raise RefusalError("the task's score must give values from 0 to 1")
+            totals[ACCURACY] = hits._replace(sum=min(max(hits.sum, 0.0), hits.defined))
+            accuracy = totals[ACCURACY].mean if hits.defined else 0.0
+        return Score(loss.mean, accuracy, totals, predictions)
 
-    def _add_own(self, values: object, size: int) -> None:
+    def _add_own(self, values: object, samples: int, rows: int) -> None:
         if not isinstance(values, Mapping):
             kind = type(values).__name__
             raise RefusalError(f"the task's metrics returned {kind}, and not a dict of values")
+        if len(values) > MOST_OWN_METRICS or not all(map(_is_name, values)):
+            raise RefusalError(
+                f"a task may have {MOST_OWN_METRICS} metrics, each named by up to {_LONGEST_NAME} "
+                "printable characters"
+            )
         for name, given in values.items():
-            value = torch.as_tensor(given).double()
-            if value.numel() not in (1, size):
+            value = torch.as_tensor(given)
+            if value.numel() not in (1, samples, rows):
                 raise RefusalError(
-                    f"the metric {name} has {value.numel()} values for {size} samples, and must "
+                    f"the metric {name} has {value.numel()} values for {samples} samples, and must "
                     "have one for each, or their mean"
                 )
-            self._own[name].add(value.mean() * size)
+            # Of one sample, a single value is that sample's, however many rows it has.
+            self._means[OWN + name].add(value, samples)
 
-    def _mean(self, sums: torch.Tensor) -> float:
-        return float(sums.cpu().double().sum()) / self._count
+
+def _is_name(name: object) -> bool:
+    return isinstance(name, str) and name.isprintable() and 0 < len(name) <= _LONGEST_NAME

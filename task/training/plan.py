@@ -2,14 +2,14 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Annotated
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-from pydantic import Field
 
 from task.common import Tensor
-from task.objectives.tallies import MeanTally, Metrics, Tally, site_metrics
+from task.metrics.base import Metrics, PredictionMetric
+from task.metrics.mean import Total
+from task.metrics.states import OBJECTIVE, MetricStates
 
 RatePolicy = Callable[[Mapping[str, float]], Mapping[str, float]]
 """Maps each parameter's gradient norm on an epoch's first batch to its rate for that epoch."""
@@ -68,14 +68,31 @@ class Fit:
 
 @dataclass(frozen=True)
 class Score:
-    """The means over the held-out samples, and what their other metrics are worked out from."""
+    """A model's scores on held-out samples, and what their metric states are made from.
+
+    Attributes:
+        loss: The mean loss.
+        accuracy: The mean of the objective's score, if it has one.
+        totals: The sums behind those means and a task's own metrics, by the states' names.
+        predictions: The objective's metric, with the outputs and the targets, if it has one.
+    """
 
     loss: float
-    accuracy: Annotated[float, Field(ge=0, le=1)] | None
-    tally: Tally | None = None
-    means: MeanTally | None = None
-    """The task's own metrics."""
+    accuracy: float | None
+    totals: Mapping[str, Total] = field(default_factory=dict)
+    predictions: tuple[PredictionMetric, Tensor, Tensor] | None = field(default=None, compare=False)
+
+    def states(self, model: str, people: Tensor | None = None, **detail: bool) -> MetricStates:
+        """Return the states under the name `model`. `detail` is as in `PredictionMetric`."""
+        states = MetricStates()
+        for name, total in self.totals.items():
+            states.put_mean(f"{model}/{name}", total)
+        if self.predictions:
+            metric, outputs, targets = self.predictions
+            metric = metric.model_copy(update=detail)
+            states.put(f"{model}/{OBJECTIVE}", metric, metric.state(outputs, targets, people))
+        return states
 
     def metrics(self) -> Metrics:
-        tallies = filter(None, (self.tally, self.means))
-        return {name: value for tally in tallies for name, value in site_metrics(tally).items()}
+        """Return the objective's metrics, and then the task's own."""
+        return self.states("model").summary("model").metrics

@@ -1,6 +1,5 @@
 """The running loss and accuracy of training. The sums stay on the device until the end."""
 
-from collections import deque
 from typing import Any
 
 import numpy as np
@@ -22,16 +21,15 @@ class RunningMetrics:
     def __init__(self, score: Measure | None, window: int) -> None:
         self.steps = self._seen = 0
         self._score, self._window = score, window
-        self._sizes: deque[int] = deque(maxlen=window)
         self._waiting: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def add(self, outputs: Any, targets: Any, loss: torch.Tensor, count: int) -> None:
         if not self.steps:
             self._loss_sum = torch.zeros((), device=loss.device)
             self._hits = torch.zeros(self._window, device=loss.device)  # A ring, by step.
+            self._scored = torch.zeros_like(self._hits)
         self.steps += 1
         self._seen += count
-        self._sizes.append(count)
         self._loss_sum.add_(loss.detach(), alpha=count)
         if self._score is top1_correct and outputs.dim() <= 2:
             self._waiting.append((outputs.detach(), targets))
@@ -41,8 +39,10 @@ class RunningMetrics:
                 self._score_waiting()
         elif self._score is not None:
             with torch.no_grad():
-                hits = torch.as_tensor(self._score(outputs, targets).sum())
-                self._hits[(self.steps - 1) % self._window] = hits
+                values = torch.as_tensor(self._score(outputs, targets)).float()
+            # A batch may have more rows than samples, and a row's score may be undefined.
+            place = (self.steps - 1) % self._window
+            self._hits[place], self._scored[place] = values.nansum(), (~values.isnan()).sum()
 
     def fit(self) -> Fit:
         self._score_waiting()
@@ -50,7 +50,7 @@ class RunningMetrics:
         if self._score is not None:
             # Summed in order, so that the result does not depend on the device.
             hits = np.cumsum(np.roll(self._hits.cpu().numpy(), -self.steps))[-1]
-            accuracy = float(hits) / sum(self._sizes)
+            accuracy = float(hits) / max(int(self._scored.long().sum()), 1)
         return Fit(self.steps, float(self._loss_sum) / self._seen, accuracy)
 
     def _score_waiting(self) -> None:
@@ -61,4 +61,5 @@ class RunningMetrics:
             by_step = pad_sequence(list(top1_correct(outputs, targets).split(sizes)))
             start = (self.steps - len(sizes)) % self._window
             self._hits[start : start + len(sizes)] = by_step.sum(0)
+            self._scored[start : start + len(sizes)] = torch.tensor(sizes)
             self._waiting = []

@@ -1,28 +1,35 @@
 """Every metric against scikit-learn's or lifelines's: to 1e-6 at a site, and 1e-3 when pooled."""
 
 import json
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from lifelines.utils import concordance_index
-from pydantic import TypeAdapter
 from scipy.special import expit, logsumexp, softmax
+from scipy.stats import mannwhitneyu, norm
 from sklearn import metrics as sk
 from sklearn.calibration import calibration_curve
+from sklearn.dummy import DummyClassifier, DummyRegressor
 
 from task.data.spec import Column, DataSpec
-from task.objectives import classes, multi_label, regression, survival
-from task.objectives.catalog import objective_for
-from task.objectives.tallies import MeanTally, Tally, plots, pooled_metrics, site_metrics
+from task.metrics.mean import Total
+from task.metrics.states import MetricStates
+from task.objectives import classes
+from task.objectives.catalog import objective_for, objective_named
+from tests.support.metrics import added, states_of
 
 pytestmark = [
     pytest.mark.filterwarnings("error::RuntimeWarning"),
     pytest.mark.filterwarnings("ignore::UserWarning:sklearn"),
 ]
 
-WIRE = TypeAdapter(Tally)
+CLASSES, LABELS, REGRESSION, SURVIVAL = map(
+    objective_named, ("classes", "multi-label", "regression", "survival")
+)
 SITES = [slice(0, 1), slice(1, 40), slice(40, 400), slice(400, None)]
 SHAPES = {
     "plain": lambda z: z,
@@ -30,25 +37,38 @@ SHAPES = {
     "equal": np.zeros_like,
     "saturated": lambda z: 300 * z,
     "two clusters": lambda z: z + 60 * np.sign(z),
-    "narrow": lambda z: 3 + 1e-5 * z,
-    "narrow with outliers": lambda z: np.where(np.abs(z) > 2.5, z, 1e-4 * z),
+    "narrow": lambda z: 3 + 0.05 * z,
+    "narrow with outliers": lambda z: np.where(np.abs(z) > 2.5, z, 0.05 * z),
+}
+WITHIN_A_BIN = {
+    "all": lambda z: 3 + 1e-5 * z,
+    "all but outliers": lambda z: np.where(np.abs(z) > 2.5, z, 1e-4 * z),
 }
 CASES = [*SHAPES, "rare", "absent"]
 
 
-def sent(tally):
-    return WIRE.validate_json(WIRE.dump_json(tally))
+def about(positive):
+    return replace(CLASSES, metric=partial(classes.metric, positive=positive))
 
 
-def tallies_of(tally, outputs, targets, *more):
-    return [sent(tally(outputs[site], targets[site], *more)) for site in SITES]
+def total_of(objective, outputs, targets, sites=SITES, **detail):
+    return added(states_of(objective, outputs[site], targets[site], **detail) for site in sites)
 
 
-def assert_like(reference, tallies, outputs, targets):
-    for site, tally in zip(SITES, tallies, strict=True):
+def pooled_metrics(*data):
+    return total_of(*data, pooled=True).summary("model", pooled=True).metrics
+
+
+def plots(*data, pooled=True):
+    drawn = total_of(*data, pooled=pooled, plotted=True).plots("model")
+    return json.loads(json.dumps(drawn, allow_nan=False))
+
+
+def assert_like(reference, objective, outputs, targets):
+    for site in SITES:
         expected = reference(outputs[site], targets[site])
-        assert site_metrics(tally) == pytest.approx(expected, abs=1e-6)
-    pooled, expected = pooled_metrics(tallies), reference(outputs, targets)
+        assert objective.metrics(outputs[site], targets[site]) == pytest.approx(expected, abs=1e-6)
+    pooled, expected = pooled_metrics(objective, outputs, targets), reference(outputs, targets)
     assert pooled.pop("auc", None) == pytest.approx(expected.pop("auc", None), abs=1e-3)
     assert pooled == pytest.approx(expected, abs=1e-6)
 
@@ -110,46 +130,76 @@ def class_reference(logits, labels, positive):
 @pytest.mark.parametrize(("size", "positive"), [(2, 1), (2, 0), (4, None), (4, 3)])
 def test_classes(case, size, positive):
     logits, labels = classified(case, size)
-    tallies = tallies_of(classes.tally, logits, labels, positive)
-    assert_like(lambda *part: class_reference(*part, positive), tallies, logits, labels)
+    assert_like(lambda *part: class_reference(*part, positive), about(positive), logits, labels)
 
 
 def test_the_macro_auc_is_that_of_the_probabilities():
     logits, labels = classified("plain", 10)
     expected = sk.roc_auc_score(labels, softmax(np.float64(logits), axis=1), multi_class="ovr")
-    assert site_metrics(classes.tally(logits, labels))["auc"] == pytest.approx(expected, abs=1e-6)
+    assert CLASSES.metrics(logits, labels)["auc"] == pytest.approx(expected, abs=1e-6)
+
+
+def test_two_classes_without_a_positive_one_have_each_recall_by_name():
+    logits, labels = classified("plain", 2)
+    named = replace(CLASSES, metric=partial(classes.metric, classes=("ill", "well")))
+    recalls = sk.recall_score(labels, logits.argmax(axis=1), average=None)
+    expected = class_reference(logits, labels, None)
+    expected |= {"recall_ill": recalls[0], "recall_well": recalls[1]}
+    assert named.metrics(logits, labels) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("size", [21, 101])
 def test_with_many_classes_the_pooled_auc_is_a_mean_over_sites(size):
-    logits, labels = classified("plain", size, 500)
-    tallies = tallies_of(classes.tally, logits, labels)
+    data = logits, labels = classified("plain", size, 500)
     expected = class_reference(logits[SITES[1]], labels[SITES[1]], None)
-    assert site_metrics(tallies[1]) == pytest.approx(expected, abs=1e-6)
-    aucs = [site_metrics(tally)["auc"] for tally in tallies[1:]]
+    assert CLASSES.metrics(logits[SITES[1]], labels[SITES[1]]) == pytest.approx(expected, abs=1e-6)
+    aucs = [CLASSES.metrics(logits[site], labels[site])["auc"] for site in SITES[1:]]
     expected = class_reference(logits, labels, None)
     expected["auc"] = np.average(aucs, weights=[39, 360, 100])
-    assert pooled_metrics(tallies) == pytest.approx(expected, abs=1e-6)
-    assert set(plots(tallies)) == {"calibration"} | ({"confusion"} if size <= 100 else set())
-    tallies = tallies_of(classes.tally, logits, labels, 5)
-    assert_like(lambda *part: class_reference(*part, 5), tallies, logits, labels)
+    assert pooled_metrics(CLASSES, *data) == pytest.approx(expected, abs=1e-6)
+    assert set(plots(CLASSES, *data)) == {"calibration"} | ({"confusion"} if size <= 100 else set())
+    assert_like(lambda *part: class_reference(*part, 5), about(5), *data)
 
 
 @pytest.mark.parametrize("case", ["plain", "saturated", "narrow with outliers", "rare"])
-def test_pooled_auc_of_sites_too_large_for_fine_bins(case):
+def test_pooled_auc_of_large_sites(case):
     logits, labels = classified(case, 2, 60_000)
-    tallies = [sent(classes.tally(logits[i::3], labels[i::3])) for i in range(3)]
-    expected = auc(labels, log_odds(logits, 1))
-    assert pooled_metrics(tallies)["auc"] == pytest.approx(expected, abs=1e-3)
+    pooled = pooled_metrics(CLASSES, logits, labels, [slice(i, None, 3) for i in range(3)])
+    assert pooled["auc"] == pytest.approx(auc(labels, log_odds(logits, 1)), abs=1e-3)
 
 
 @pytest.mark.parametrize("case", ["plain", "ties", "narrow"])
 def test_pooled_auc_of_many_small_sites_that_have_one_class_each(case):
     logits, labels = classified(case, 2, 600)
-    sites = np.array_split(labels.argsort(), 200)
-    tallies = [classes.tally(logits[site], labels[site]) for site in sites]
-    expected = auc(labels, log_odds(logits, 1))
-    assert pooled_metrics(tallies)["auc"] == pytest.approx(expected, abs=1e-3)
+    pooled = pooled_metrics(CLASSES, logits, labels, np.array_split(labels.argsort(), 200))
+    assert pooled["auc"] == pytest.approx(auc(labels, log_odds(logits, 1)), abs=1e-3)
+
+
+@pytest.mark.parametrize("case", WITHIN_A_BIN)
+@pytest.mark.parametrize("size", [2, 4])
+def test_scores_that_share_a_bin_are_ranked_as_they_are_within_sites(case, size):
+    """Taken as ties, they would give 0.5. One site alone is still exact."""
+    logits, labels = classified("plain", size)
+    logits = WITHIN_A_BIN[case](logits)
+    exact = class_reference(logits, labels, None)["auc"]
+    assert pooled_metrics(CLASSES, logits, labels, [slice(None)])["auc"] == pytest.approx(exact)
+    assert pooled_metrics(CLASSES, logits, labels)["auc"] == pytest.approx(exact, abs=0.01)
+
+
+def test_within_sites_knowing_each_sites_usual_outcome_earns_nothing():
+    rng, sites = np.random.default_rng(0), [slice(0, 300), slice(300, 400)]
+    usual = np.repeat([0.1, 0.9], [300, 100])
+    labels, values = np.int64(rng.random(400) < usual), usual + 0.1 * rng.normal(size=400)
+    outputs = usual + 1e-2 * rng.normal(size=400)
+    own = [auc(labels[site], outputs[site]) for site in sites]
+    within = total_of(CLASSES, outputs, labels, sites).summary("model").metrics
+    assert within["auc"] == pytest.approx(np.average(own, weights=[3, 1]))
+    assert within["auc"] < 0.6 < 0.8 < pooled_metrics(CLASSES, outputs, labels, sites)["auc"]
+    means = np.concatenate([np.full(len(values[site]), values[site].mean()) for site in sites])
+    assert total_of(REGRESSION, means, values, sites).summary("model").metrics["r2"] == (
+        pytest.approx(0, abs=1e-9)
+    )
+    assert pooled_metrics(REGRESSION, means, values, sites)["r2"] > 0.9
 
 
 def label_reference(logits, marks):
@@ -167,7 +217,7 @@ def test_multi_label(case):
     marks = np.float32(rng.random((1000, 2)) < [0.4, {"rare": 0.01, "absent": 0}.get(case, 0.2)])
     logits = SHAPES.get(case, SHAPES["plain"])(rng.normal(size=marks.shape) + marks - 0.5)
     logits = logits.astype(np.float32)
-    assert_like(label_reference, tallies_of(multi_label.tally, logits, marks), logits, marks)
+    assert_like(label_reference, LABELS, logits, marks)
 
 
 def test_a_positive_class_singles_out_one_label():
@@ -175,7 +225,7 @@ def test_a_positive_class_singles_out_one_label():
     marks = np.eye(3)[labels]
     names = ("a", "b", "c")
     spec = DataSpec(input_shape=(1,), objective="multi-label", classes=names, positive_class="c")
-    metrics = site_metrics(objective_for(spec).tally(logits, marks))
+    metrics = objective_for(spec).metrics(logits, marks)
     expected = binary(labels == 2, logits[:, 2] > 0, logits[:, 2])
     assert {name: metrics[name] for name in expected} == pytest.approx(expected)
 
@@ -195,18 +245,25 @@ def test_regression_is_measured_in_the_targets_unit(centre, scale):
     outputs = targets[:, None] + rng.standard_normal((1000, 1), np.float32)
     target = Column(name="y", kind="numeric", mean=centre, scale=scale)
     spec = DataSpec(input_shape=(1,), classes=(), objective="regression", target=target)
-    tallies = tallies_of(objective_for(spec).tally, outputs, targets)
-    predicted, true = (np.float64(values) * scale + centre for values in (outputs[:, 0], targets))
-    assert_like(regression_reference, tallies, predicted, true)
-    plot = plots(tallies)["predicted_true"]
-    counts = np.histogram2d(true, predicted, plot["edges"])[0]
-    assert plot["cells"] == [[t, p, counts[t, p]] for t, p in np.argwhere(counts)]
-    assert len(plot["edges"]) <= 49
+    objective = objective_for(spec)
+
+    def reference(predicted, true):
+        own_unit = (np.float64(values).ravel() * scale + centre for values in (predicted, true))
+        return regression_reference(*own_unit)
+
+    assert_like(reference, objective, outputs, targets)
+    plot = plots(objective, outputs, targets)["predicted_observed"]
+    bands = np.split(outputs[:, 0].argsort(), np.cumsum(plot["counts"])[:-1])
+    for name, values in (("predicted", outputs), ("observed", targets)):
+        means = [float(values[band].mean()) for band in bands]
+        assert (np.array(plot[name]) - centre) / scale == pytest.approx(means, abs=0.02)
+    errors = [float(np.abs(outputs[band, 0] - targets[band]).mean()) for band in bands]
+    assert np.array(plot["mae"]) / scale == pytest.approx(errors, abs=0.02)
 
 
 def test_r2_of_equal_targets_is_undefined():
-    tallies = [regression.tally(np.zeros(count), np.full(count, 0.1)) for count in (3, 7)]
-    assert pooled_metrics(tallies) == pytest.approx({"mae": 0.1, "rmse": 0.1, "r2": None})
+    pooled = pooled_metrics(REGRESSION, np.zeros(10), np.full(10, 0.1), [slice(3), slice(3, 10)])
+    assert pooled == pytest.approx({"mae": 0.1, "rmse": 0.1, "r2": None})
 
 
 def c_index(risks, targets):
@@ -219,7 +276,7 @@ def c_index(risks, targets):
 @given(st.lists(st.tuples(st.integers(-9, 9), st.integers(0, 5), st.booleans()), min_size=1))
 def test_c_index_with_ties_of_every_kind(rows):
     table = np.array(rows, np.float64)
-    metrics = site_metrics(sent(survival.tally(table[:, 0], table[:, 1:])))
+    metrics = SURVIVAL.metrics(table[:, 0], table[:, 1:])
     assert metrics == pytest.approx({"c_index": c_index(table[:, 0], table[:, 1:])}, abs=1e-6)
 
 
@@ -230,35 +287,37 @@ def test_the_pooled_c_index_is_over_the_pairs_within_sites(case):
     events = rng.random(1000) < {"rare": 0.01, "absent": 0}.get(case, 0.6)
     targets = np.column_stack([rng.exponential(20 * np.exp(-risks)), events]).astype(np.int64)
     risks = SHAPES.get(case, SHAPES["plain"])(risks).astype(np.float32)
-    tallies = tallies_of(survival.tally, risks, targets)
     concordant = pairs = 0
-    for site, tally in zip(SITES, tallies, strict=True):
+    for site in SITES:
         expected, times, died = c_index(risks[site], targets[site]), targets[site, 0], events[site]
-        assert site_metrics(tally)["c_index"] == pytest.approx(expected, abs=1e-6)
+        assert SURVIVAL.metrics(risks[site], targets[site])["c_index"] == pytest.approx(
+            expected, abs=1e-6
+        )
         count = sum(((times > time) | ((times == time) & ~died)).sum() for time in times[died])
         concordant, pairs = concordant + (expected or 0) * count, pairs + count
-    assert pooled_metrics(tallies)["c_index"] == pytest.approx(
+    assert pooled_metrics(SURVIVAL, risks, targets)["c_index"] == pytest.approx(
         concordant / pairs if pairs else None
     )
-    groups = plots(tallies)["risk_groups"]
+    groups = plots(SURVIVAL, risks, targets)["risk_groups"]
     assert groups["samples"] == np.histogram(np.float64(risks), groups["edges"])[0].tolist()
     assert groups["events"] == np.histogram(np.float64(risks[events]), groups["edges"])[0].tolist()
 
 
 def test_own_metrics_are_means_over_the_samples_that_have_them():
-    tallies = [
-        sent(MeanTally(samples=1, means={"dice": 0.2, "hd95": float("inf"), "iou": None})),
-        sent(MeanTally(samples=3, means={"dice": 0.6, "hd95": 4})),
-    ]
-    assert site_metrics(tallies[0]) == {"dice": 0.2, "hd95": None, "iou": None}
-    assert pooled_metrics(tallies) == pytest.approx({"dice": 0.5, "hd95": 4, "iou": None})
-    assert plots(tallies) == {}
+    one, other = MetricStates(), MetricStates()
+    one.put_mean("model/own/dice", Total(0.2, 1, 1))
+    one.put_mean("model/own/iou", Total(0, 0, 1))
+    other.put_mean("model/own/dice", Total(1.2, 2, 3))
+    other.put_mean("model/own/hd95", Total(12, 3, 3))
+    summary = added([one, other]).summary("model")
+    assert summary.metrics == pytest.approx({"dice": 1.4 / 3, "hd95": 4, "iou": None})
+    assert summary.counts == {"dice": 3, "iou": 0}
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case != "absent"])
 def test_the_roc_curve_encloses_the_auc(case):
     logits, labels = classified(case, 2)
-    [curve] = plots(tallies_of(classes.tally, logits, labels))["roc"]
+    [curve] = plots(CLASSES, logits, labels)["roc"]
     assert (curve["class"], len(curve["fpr"]) <= 200) == (1, True)
     assert [curve[rate][end] for end in (0, -1) for rate in ("fpr", "tpr")] == [0, 0, 1, 1]
     expected = auc(labels, log_odds(logits, 1))
@@ -270,8 +329,8 @@ def test_the_roc_curve_encloses_the_auc(case):
 def test_confusion_and_calibration_are_those_of_all_samples(size, of):
     logits, labels = classified("plain", size)
     shares, predicted, marks = softmax(logits, axis=1), logits.argmax(axis=1), np.eye(size)[labels]
-    tally, targets = (multi_label.tally, marks) if of == "labels" else (classes.tally, labels)
-    drawn = json.loads(json.dumps(plots(tallies_of(tally, logits, targets)), allow_nan=False))
+    objective, targets = (LABELS, marks) if of == "labels" else (CLASSES, labels)
+    drawn = plots(objective, logits, targets)
     truth, probability = {
         "positive": (labels, shares[:, 1]),
         "top": (predicted == labels, shares.max(axis=1)),
@@ -279,6 +338,11 @@ def test_confusion_and_calibration_are_those_of_all_samples(size, of):
     }[of]
     observed, expected = calibration_curve(truth, probability, n_bins=10)
     calibration = drawn["calibration"]
+    if of == "top":  # The last tenth has too few samples, and joins the one before.
+        is_last = probability > 0.6
+        assert np.count_nonzero(probability > 0.7) < 5
+        observed = [*observed[:-2], truth[is_last].mean()]
+        expected = [*expected[:-2], probability[is_last].mean()]
     assert (calibration["of"], sum(calibration["counts"])) == (of, len(truth))
     assert calibration["observed"] == pytest.approx(observed)
     assert calibration["predicted"] == pytest.approx(expected, abs=1e-4)
@@ -287,3 +351,73 @@ def test_confusion_and_calibration_are_those_of_all_samples(size, of):
         matrix = sk.confusion_matrix(labels, predicted)
         cells = [[t, p, matrix[t, p]] for t, p in np.argwhere(matrix)]
         assert drawn["confusion"] == {"size": size, "cells": cells}
+
+
+def test_the_personal_roc_curve_is_the_mean_of_the_sites_own():
+    logits, labels = classified("plain", 2)
+    logits[400:, 1] += 5  # It would spoil a pooled curve.
+    [curve] = plots(CLASSES, logits, labels, pooled=False)["roc"]
+    within = total_of(CLASSES, logits, labels).summary("model").metrics["auc"]
+    assert curve["auc"] == pytest.approx(within)
+    assert sk.auc(curve["fpr"], curve["tpr"]) == pytest.approx(within, abs=5e-3)
+
+
+@pytest.mark.parametrize("rows_each", [1, 6])
+@pytest.mark.parametrize("pooled", [True, False])
+def test_every_bin_of_a_plot_holds_five_people(rows_each, pooled):
+    logits, labels = classified("plain", 2, 60)
+    risks, labels = (values.repeat(rows_each) for values in (logits[:, 1], labels))
+    people, fewest = np.full(len(labels), 1 / rows_each), 5 * rows_each
+
+    def drawn(objective, targets, rows=None):
+        data = objective, risks[:rows], targets[:rows], people[:rows]
+        return states_of(*data, pooled=pooled, plotted=True).plots("model")
+
+    binary = drawn(CLASSES, labels)
+    [curve], positives = binary["roc"], labels.sum()
+    steps = np.diff(curve["fpr"]) * (len(labels) - positives) + np.diff(curve["tpr"]) * positives
+    risk_groups = drawn(SURVIVAL, np.column_stack([np.arange(len(labels)), labels]))["risk_groups"]
+    bands = drawn(REGRESSION, np.float32(labels))["predicted_observed"]
+    for counts in (steps, binary["calibration"]["counts"], risk_groups["samples"], bands["counts"]):
+        assert len(counts) > 3
+        assert min(counts) > fewest - 0.1
+        assert sum(counts) == pytest.approx(len(labels))
+    assert drawn(CLASSES, labels, fewest - 1) == drawn(REGRESSION, labels, fewest - 1) == {}
+
+
+@pytest.mark.parametrize("name", ["classes", "multi-label", "regression", "standardised"])
+def test_each_baseline_is_that_of_scikit_learns_dummy(name):
+    rng, sites = np.random.default_rng(4), [slice(0, 30), slice(30, 100)]
+    usual = np.repeat([0.9, 0.2], [30, 70])
+    train, test = rng.random((2, 100)) < usual
+    objective, width, dummy = CLASSES, 2, DummyClassifier()
+    if name == "multi-label":
+        objective, (train, test) = LABELS, (np.column_stack([t, ~t]) for t in (train, test))
+    elif name != "classes":
+        objective, width, dummy = REGRESSION, 1, DummyRegressor()
+        train, test = usual + rng.normal(size=(2, 100))
+    if name == "standardised":
+        objective = replace(REGRESSION, metric=partial(REGRESSION.metric, mean=0.0))
+        train, test = train - train.mean(), test - train.mean()
+    train, test = np.float64(train), np.float64(test)
+    metric = objective.metric_for(np.zeros((1, width)), test).model_copy(update={"baseline": True})
+    states = [metric.baseline_state(train[site], test[site]) for site in sites]
+    total = {key: states[0][key] + states[1][key] for key in states[0]}
+
+    def expected(parts):
+        given = np.concatenate([dummy.fit(train[p], train[p]).predict(test[p]) for p in parts])
+        return objective.metrics(given if width == 1 else 2 * given - 1, test)
+
+    own = {"r2": metric.values(total)["r2"]} if width == 1 else {"auc": 0.5}
+    assert metric.values(total) == pytest.approx(expected(sites) | own)
+    unknown = {"mae": None} if name == "regression" else {}
+    assert metric.shared_baseline(total) == pytest.approx(expected([slice(None)]) | unknown)
+
+
+def test_the_score_against_chance_is_that_of_the_mann_whitney_test():
+    logits, labels = classified("plain", 2, 80)
+    scores = -log_odds(logits, 1)
+    [z] = CLASSES.metric_for(scores, labels).chance_scores(scores, labels)
+    sides = scores[labels == 1], scores[labels == 0]
+    test = mannwhitneyu(*sides, alternative="less", method="asymptotic", use_continuity=False)
+    assert norm.cdf(z) == pytest.approx(test.pvalue)

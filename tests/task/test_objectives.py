@@ -14,9 +14,8 @@ from task.common import SettingsError
 from task.data.spec import Column, DataSpec
 from task.objectives.catalog import class_weights_for, objective_for, objective_named
 from task.objectives.classes import cross_entropy, top1_correct
-from task.objectives.headline import headline, higher_is_better, label, shown
+from task.objectives.headline import direction, headline, label, shown
 from task.objectives.predictions import predictions
-from task.objectives.tallies import site_metrics
 from tests.support.processes import REPOSITORY, run
 
 
@@ -77,9 +76,8 @@ def test_one_output_is_the_log_odds_of_the_second_class(shape, target_shape, dty
     assert_same_loss(objective.loss(outputs, targets), plain, odds)
     assert torch.equal(objective.score(outputs, targets), both.argmax(1) == labels)
     outputs, both = outputs.detach().numpy(), both.detach().numpy()
-    tallies = objective.tally(outputs, targets.numpy()), objective.tally(both, labels.numpy())
-    assert site_metrics(tallies[0]) == site_metrics(tallies[1])
-    assert predictions(TWO, outputs) == predictions(TWO, both)
+    metrics = objective.metrics(outputs, targets.numpy())
+    assert metrics == objective.metrics(both, labels.numpy()) != {}
 
 
 def test_one_output_is_weighted_as_two_are_and_serves_no_third_class():
@@ -222,7 +220,7 @@ def test_predictions_of_the_other_objectives():
 )
 def test_each_objective_has_its_headline(spec, names):
     outputs, targets = batch(spec)
-    metrics = site_metrics(objective_for(spec).tally(outputs.detach().numpy(), targets.numpy()))
+    metrics = objective_for(spec).metrics(outputs.detach().numpy(), targets.numpy())
     assert (headline(metrics), shown(metrics)) == (names[0], names)
 
 
@@ -230,8 +228,9 @@ def test_own_metrics_have_a_headline_and_a_direction():
     assert headline({"dice": 0.5, "iou": 0.4}) == "dice"
     assert (headline({}), shown({})) == (None, [])
     assert [label(name) for name in ("r2", "c_index", "dice")] == ["R²", "C-index", "dice"]
-    assert all(map(higher_is_better, ["accuracy", "r2", "c_index", "dice", "power", "mAP"]))
-    assert not any(map(higher_is_better, ["mae", "rmse", "mse", "val_loss", "Mean error", "hd95"]))
+    assert [direction(name, {}) for name in ("auc", "recall_ill", "rmse", "loss")] == [1, 1, -1, -1]
+    declared = {"dice": True, "ppl": False, "val_loss": None, "mae": None}
+    assert [direction(name, declared) for name in (*declared, "hd95")] == [1, -1, 0, 0, 0]
 
 
 def test_objectives_import_no_slow_library():

@@ -13,6 +13,12 @@ def sigmoid(log_odds: Tensor) -> Tensor:
     return probability
 
 
+def class_logits(outputs: Tensor) -> Tensor:
+    """Return a logit for each class, also for a model with one output."""
+    logits = outputs.reshape(len(outputs), 1) if outputs.ndim == 1 else outputs
+    return np.hstack([np.zeros_like(logits), logits]) if logits.shape[1] == 1 else logits
+
+
 def blocks(count: int, length: int) -> list[slice]:
     """Cut `count` rows of `length` values into parts whose float64 copies are small."""
     step = max(1, _BLOCK // length)
