@@ -93,8 +93,6 @@ class Instruction(Header):
     least_weight: float = optional(0.0)
     """A client with fewer samples counts as if it had so many. `Selection` says why."""
     step: Step | None = optional(None)
-    histograms: bool = optional(False)
-    """Whether scores that are summed have them."""
     planned_rounds: Count = optional(0)
     """The rounds that `dp-epsilon` is spread over."""
     epsilon: float = optional(0.0)

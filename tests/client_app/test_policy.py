@@ -11,7 +11,6 @@ import pytest
 from client_app.app import app
 from novalayer import NovalayerError
 from novalayer.deploy.node_config import node_config
-from novalayer.report import write_report
 from server_app.app import serve
 from strategies.engine.network import Network
 from strategies.protocol.wire import CONFIG, HEADER
@@ -19,7 +18,7 @@ from task.common.plugins import bundled_module
 from tests.server_app.test_pretrained_runs import write_reviews
 from tests.support import pretrained as tiny
 from tests.support.grid import LocalGrid
-from tests.support.hospitals import LABELS, settings_for, write_table
+from tests.support.hospitals import settings_for, write_table
 from tests.support.jobs import rows_of, run_job
 from tests.support.sites import Sites
 
@@ -246,41 +245,6 @@ def test_a_rare_category_is_not_named(sites):
     run = sites.run(**settings_for("classes"))
     [ward] = (column for column in run.info().spec.columns if column.name == "ward")
     assert ward.categories == ("burns-b", "east", "west")
-
-
-@pytest.mark.parametrize("objective", LABELS)
-def test_scores_leave_without_histograms_unless_the_site_shares_them(sites, objective):
-    job = {"rounds": 2, **settings_for(objective)}
-    run = sites.run(**job)
-    said = "".join(sites.said)
-    assert not any(f'"{name}":{{' in said for name in HISTOGRAMS)
-    assert '"of_baseline":{' in said
-    write_report(run)
-    for text in (run.report.read_text(), (run.logs / "events.jsonl").read_text()):
-        assert "policy at a, b shares no histograms" in text
-        assert "comes from histograms" not in text
-
-    sites.rule("share-histograms = false", "share-histograms = true")
-    shared = sites.run(**job)
-    assert '"cells":{' in "".join(sites.said)
-    assert run.model.read_bytes() == shared.model.read_bytes()
-    ours, full = (rows_of(each.path)[-1] for each in (run, shared))
-    assert ours["personal_accuracy"] == full["personal_accuracy"]
-    if objective != "multi-label":  # There, one of the labels may be too rare.
-        assert ours["clients"] == full["clients"]
-    if objective in ("regression", "survival"):
-        assert ours["personal_metrics"] == full["personal_metrics"]
-
-
-def test_a_metric_that_rests_on_a_rare_class_stays_at_the_site(sites, caplog):
-    sites.rule("fewest-samples = 5", "fewest-samples = 14", "a")
-    run = sites.run(**settings_for("classes"))
-    [row] = rows_of(run.path)
-    given = {name for name, value in row["clients"]["a"]["personal_metrics"].items() if value}
-    assert given == {"accuracy"}
-    assert row["personal_metrics"]["auc"] == row["clients"]["b"]["personal_metrics"]["auc"] > 0
-    assert json.loads(sites.said[-1])["scores"]["of_baseline"] is None
-    assert caplog.text.count("a constant prediction: accuracy") == 2
 
 
 def test_too_few_samples_give_no_score_no_update_and_no_count(sites):

@@ -7,15 +7,13 @@ import pytest
 from flwr.app import Array
 from safetensors.numpy import load_file
 
-from novalayer import FLAYER, SettingsError, load_run
-from novalayer.report import write_report
+from novalayer import FLAYER, SettingsError
 from strategies.protocol import wire
-from strategies.protocol.messages import Instruction, Report
+from strategies.protocol.messages import Instruction
 from strategies.run_settings import RunSettings
 from task.common.storage import load_tensors
 from tests.server_app.test_hosted import run_hosted
 from tests.support.grid import lost, round_of
-from tests.support.hospitals import LABELS, run_at_sites, settings_for, write_hospitals
 from tests.support.jobs import FEDERATED, resume_job, rows_of, run_job, untimed_rows, weights_files
 from tests.support.toys import blob_tasks, first_weights, mlp, train
 
@@ -250,38 +248,6 @@ def test_simulated_losses_are_those_of_the_plain_run(tmp_path):
     secure = run_job(tmp_path / "secure", 4, **job, **SECURE, max_skipped_rounds=1)
     assert distance(secure, run_job(tmp_path / "plain", 4, **job)) < 1e-5
     assert {bool(row["skipped"]) for row in rows_of(secure.path)} == {True, False}
-
-
-@pytest.mark.parametrize("objective", LABELS)
-def test_summed_scores_are_the_pooled_ones_and_no_sites_own_is_told(objective, tmp_path):
-    data, said = write_hospitals(tmp_path / "data"), []
-
-    def network(client, request, deliver):
-        reply = deliver()
-        if not request.metadata.message_type.startswith("query"):
-            said.append(wire.unpack_header(reply.content, Report))
-        return reply
-
-    job = settings_for(objective) | SECURE | {"rounds": 2}
-    clear = load_run(run_at_sites(tmp_path / "clear", data, **job).path)
-    directory = run_at_sites(tmp_path / "summed", data, network, **job, secure_scores=True)
-    summed = load_run(directory.path)
-    for ours, theirs in zip(summed.metrics, clear.metrics, strict=True):
-        for key in ("train_loss", "global_loss", "personal_loss", "personal_accuracy"):
-            assert ours[key] == pytest.approx(theirs[key], abs=1e-6)
-        for key in ("global_metrics", "personal_metrics"):
-            assert ours[key] == pytest.approx(theirs[key], abs=3e-3)
-    # The sites' constants can share a bin, which ties them in the AUC.
-    assert summed.baseline.metrics | {"auc": 0} == pytest.approx(
-        clear.baseline.metrics | {"auc": 0}
-    )
-    assert not any(
-        r.scores or (r.training and (r.training.loss or r.training.details)) for r in said
-    )
-    if objective == "classes":
-        assert summed.plots["personal"]["confusion"] == clear.plots["personal"]["confusion"]
-    write_report(directory)
-    assert "only as sums" in directory.report.read_text()
 
 
 def test_scores_of_too_few_sites_stay_hidden(tmp_path):
