@@ -74,6 +74,10 @@ def write_adapter(trained: TrainedModel, out: Path, code: str | None) -> None:
         config.base_model_name_or_path, config.revision = place
         adapted.save_pretrained(folder, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # peft's form, with nothing filled in.
+    if source.takes_text:
+        # peft takes the configuration from the pretrained model, which may lack both.
+        arguments = card.spec.outputs, base.config.pad_token_id  # type: ignore[union-attr]
+        log.info("Load the adapter with num_labels=%d and pad_token_id=%d.", *arguments)
 
 
 def _rebuild(trained: TrainedModel, out: Path, code: str | None) -> tuple[Source, Head, nn.Module]:

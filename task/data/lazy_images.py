@@ -107,13 +107,13 @@ def file_keys(digests: bytes | bytearray, names: Sequence[bytes]) -> Tensor:
 
 
 def decoded_size(count: int, spec: DataSpec) -> int:
-    return count * math.prod(spec.input_shape) * (4 if spec.pixel_range else 1)
+    return count * math.prod(spec.input_shape) * spec.pixel_type.itemsize
 
 
 def convert_pixels(images: Tensor, spec: DataSpec) -> Inputs:
     """Bring pixels of the shape (samples, channels, height, width) into the form of `spec`."""
     shape = images.shape[1:]
-    if shape == spec.input_shape and not spec.resize:
+    if shape == spec.input_shape and not spec.has_own_inputs:
         return with_range(images, spec)
     log.info("The images are converted from the shape %s to %s.", shape, spec.input_shape)
     converted = FromPixels(spec).over(images)

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from task.common import DataError, Tensor
+from task.data.processors import process
 from task.data.spec import DataSpec, Resize
 
 Picture = tuple[str, Path | bytes]
@@ -41,7 +42,7 @@ def opened(picture: Picture) -> Iterator[Image.Image]:
 
 def decode(picture: Picture, shape: tuple[int, ...]) -> Tensor:
     with opened(picture) as image:
-        return _to_bytes(ImageOps.exif_transpose(image), shape, None)
+        return _planes(_fit(_in_bytes(ImageOps.exif_transpose(image), shape[0]), shape, None))
 
 
 def is_deep(image: Image.Image) -> bool:
@@ -58,14 +59,17 @@ def deep_values(image: Image.Image) -> Tensor:
 
 def blank_pixels(count: int, spec: DataSpec) -> Tensor:
     """Return room for what `to_pixels` gives."""
-    return np.empty((count, *spec.input_shape), np.float32 if spec.pixel_range else np.uint8)
+    return np.empty((count, *spec.input_shape), spec.pixel_type)
 
 
 def to_pixels(image: Image.Image, spec: DataSpec) -> Tensor:
-    """Return values from 0 to 255 in the shape (channels, height, width), upright and resized."""
+    """Return the upright, resized image in the shape (channels, height, width).
+
+    Its values go from 0 to 255, or are the finished inputs where the spec has a processor.
+    """
     ImageOps.exif_transpose(image, in_place=True)
     if not (spec.pixel_range and is_deep(image)):
-        return _to_bytes(image, spec.input_shape, spec.resize)
+        return _from_bytes(image, spec)
     low, high = spec.pixel_range
     plane = (deep_values(image).clip(low, high) - low) / (high - low) * 255
     return array_to_pixels(plane[np.newaxis].astype(np.float32), spec)
@@ -76,23 +80,47 @@ def array_to_pixels(planes: Tensor, spec: DataSpec) -> Tensor:
     shape = spec.input_shape
     if planes.dtype == np.uint8:
         channels_last = planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0)
-        return _to_bytes(Image.fromarray(channels_last), shape, spec.resize)
+        return _from_bytes(Image.fromarray(channels_last), spec)
     if len(planes) > shape[0]:
         planes = np.average(planes, axis=0, weights=(299, 587, 114), keepdims=True)  # As Pillow.
+    if spec.processor:
+        channels = np.broadcast_to(planes, (shape[0], *planes.shape[1:]))
+        return _processed(channels.astype(np.float32), spec.processor, shape)
     fitted = [_fit(Image.fromarray(p.astype(np.float32)), shape, spec.resize) for p in planes]
     return np.broadcast_to(np.array(fitted).clip(0, 255), shape)
 
 
-def _to_bytes(image: Image.Image, shape: tuple[int, ...], resize: Resize | None) -> Tensor:
-    channels, height, width = shape
+def _from_bytes(image: Image.Image, spec: DataSpec) -> Tensor:
+    shape = spec.input_shape
+    image = _in_bytes(image, shape[0])
+    if spec.processor:
+        return _processed(_planes(image).copy(), spec.processor, shape)
+    return _planes(_fit(image, shape, spec.resize))
+
+
+def _in_bytes(image: Image.Image, channels: int) -> Image.Image:
     if image.mode == "F":
         raise ValueError("its pixels are floating-point numbers, but the model takes 8-bit images")
     if is_deep(image):  # 16 bits, which `convert` would clip and not scale.
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = _fit(image.convert("L" if channels == 1 else "RGB"), shape, resize)
-    return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
+    return image.convert("L" if channels == 1 else "RGB")
+
+
+def _planes(image: Image.Image) -> Tensor:
+    return np.asarray(image).reshape(image.height, image.width, -1).transpose(2, 0, 1)
+
+
+def _processed(planes: Tensor, processor: str, shape: tuple[int, ...]) -> Tensor:
+    _, height, width = planes.shape
+    if max(shape[1:]) ** 2 * max(height, width) > MAX_PIXELS * min(height, width):
+        raise _too_narrow(width, height)
+    return process(planes, processor)
+
+
+def _too_narrow(width: int, height: int) -> ValueError:
+    return ValueError(f"at {width} by {height} pixels, it is too narrow to scale")
 
 
 def _fit(image: Image.Image, shape: tuple[int, ...], resize: Resize | None) -> Image.Image:
@@ -103,7 +131,7 @@ def _fit(image: Image.Image, shape: tuple[int, ...], resize: Resize | None) -> I
     shorter = min(image.size)
     wide, high = (resize.side * (shorter if resize.squash else n) // shorter for n in image.size)
     if wide * high > MAX_PIXELS:
-        raise ValueError(f"at {image.width} by {image.height} pixels, it is too narrow to scale")
+        raise _too_narrow(*image.size)
     image = image.resize((wide, high), Image.Resampling[resize.interpolation.upper()])
     left, top = _margin(wide - width, resize), _margin(high - height, resize)
     return image.crop((left, top, left + width, top + height))

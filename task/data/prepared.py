@@ -9,10 +9,11 @@ from task.common import RefusalError, Tensor
 from task.data.agreement import Summary
 from task.data.lazy import Inputs, LazyArray, read
 from task.data.lazy_images import Loader, convert_pixels
+from task.data.processors import without_resizing
 from task.data.samples import NO_ROWS, Labels, Samples
 from task.data.spec import DataSpec
 
-_STORED_FORM = ("input_shape", "resize", "pixel_max")
+_STORED_FORM = ("input_shape", "resize", "processor", "pixel_max")
 _QUANTILES = 10
 
 
@@ -54,17 +55,26 @@ def refit(inputs: Inputs, own: DataSpec, spec: DataSpec) -> Inputs:
         return inputs
     if isinstance(inputs, LazyArray) and isinstance(inputs.load, Loader):
         return replace(inputs.load, spec=spec).over(inputs.keys)
+    if own.processor:
+        raise RefusalError(
+            "its images were prepared for another pretrained model. Run `novalayer partition` "
+            "again, with this run's model and image-size"
+        )
     pixels = read(inputs)
     if own.pixel_max and own.pixel_max != 255:
         scaled = pixels * np.float32(255 / own.pixel_max)
         pixels = scaled if own.pixel_range else np.rint(scaled).clip(0, 255).astype(np.uint8)
+    if spec.processor and own.resize and own.input_shape == spec.input_shape:
+        # They are cropped already, and a second crop would enlarge them.
+        colours_only = spec.model_copy(update={"processor": without_resizing(spec.processor)})
+        return read(convert_pixels(pixels, colours_only))
     return convert_pixels(pixels, spec)
 
 
 def _require_fit(own: DataSpec, spec: DataSpec, *, has_texts: bool = False) -> None:
     free = ["positive_class"]
     if has_texts and spec.tokenizer:
-        free += ["tokenizer", "input_shape"]
+        free += ["tokenizer", "pads_left", "input_shape"]
     shapes = own.input_shape, spec.input_shape
     are_pictures = all(len(shape) == 3 and shape[0] in (1, 3) for shape in shapes)
     if own.kind == "images" and are_pictures and own.pixel_max and spec.pixel_max:

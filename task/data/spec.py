@@ -42,7 +42,7 @@ class Resize(FrozenModel):
     squash: bool = False
     """Whether both sides are scaled to `side`."""
     round_down: bool = optional(False)
-    """Whether half an odd margin is rounded down, as in transformers, or to even, as in timm."""
+    """Whether half an odd margin is rounded down, and not to even. Only stored files have it."""
 
 
 class DataSpec(FrozenModel):
@@ -70,9 +70,13 @@ class DataSpec(FrozenModel):
     pixel_range: tuple[float, float] | None = optional(None)
     """The values of 16-bit and floating-point images that become 0 and `pixel_max`."""
     resize: Resize | None = optional(None)
-    """A pretrained model's own way to its input size."""
+    """A timm model's own way to its input size."""
+    processor: str | None = optional(None)
+    """The configuration, as JSON, of the transformers image processor that makes the inputs."""
     tokenizer: str | None = optional(None)
     """The pretrained model whose tokenizer makes the `tokens`."""
+    pads_left: bool = optional(False)
+    """Whether the padding comes before those tokens."""
     revision: int = optional(1)
     """The rules by which the run reads and splits its data. See `samples.REVISION`."""
 
@@ -101,12 +105,22 @@ class DataSpec(FrozenModel):
             return self.classes.index(self.positive_class)
         return 1 if self.objective == "classes" and len(self.classes) == 2 else None
 
+    @property
+    def has_own_inputs(self) -> bool:
+        """Whether the inputs are prepared in a pretrained model's own way."""
+        return bool(self.tokenizer or self.resize or self.processor)
+
+    @property
+    def pixel_type(self) -> np.dtype:
+        """How an image's values are stored."""
+        return np.dtype(np.float32 if self.pixel_range or self.processor else np.uint8)
+
     def model_inputs(self, stored: Inputs) -> Any:
         if isinstance(stored, LazyArray):
             return stored.map(self.model_inputs)
         if self.kind in ("tokens", "ids"):
             return stored.astype(np.int64)
-        if self.pixel_max is None:
+        if self.pixel_max is None or self.processor:
             return stored
         if self.pixel_mean:
             mean, std = np.array([self.pixel_mean, self.pixel_std], np.float32)[..., None, None]

@@ -17,16 +17,17 @@ _CHUNK_ROWS = 1024
 
 
 def encode_texts(spec: DataSpec, texts: list[str]) -> Tensor:
-    """Return one row of ids per text, cut or padded at its end."""
+    """Return one row of ids per text, cut to the model's limit or padded."""
     assert spec.tokenizer is not None
     tokenizer, [length] = tokenizer_in(folder_of(spec.tokenizer)), spec.input_shape
     encoded = np.full((len(texts), length), PADDING, np.int32)
     for start in range(0, len(texts), _CHUNK_ROWS):
         chunk = tokenizer(texts[start : start + _CHUNK_ROWS], truncation=True, max_length=length)
-        for row, ids in zip(encoded[start:], chunk["input_ids"], strict=False):
+        for row, tokens in zip(encoded[start:], chunk["input_ids"], strict=False):
             # A model cannot attend to nothing, which some tokenizers make of an empty text.
-            row[: max(len(ids), 1)] = ids or tokenizer.pad_token_id
-    full = int((encoded[:, -1] != PADDING).sum())
+            ids = tokens or [tokenizer.pad_token_id]
+            row[slice(-len(ids), None) if spec.pads_left else slice(len(ids))] = ids
+    full = int((encoded != PADDING).all(axis=1).sum())
     if full:
         log.info("%d rows reach the model's limit of %d tokens, and are cut there.", full, length)
     return encoded
@@ -37,7 +38,7 @@ def tokenizer_in(folder: Path) -> Any:
     transformers = library("transformers", "hf")
     with explained(f"Cannot load the tokenizer in {folder}"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            folder, local_files_only=True, trust_remote_code=False, padding_side="right"
+            folder, local_files_only=True, trust_remote_code=False
         )
     # Without its files, transformers makes a tokenizer that knows no word.
     if len(tokenizer) <= len(tokenizer.all_special_ids):

@@ -38,7 +38,7 @@ def model_for(name: str, spec: DataSpec, tuning: Tuning | None = None) -> Callab
     if is_pretrained(name):
         source = pretrained.source_of(name)
         pretrained.check_kind(source, spec)
-        if spec.kind != "task" and not (spec.tokenizer or spec.resize):
+        if spec.kind != "task" and not spec.has_own_inputs:
             raise SettingsError(f"model {name} cannot take inputs that were made for another.")
         return partial(pretrained.build, source, tuning, spec.input_shape, spec.outputs)
     factory = find_model(name)

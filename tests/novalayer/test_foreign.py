@@ -17,11 +17,12 @@ from novalayer.trained.foreign import write_adapter, write_folder
 from novalayer.trained.foreign_onnx import write_onnx
 from novalayer.trained.model_file import ModelCard, TrainedModel
 from task.data.readers.images import Images
-from task.data.spec import Column
+from task.data.spec import Column, Resize
 from task.data.subwords import encode_texts
 from task.models import model_for, spec_for
 from tests.support import pretrained as tiny
 from tests.support.pretrained import CLASSES, IMAGES, TABLE, TEXTS, bert, timm_resnet, timm_vit, vit
+from tests.support.processes import REPOSITORY
 
 PICTURES = [Image.fromarray(pixels) for pixels in tiny.pictures(2)]
 TARGET = Column(name="price", kind="numeric", mean=50.0, scale=4.0)
@@ -67,8 +68,8 @@ def on_texts(model, folder):
 
 
 @torch.no_grad()
-def on_pictures_in_transformers(model, folder):
-    processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+def on_pictures_in_transformers(model, folder, **options):
+    processor = transformers.AutoImageProcessor.from_pretrained(folder, **options)
     return model.eval()(**processor(PICTURES, return_tensors="pt")).logits
 
 
@@ -100,11 +101,35 @@ def test_a_text_model_opens_in_transformers(rank, changes, labels, problem, root
     assert ModelCard.model_validate_json((out / "novalayer.json").read_text()) == trained.card
 
 
-def test_an_image_model_opens_in_transformers(root, tmp_path):
-    trained, out = trained_model(*tiny.make(vit, root), 2), tmp_path / "out"
+def test_an_image_model_opens_in_transformers_with_its_own_processor(root, tmp_path):
+    name, data = tiny.make(vit, tmp_path)
+    sizes = {"size": {"shortest_edge": 20}, "crop_size": {"height": 16, "width": 16}}
+    transformers.MobileViTImageProcessor(**sizes).save_pretrained(name)
+    trained, out = trained_model(name, data, 2), tmp_path / "out"
     write_folder(trained, out, None)
     model = transformers.AutoModelForImageClassification.from_pretrained(out)
     assert_same(on_pictures_in_transformers(model, out), trained, root)
+    assert_same(on_pictures_in_transformers(model, name), trained, root)
+
+
+def test_a_stored_image_model_without_a_processor_keeps_its_inputs(root, tmp_path):
+    trained, out = trained_model(*tiny.make(vit, root)), tmp_path / "out"
+    steps = {"resize": Resize(side=19, round_down=True), "processor": None}
+    spec = trained.card.spec.model_copy(
+        update=steps | {"pixel_mean": (0.4, 0.5, 0.6), "pixel_std": (0.2, 0.3, 0.4)}
+    )
+    trained = replace(trained, card=trained.card.model_copy(update={"spec": spec}))
+    write_folder(trained, out, None)
+    model = transformers.AutoModelForImageClassification.from_pretrained(out)
+    assert_same(on_pictures_in_transformers(model, out, backend="pil"), trained, root)
+
+
+@pytest.mark.parametrize("maker", [tiny.xlnet, tiny.gpt2])
+def test_an_exported_tokenizer_pads_on_the_side_that_the_model_needs(maker, root, tmp_path):
+    trained, out = trained_model(*tiny.make(maker, root)), tmp_path / "out"
+    write_folder(trained, out, None)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(out)
+    np.testing.assert_allclose(on_texts(model, out)[:3], our_outputs(trained, root)[:3], atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -126,6 +151,18 @@ def test_a_text_models_adapter_opens_in_peft(maker, changes, root, tmp_path):
     auto = peft.AutoPeftModelForSequenceClassification
     model = auto.from_pretrained(out, num_labels=trained.card.spec.outputs)
     assert_same(on_texts(model, out), trained, root)
+
+
+def test_a_decoders_adapter_takes_a_batch_when_it_is_loaded_as_the_docs_say(root, tmp_path):
+    trained, out = trained_model(*tiny.make(tiny.gpt2, root), 2), tmp_path / "out"
+    write_adapter(trained, out, None)
+    blocks = (REPOSITORY / "docs/pretrained.md").read_text().split("\n\n")
+    [code] = [block for block in blocks if "AutoPeftModelForSequenceClassification" in block]
+    code = code.replace("my-adapter", str(out)).replace("num_labels=4", "num_labels=3")
+    names = {"peft": peft, "transformers": transformers}
+    exec(code, names)
+    outputs = on_texts(names["model"], out)
+    np.testing.assert_allclose(outputs[:3], our_outputs(trained, root)[:3], atol=1e-4)
 
 
 def test_an_image_models_adapter_opens_in_peft(root, tmp_path):

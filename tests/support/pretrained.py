@@ -41,6 +41,27 @@ def distilbert(folder):
     transformers.DistilBertModel(config).save_pretrained(folder)
 
 
+def xlnet(folder):
+    """It classifies by the last position, so its tokenizer pads on the left."""
+    special = ["<unk>", "<s>", "</s>", "<cls>", "<sep>", "<pad>", "<mask>", "<eod>", "<eop>"]
+    pieces = [(piece, 0.0) for piece in (*special, "▁", *(f"▁{word}" for word in WORDS))]
+    transformers.XLNetTokenizer(vocab=pieces, model_max_length=12).save_pretrained(folder)
+    sizes = {"d_model": 16, "n_layer": 1, "n_head": 2, "d_inner": 16, "initializer_range": 0.3}
+    transformers.XLNetModel(transformers.XLNetConfig(vocab_size=16, **sizes)).save_pretrained(
+        folder
+    )
+
+
+def gpt2(folder):
+    """It has no padding token, and its tokenizer pads on the left, as for generating text."""
+    letters = {token: i for i, token in enumerate(["<|endoftext|>", *"ĠBabdefgilmnortvyz"])}
+    tokenizer = transformers.GPT2Tokenizer(vocab=letters, merges=[], padding_side="left")
+    tokenizer.save_pretrained(folder)
+    sizes = {"n_positions": 48, "n_embd": 16, "n_layer": 1, "n_head": 2, "initializer_range": 0.3}
+    config = transformers.GPT2Config(vocab_size=19, bos_token_id=0, eos_token_id=0, **sizes)
+    transformers.GPT2Model(config).save_pretrained(folder)
+
+
 def vit(folder):
     """It has a classifier for as many classes as the tests' data."""
     config = transformers.ViTConfig(image_size=16, patch_size=8, num_labels=3, **_SIZES)
@@ -67,7 +88,7 @@ def make(maker, root):
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             maker(folder)
-    return str(folder), TABLE if maker in (bert, distilbert) else IMAGES
+    return str(folder), TABLE if maker in (bert, distilbert, xlnet, gpt2) else IMAGES
 
 
 def pictures(count):

@@ -108,22 +108,24 @@ def test_images_are_prepared_as_the_model_says(root):
     assert (spec.input_shape, spec.pixel_mean) == ((3, 32, 32), (0.4, 0.5, 0.6))
     assert spec.resize == Resize(side=40, interpolation="bilinear")
     assert spec_for(name, IMAGES, 48).resize.side == 60
-    squashed = Resize(side=16, squash=True, round_down=True)
-    assert spec_for(tiny.make(vit, root)[0], IMAGES, None).resize == squashed
 
 
-@pytest.mark.parametrize(
-    ("processor", "settings", "side", "resize"),
-    [
-        ("ConvNext", {"size": {"shortest_edge": 14}, "crop_pct": 0.875}, 14, 16),
-        ("Bit", {"size": {"shortest_edge": 20}, "crop_size": {"height": 16, "width": 16}}, 16, 20),
-    ],
-)
-def test_a_processor_that_crops_is_followed(processor, settings, side, resize, tmp_path):
-    name, _ = tiny.make(vit, tmp_path)
-    getattr(transformers, f"{processor}ImageProcessor")(**settings).save_pretrained(name)
-    spec = spec_for(name, IMAGES, None)
-    assert (spec.input_shape[1], spec.resize.side, spec.resize.squash) == (side, resize, False)
+@pytest.mark.parametrize("maker", [tiny.xlnet, tiny.gpt2])
+def test_a_text_in_a_batch_gets_the_output_that_the_library_gives_it_alone(maker, root):
+    model, spec = built(*tiny.make(maker, root))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(spec.tokenizer)
+    texts = ["a very good film", "a good film", "bad", "not a bad film"]
+    inputs = [tokenizer(text, return_tensors="pt") for text in texts]
+    alone = torch.cat([type(model).forward(model.eval(), **own).logits for own in inputs])
+    batch = torch.tensor(spec.model_inputs(encode_texts(spec, texts)))
+    torch.testing.assert_close(model(batch), alone, atol=1e-4, rtol=0)
+
+
+def test_a_stored_xlnet_run_keeps_its_padding_on_the_right(root):
+    spec = spec_for(*tiny.make(tiny.xlnet, root), None)
+    stored = DataSpec.model_validate(spec.model_dump(exclude={"pads_left"}))
+    assert encode_texts(spec, ["film"]).tolist() == [[*[-1] * 9, 12, 4, 3]]
+    assert encode_texts(stored, ["film"]).tolist() == [[12, 4, 3, *[-1] * 9]]
 
 
 def test_another_image_size_works_where_the_model_allows_it(root):

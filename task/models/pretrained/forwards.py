@@ -19,17 +19,22 @@ def on_images(model: Any, pixels: torch.Tensor) -> Any:
 def on_tokens(model: Any, ids: torch.Tensor) -> Any:
     if torch.compiler.is_exporting():  # An exported graph's shapes cannot depend on values.
         return _with_mask(model, ids)
-    lengths, order = (ids != PADDING).sum(1).sort(descending=True, stable=True)
     if not ids.is_cpu:
-        return _with_mask(model, ids[:, : int(lengths[0])])
+        return _with_mask(model, _trimmed(ids))
+    lengths, order = (ids != PADDING).sum(1).sort(descending=True, stable=True)
     # A CPU pays for every padded token, so texts of like length run together.
     outputs, start = [], 0
     while start < len(ids):
         longest = int(lengths[start])
         end = int((lengths >= _SHORTEST_SHARE * longest).sum())
-        outputs.append(_with_mask(model, ids[order[start:end], :longest]))
+        outputs.append(_with_mask(model, _trimmed(ids[order[start:end]])))
         start = end
     return torch.cat(outputs)[order.argsort()]
+
+
+def _trimmed(ids: torch.Tensor) -> torch.Tensor:
+    """Drop the padding that all the texts have, on whichever side it is."""
+    return ids[:, (ids != PADDING).any(0)]
 
 
 def _with_mask(model: Any, ids: torch.Tensor) -> Any:

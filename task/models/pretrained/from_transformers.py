@@ -10,10 +10,11 @@ from torch import nn
 
 from task.common import SettingsError, list_few
 from task.data.model_files import library, read_config
-from task.data.spec import DataSpec, Resize
+from task.data.processors import fitted_processor, processor_from
+from task.data.spec import DataSpec
 from task.data.subwords import tokenizer_in
 from task.models.pretrained.forwards import on_images, on_tokens
-from task.models.pretrained.source import Head, Source, image_inputs, output_names
+from task.models.pretrained.source import Head, Source, output_names
 
 _MOST_TOKENS = 512
 _LOCAL = {"local_files_only": True, "trust_remote_code": False}
@@ -21,7 +22,6 @@ _PROBLEM_TYPES = {
     "classes": "single_label_classification",
     "multi-label": "multi_label_classification",
 }
-_CONVNEXT_SQUASHES_FROM = 384
 
 
 class TransformersSource(Source):
@@ -42,10 +42,15 @@ class TransformersSource(Source):
         if not self.takes_text:
             return self._image_inputs(image_size)
         length = min(tokenizer_in(self.folder).model_max_length, _MOST_TOKENS)
-        positions = getattr(self._config(), "max_position_embeddings", length)
+        config = self._config()
+        positions = getattr(config, "max_position_embeddings", length)
         if 0 < positions < length:
             length = positions - 2  # RoBERTa and its kin keep two positions for themselves.
-        return {"kind": "tokens", "tokenizer": self.name, "input_shape": (length,)}
+        # XLNet classifies by the last position. For every other family, padding on the right gives
+        # a text the output that it has alone, which padding on the left does not for GPT-2.
+        pads_left = getattr(config, "summary_type", None) == "last"
+        tokens = {"kind": "tokens", "tokenizer": self.name, "pads_left": pads_left}
+        return tokens | {"input_shape": (length,)}
 
     def load(self, input_shape: tuple[int, ...], outputs: int) -> tuple[nn.Module, Head]:
         transformers, config = library("transformers", "hf"), self._config()
@@ -75,14 +80,19 @@ class TransformersSource(Source):
         self.save_preprocessing(model, spec, out)
 
     def save_preprocessing(self, model: nn.Module, spec: DataSpec, out: Path) -> None:
+        if spec.processor:
+            processor_from(spec.processor).save_pretrained(out)
+            return
         if spec.resize is None:
             tokenizer = tokenizer_in(self.folder)
             tokenizer.model_max_length = spec.input_shape[0]
+            tokenizer.padding_side = "left" if spec.pads_left else "right"
+            tokenizer.init_kwargs["padding_side"] = tokenizer.padding_side
             tokenizer.save_pretrained(out)
             return
         channels, height, width = spec.input_shape
         side = spec.resize.side
-        # This processor has a setting for each of our steps, whatever the model's family.
+        # A stored run may have `resize` in place of a processor. This one has all its steps.
         library("transformers", "hf").BitImageProcessor(
             size={"height": side, "width": side} if spec.resize.squash else {"shortest_edge": side},
             crop_size={"height": height, "width": width},
@@ -109,26 +119,7 @@ class TransformersSource(Source):
         return (*sorted({name.rpartition(".")[0] for name in fresh}), last)
 
     def _image_inputs(self, image_size: int | None) -> dict[str, Any]:
-        auto = library("transformers", "hf").AutoImageProcessor
-        processor = auto.from_pretrained(self.folder, **_LOCAL)
-        size, squash = processor.size, not processor.size.get("shortest_edge")
-        height, width = (size.get("shortest_edge") or size[side] for side in ("height", "width"))
-        scaled = height
-        if getattr(processor, "crop_pct", None) and not squash:
-            squash = height >= _CONVNEXT_SQUASHES_FROM
-            scaled = height if squash else int(height / processor.crop_pct)
-        if processor.do_center_crop:
-            height, width = processor.crop_size["height"], processor.crop_size["width"]
-        side = self.square_side(height, width, image_size)
-        resize = Resize.model_validate(
-            {
-                "side": max(scaled * side // height, side),
-                "interpolation": Resampling(processor.resample).name.lower(),
-                "squash": squash,
-                "round_down": True,
-            }
-        )
-        mean, std = [0.0] * 3, [1.0] * 3
-        if processor.do_normalize:
-            mean, std = processor.image_mean, processor.image_std
-        return image_inputs(side, mean, std, resize)
+        channels = getattr(self._config(), "num_channels", 3)
+        processor, shape = fitted_processor(self.folder, channels, image_size)
+        plain = {"resize": None, "pixel_mean": (), "pixel_std": ()}
+        return plain | {"input_shape": shape, "processor": processor, "pixel_max": 255}

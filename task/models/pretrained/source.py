@@ -50,7 +50,7 @@ class Source(ABC):
 
 def image_inputs(side: int, mean: Any, std: Any, resize: Resize) -> dict[str, Any]:
     scale = {"pixel_max": 255, "pixel_mean": mean, "pixel_std": std}
-    return {"input_shape": (len(mean), side, side), "resize": resize, **scale}
+    return {"input_shape": (len(mean), side, side), "resize": resize, "processor": None, **scale}
 
 
 def output_names(spec: DataSpec) -> list[str]:
