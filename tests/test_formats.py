@@ -12,6 +12,7 @@ from client_app.ledger import Ledger
 from novalayer import load_run
 from novalayer.comparison.directory import ComparisonDirectory
 from novalayer.comparison.runner import sum_up
+from novalayer.deploy.approval import approve
 from novalayer.deploy.audit import read_audit
 from novalayer.deploy.kit import ServerKit, SiteKit
 from novalayer.deploy.node_config import node_config
@@ -204,7 +205,9 @@ def resume_at_sites(study, name):
     """Return the last row, and the model of the site north. The sites run in this process."""
     directory = RunDirectory.open(study / "site-runs" / name)
     names = directory.config()["expected-sites"].split(",")
-    upgrade_site(SiteKit.open(study / "federation/sites/west"), None)  # It has no policy.
+    west = study / "federation/sites/west"  # It had no policy, and ran the model that it was sent.
+    upgrade_site(SiteKit.open(west), None)
+    approve(SiteKit.open(west), [str(study / "code/small.py")])
     kits = [SiteKit.open(study / "federation/sites" / site) for site in names]
     nodes = [node_config(kit, kit.config.policy) | {"device": "cpu"} for kit in kits]
     serve(Network(LocalGrid(app, nodes)), {"resume": str(directory.path)}, lambda _: None)
