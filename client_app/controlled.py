@@ -60,7 +60,9 @@ class ControlledSite(SiteNode):
 
     def load_task(self) -> Task:
         """Samples that were encoded under other rules than this message's are encoded again."""
-        reading = self.task.model_dump_json(include={"spec", "reading"})
+        # An earlier release lacked these two, and its runs must keep their digest in the ledger.
+        left_out = {"reading": {"revision", "checked_sites"}}
+        reading = self.task.model_dump_json(include={"spec", "reading"}, exclude=left_out)
         if self.policy.needs_dp:
             self._count_reading(reading)
         rules = self.policy.model_dump_json(include={"allowed_columns", "fewest_samples"})
@@ -130,7 +132,7 @@ class ControlledSite(SiteNode):
     def _read(self) -> tuple[Samples, Division]:
         samples, rows = super()._read()
         check_table(samples, self._path, self._options, self.policy, self.config)
-        self._check_size(len(rows.train))
+        self._check_size(samples.count_people(rows.train))
         return samples, rows
 
     def _check_size(self, samples: int) -> None:
