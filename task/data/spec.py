@@ -6,11 +6,15 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 from task.common import Tensor, list_few
+from task.common.names import value_key
 from task.data.lazy import Inputs, LazyArray
 
 MAX_CLASSES = 10_000
 MOST_LISTED = 40
 """How many columns a message names. A wrong guess is seen only where its column is."""
+
+_YES = ("1", "true", "yes", "y", "t", "positive", "pos")
+_NO = ("0", "-1", "false", "no", "n", "f", "negative", "neg")
 
 ObjectiveName = Literal["classes", "regression", "multi-label", "survival"]
 
@@ -63,7 +67,7 @@ class DataSpec(FrozenModel):
     target: Column | None = optional(None)
     """For regression: the model learns (value - mean) / scale."""
     positive_class: str | None = optional(None)
-    """As it is spelled in `classes`. Without it, the second of two classes."""
+    """As it is spelled in `classes`. Without it, only a yes beside a no is positive."""
     pixel_mean: tuple[float, ...] = optional(())
     pixel_std: tuple[PositiveFloat, ...] = optional(())
     """If given, each channel becomes (pixel / pixel_max - mean) / std, and not [-1, 1]."""
@@ -103,7 +107,10 @@ class DataSpec(FrozenModel):
         """The index of the class that sensitivity and specificity are about."""
         if self.positive_class is not None:
             return self.classes.index(self.positive_class)
-        return 1 if self.objective == "classes" and len(self.classes) == 2 else None
+        if self.objective != "classes" or len(self.classes) != 2:
+            return None
+        keys = [value_key(name) for name in self.classes]
+        return next((i for i in (0, 1) if keys[i] in _YES and keys[1 - i] in _NO), None)
 
     @property
     def has_own_inputs(self) -> bool:
