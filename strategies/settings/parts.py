@@ -1,6 +1,7 @@
 """The settings that swap one of an algorithm's parts."""
 
 import inspect
+from functools import cache
 from typing import Any, Literal
 
 from pydantic import model_validator
@@ -55,6 +56,7 @@ class PartSettings(Section):
     )
 
     @classmethod
+    @cache
     def swaps_a_part(cls, name: str) -> bool:
         """Tell whether the setting is still the one above."""
         field = name.replace("-", "_")
