@@ -18,15 +18,21 @@ def own_options(options: ReadOptions, policy: Policy, config: Mapping[str, objec
         "fewest_class_rows": policy.fewest_samples,
         "client_column": None,
         "unlabelled": False,
+        "has_policy": True,
     }
     if policy.allowed_columns is not None:
-        own["allowed_columns"] = tuple(map(column_key, policy.allowed_columns))
+        listed = list(map(column_key, policy.allowed_columns))
+        if config.get("label-column"):  # The site has named it itself.
+            listed += [options.label_column or "", *options.label_columns]
+        mapped = [name for name, rule in options.column_map.items() if rule.source in listed]
+        own["allowed_columns"] = (*listed, *mapped)
         if "column-names" not in config:  # The run's could give any column an allowed name.
             own["column_names"] = ()
     return options.model_copy(update=own)
 
 
 def check_named_columns(options: ReadOptions) -> None:
+    """Refuse a withheld column as a label or an input. It may group, order or be free text."""
     allowed = options.allowed_columns
     if allowed is None:
         return
@@ -34,12 +40,11 @@ def check_named_columns(options: ReadOptions) -> None:
     named = {
         "label-column": options.label_columns if is_list else (options.label_column,),
         "time-column": (options.time_column,),
-        "group-column": (options.group_column,),
-        "order-column": (options.order_column,),
     }
     if options.absent_columns == "refuse":
         for name, kind in options.kinds.items():
-            named[f"{kind}-columns"] = (*named.get(f"{kind}-columns", ()), name)
+            if kind != "text":
+                named[f"{kind}-columns"] = (*named.get(f"{kind}-columns", ()), name)
     for setting, names in named.items():
         if any(name and name not in allowed for name in names):
             raise PolicyError("allowed-columns", _OUTSIDE.format(setting))
@@ -56,7 +61,6 @@ def check_table(
         if policy.allowed_columns is not None:
             raise PolicyError("allowed-columns", "its data is not a table")
         return
-    assert samples.rows is not None  # It is a table.
     given = {*map(column_key, options.column_names), *options.column_map}
     from_file = samples.rows.train.columns.keys() - given
     if policy.allowed_columns is not None or not from_file:
@@ -65,6 +69,8 @@ def check_table(
     unguided = ReadOptions(
         **(label_options(label) if label else {}),
         sheet=options.sheet,
+        encoding=options.encoding,
+        revision=options.revision,
         column_map=options.column_map,
         column_names=options.column_names if "column-names" in config else (),
         unlabelled=True,

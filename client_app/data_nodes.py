@@ -25,21 +25,23 @@ from strategies.settings.training import TrainingSettings
 from task.common import RefusalError
 from task.common.names import CLIENTS_FOLDER, SAMPLES_FOLDER
 from task.data.agreement import Summary
+from task.data.checks import check_against
 from task.data.client_data import MANIFEST, ClientData, Manifest, read_manifest
 from task.data.client_file import StoredClient
 from task.data.column_map import read_column_map
 from task.data.disclosure import check_withheld_classes, summary_of
 from task.data.holdout import Division, Holdout
-from task.data.samples import ReadOptions, Samples
+from task.data.samples import REVISION, ReadOptions, Samples
 from task.data.spec import DataSpec
 from task.data.split_record import SPLIT_RECORD, SplitRecord
 from task.own_task import Client, find_task, read_clients
 from task.task import Task, pooled
+from task.training.layout import with_first_layers
 
 if TYPE_CHECKING:
     from task.training.learner import Learner
 
-_SITES_OWN = {"column_map", "allowed_columns", "fewest_rows", "fewest_class_rows"}
+_SITES_OWN = {"column_map", "allowed_columns", "fewest_rows", "fewest_class_rows", "has_policy"}
 
 
 class DataNode(Node):
@@ -70,6 +72,8 @@ class DataNode(Node):
         task = as_scored(self.load_task(), settings, self.client, on_test)
         if pooled:
             task = self._pooled(task, settings)
+        if self.task.reading.revision == 1:
+            task = with_first_layers(task)
         return with_class_weights(task, self.task.class_weights, self.spec)
 
     def label_counts(self, task: Task) -> tuple[int, ...] | None:
@@ -164,7 +168,10 @@ class SiteNode(DataNode):
         label = str(self.config.get("label-column", ""))
         agreed = {"objective": self.task.spec.objective} if self.task.spec else {}
         own = label_options(label) if label else {}
-        own |= ReadOptions().model_dump(include=_SITES_OWN)
+        own |= {name: getattr(ReadOptions(), name) for name in _SITES_OWN}
+        # A summary is asked for only before a run, so it always follows today's rules.
+        has_begun = self.task.spec and message.metadata.message_type != DESCRIBE
+        own["revision"] = self.spec.revision if has_begun else REVISION
         if isinstance(names := self.config.get("column-names"), str):
             own["column_names"] = tuple(split_list(names))
         if encoding := self.config.get("encoding"):
@@ -220,11 +227,20 @@ class SiteNode(DataNode):
             return ClientData.load(self._encoded)
         samples, rows = self._read()
         check_withheld_classes(samples, self.spec, self._options)
+        people = samples.people  # Before encoding adds the columns that the table lacks.
+        if self.spec.revision > 1 and self.name not in self._options.checked_sites:
+            self._check_alone(samples, rows)
         targets, inputs = samples.targets(self.spec), samples.encode(self.spec)
         manifest = Manifest(client=self.client, spec=self.spec)
-        data = ClientData.of_rows(manifest, inputs, targets, *rows, samples.people)
+        data = ClientData.of_rows(manifest, inputs, targets, *rows, people)
         data.save(self._encoded, linked=True)
         return data
+
+    def _check_alone(self, samples: Samples, rows: Division) -> None:
+        """Check data of which the server had no summary: a late site's, or with public-data."""
+        every = np.concatenate([rows.train, rows.test])  # So that no seed changes the outcome.
+        summary = summary_of(samples, np.sort(every), every[:0], self._options)
+        check_against(self.spec, {self.name: summary}, self._options)
 
     def finish(self) -> dict[str, Any]:
         task = self.task
@@ -252,6 +268,8 @@ class SiteNode(DataNode):
         from task.data.readers.own import read_one  # Its libraries are too slow for every message.
 
         samples = read_one(str(self._path), self._options)
+        if self.task.is_private:  # One person's values must not move another's rows.
+            samples.copies = None
         rows = np.arange(len(samples.labels.codes))
         holdout = Holdout(self.task.seed, self.task.test_fraction)
         return samples, holdout.divide(samples, rows, self.client)

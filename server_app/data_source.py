@@ -7,7 +7,7 @@ from strategies.run_settings import RunSettings
 from task.common import DataError, RefusalError, SettingsError, Tensor
 from task.data.lazy import Inputs
 from task.data.named.catalog import DATASETS, load_named
-from task.data.samples import ReadOptions, Samples
+from task.data.samples import REVISION, ReadOptions, Samples
 from task.data.spec import DataSpec
 
 Found = Samples | dict[str, Samples]
@@ -15,16 +15,21 @@ Found = Samples | dict[str, Samples]
 
 
 class DataSource:
-    def __init__(self) -> None:
+    def __init__(self, revision: int = REVISION) -> None:
+        """`revision` is for the runs that have yet to begin."""
+        self.revision = revision
         self._read: tuple[object, Found] | None = None
         self._encoded: tuple[DataSpec, dict[str, tuple[Inputs, Tensor]]] | None = None
 
-    def read(self, settings: RunSettings, *, chose_partition: bool) -> Found:
+    def read(self, settings: RunSettings, revision: int, *, chose_partition: bool) -> Found:
         split = settings.split
         assert split is not None  # Only a simulation has data to divide.
         natural = split.partition == "natural" if chose_partition else None
         options = settings.reading.options(split.client_column)
-        wanted = split.dataset, split.data_dir, options.model_copy(update={"natural": natural})
+        # A named data set is read alike by every revision, and its spec records none.
+        revision = REVISION if split.dataset in DATASETS else revision
+        options = options.model_copy(update={"natural": natural, "revision": revision})
+        wanted = split.dataset, split.data_dir, options
         if self._read is None or self._read[0] != wanted:
             self._read = self._encoded = None  # Two data sets may not fit in memory.
             self._read = wanted, _read(*wanted)

@@ -8,12 +8,18 @@ from strategies.run_settings import RunSettings
 from task.common import SettingsError, derive_rng
 from task.common.plugins import is_pretrained, is_reference
 from task.data.agreement import Summary, agree
+from task.data.checks import check_against
 from task.data.disclosure import summary_of
+from task.data.samples import REVISION
 from task.data.spec import DataSpec
 
 
 def settle(
-    summaries: Mapping[str, Summary], settings: RunSettings, *, chose_model: bool
+    summaries: Mapping[str, Summary],
+    settings: RunSettings,
+    *,
+    chose_model: bool,
+    revision: int = REVISION,
 ) -> DataSpec:
     """Return the encoding that fits every holder's data, and the model."""
     model, reading = settings.job.model if chose_model else None, settings.reading
@@ -25,6 +31,8 @@ def settle(
         positive_class=positive,
         may_lack_columns=reading.absent_columns == "missing",
     )
+    if any(summary.kind != "prepared" for summary in summaries.values()) and not spec.name:
+        spec = spec.model_copy(update={"revision": revision})
     wanted = reading.options().objective
     if wanted not in (None, spec.objective):
         raise SettingsError(f"objective is {wanted}, but this data is for {spec.objective}.")
@@ -40,15 +48,21 @@ def settle(
     return spec
 
 
-def declared_encoding(settings: RunSettings, *, chose_model: bool) -> DataSpec:
+def declared_encoding(
+    settings: RunSettings, *, chose_model: bool, revision: int = REVISION
+) -> DataSpec:
     """Return the encoding that fits `public-data`, so that no client's data has a part in it."""
     from task.data.readers.own import read_one  # Its libraries are slow to import.
 
     path, options = settings.job.public_data, settings.reading.options()
+    options = options.model_copy(update={"revision": revision})
     samples = read_one(path, options)
     rows = np.arange(len(samples.labels.codes))
     summary = summary_of(samples, rows, rows[:0], options)
-    return settle({path: summary}, settings, chose_model=chose_model)
+    spec = settle({path: summary}, settings, chose_model=chose_model, revision=revision)
+    if revision > 1:  # A code for a missing value would distort every client's scale.
+        check_against(spec, {path: summary}, options)
+    return spec
 
 
 def _takes_ids(model: str, spec: DataSpec) -> bool:

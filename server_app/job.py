@@ -12,7 +12,6 @@ from server_app.encoding import declared_encoding, settle
 from server_app.initial_model import initial_model
 from server_app.resuming import check_continues, first_checkpoint
 from server_app.run import checkpoints
-from server_app.run.caveats import withheld_histograms_note
 from server_app.run.directory import RunDirectory, installed_versions
 from server_app.run.events import Event, emit
 from server_app.run.tracking import Track, tracking
@@ -28,9 +27,10 @@ from strategies.registry import find_algorithm
 from strategies.run_settings import RunSettings, is_given
 from strategies.settings.job import MachineSettings, SplitSettings
 from strategies.settings.schema import AUTO, Scalar, split_list
-from task.common import SettingsError, column_key, log
+from task.common import NovalayerError, SettingsError, column_key, log
 from task.common.plugins import as_bundled
 from task.data.checks import check_data
+from task.data.samples import REVISION
 from task.data.spec import DataSpec
 from task.own_task import find_task
 from task.task import Task
@@ -51,7 +51,8 @@ class Job:
         directory = self._directory
         try:
             split, machine = self._settings.split, self._settings.machine
-            spec = self._lay_out_data(split, machine) if split and machine else self._agree()
+            with self._refusable(has_begun=self._spec is not None):
+                spec = self._lay_out_data(split, machine) if split and machine else self._agree()
             self._spec = spec
             settings = self._settings = RunSettings.resolve(self._values, spec)
             checkpoint = checkpoints.recover_checkpoint(directory)
@@ -73,6 +74,18 @@ class Job:
         finally:
             simulated_data.clear(directory)
 
+    @contextmanager
+    def _refusable(self, *, has_begun: bool) -> Iterator[None]:
+        """Record a stop before the run has begun, so that a corrected one can take its folder."""
+        if self._directory.info().refused:
+            self._directory.update_info(refused=False)
+        try:
+            yield
+        except NovalayerError:
+            if not has_begun:
+                self._directory.update_info(refused=True)
+            raise
+
     def _agree(self) -> DataSpec:
         """Return the encoding that fits the data of all the expected sites."""
         if self._spec:
@@ -85,9 +98,12 @@ class Job:
         else:
             summaries = Survey(self._network, self._task_config(), settings.training).summaries()
             spec = settle(summaries, settings, chose_model=is_given(self._values, "model"))
-            checks = check_data(spec, summaries)
+            options = settings.reading.options()
+            checks = check_data(spec, summaries, options)
             checks.show()
             self._directory.write_checks(checks)
+            grouped = any(summary.people_by for summary in summaries.values())
+            self._directory.update_info(grouped=grouped, checked_sites=tuple(summaries))
         self._directory.update_info(spec=spec)
         return spec
 
@@ -112,13 +128,17 @@ class Job:
         return data.spec
 
     def _task_config(self) -> TaskConfig:
-        settings = self._settings
+        settings, info = self._settings, self._directory.info()
+        begun = {
+            "checked_sites": info.checked_sites,
+            "revision": 1 if info.format == 1 else REVISION,
+        }
         return TaskConfig(
             model=self._for_clients(settings.job.task or settings.job.model),
             tuning=settings.job.tuning,
             class_weights=settings.job.class_weights,
             spec=self._spec,
-            reading=settings.reading.options(),
+            reading=settings.reading.options().model_copy(update=begun),
             seed=settings.training.seed,
             test_fraction=settings.reading.test_fraction,
             augment=settings.job.augment != "none",
@@ -142,12 +162,10 @@ class Job:
         strategy = find_algorithm(job.algorithm)(select=None, **training.flat())
         federation = Federation(self._network, training, state, info.attempts)
         journal = federation.journal = Journal(directory.checkpoints)
-        federation.join(self._for_clients(job.algorithm), config, self._settings.machine)
+        with self._refusable(has_begun=bool(progress.clients or progress.round)):
+            federation.join(self._for_clients(job.algorithm), config, self._settings.machine)
         if federation.roster.first.blocks != info.blocks:
             info = directory.update_info(blocks=federation.roster.first.blocks)
-        withholding = sorted(c.name for c in progress.clients.values() if not c.shares_histograms)
-        if withholding and self._spec:
-            log.info("%s", withheld_histograms_note(withholding, self._spec.objective))
         emit(directory, Event(kind="trained", round=progress.round, rounds=job.rounds))
 
         def publish(save: Callable[[], None], rows: list[RoundMetrics], trained: int) -> None:

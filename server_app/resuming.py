@@ -16,6 +16,7 @@ from task.common import SettingsError, Tensors
 CHANGEABLE = (
     *("rounds", "eval-every", "workers", "device", "dataset", "data-dir", "expected-sites"),
     *("min-clients", "max-skipped-rounds", "round-timeout", "join-timeout", "tracker"),
+    "accept-checks",
 )
 """The settings that say how long and where a run goes, and not what it learns.
 

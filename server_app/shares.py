@@ -11,8 +11,8 @@ from strategies.settings.job import SplitSettings
 from task.common import SettingsError, Tensor, derive_rng
 from task.common.names import client_id
 from task.data import splits
-from task.data.holdout import Division, Fold, Holdout, check_apart
-from task.data.samples import Samples
+from task.data.holdout import Division, Fold, Holdout, kept_apart
+from task.data.samples import Samples, numbered
 
 
 @dataclass(frozen=True)
@@ -26,17 +26,43 @@ def split_of(settings: RunSettings) -> SplitSettings:
     return settings.split
 
 
-def natural_shares(holders: Mapping[str, Samples], settings: RunSettings) -> dict[str, Share]:
+def natural_shares(
+    holders: Mapping[str, Samples], settings: RunSettings, revision: int
+) -> dict[str, Share]:
     """Give each client what it brought, held out exactly as it would be at a site."""
-    shares, holdout = {}, _holdout(settings)
+    shares: dict[str, Share] = {}
+    holdout = _holdout(settings)
     for holder, samples in holders.items():
         rows = {holder: np.arange(len(samples.labels.codes))}
         if samples.owners:
             parts = _rows_by_code(samples.owners.codes)
             rows = dict(zip(map(client_id, samples.owners.names), parts, strict=True))
-        for client, own in rows.items():
-            shares[client] = Share(holder, holdout.divide(samples, own, client))
+        divisions = {client: holdout.divide(samples, own, client) for client, own in rows.items()}
+        if revision > 1 and len(rows) > 1:
+            divisions = _on_one_side(samples, rows, divisions, holdout)
+        shares |= {client: Share(holder, own) for client, own in divisions.items()}
     return dict(sorted(shares.items(), key=lambda item: id_order(item[0])))
+
+
+def _on_one_side(
+    samples: Samples, rows: Mapping[str, Tensor], divisions: dict[str, Division], holdout: Holdout
+) -> dict[str, Division]:
+    """Put a group that several clients of one table share on the side that the first one chose."""
+    if samples.units is None:
+        return divisions
+    if samples.is_test is not None and not holdout.fold:
+        train, test = np.flatnonzero(~samples.is_test), np.flatnonzero(samples.is_test)
+        is_kept = samples.is_test.copy()
+        is_kept[kept_apart(samples, train, test)] = True
+        kept = {client: own[is_kept[own]] for client, own in rows.items()}
+        return {
+            c: holdout.redivide(samples, own, samples.is_test[own], c) for c, own in kept.items()
+        }
+    units = numbered(samples.units)
+    is_out = np.zeros(len(units), bool)
+    for own in reversed(divisions.values()):
+        is_out[units[own.train]], is_out[units[own.test]] = False, True
+    return {c: holdout.redivide(samples, own, is_out[units[own]], c) for c, own in rows.items()}
 
 
 def dealt_shares(samples: Samples, settings: RunSettings) -> tuple[dict[str, Share], int]:
@@ -53,7 +79,7 @@ def dealt_shares(samples: Samples, settings: RunSettings) -> tuple[dict[str, Sha
         if samples.is_test is None or not samples.is_test[rows].any():
             raise SettingsError(f"test-set is central, but {split.dataset} has no test set.")
         rows, central = rows[~samples.is_test[rows]], rows[samples.is_test[rows]]
-        check_apart(samples, rows, central)
+        rows = kept_apart(samples, rows, central)
         holdout = replace(holdout, fraction=0)
 
     divisions, moved = _deal(samples, rows, split, holdout)
@@ -68,13 +94,13 @@ def _deal(
     samples: Samples, rows: Tensor, split: SplitSettings, holdout: Holdout
 ) -> tuple[list[Division], int]:
     labels, seed, fraction = samples.labels.codes[rows], holdout.seed, holdout.fraction
-    if samples.groups is None:
+    if samples.units is None:
         dealt, moved = split_samples(labels, split, seed, fraction)
         if samples.times is None and not holdout.fold:
             return [Division(rows[train], rows[test]) for train, test in dealt], moved
         shares = [np.sort(np.concatenate(parts)) for parts in dealt]
     else:  # A group goes whole to one client, by its first row's label.
-        _, firsts, groups = np.unique(samples.groups[rows], return_index=True, return_inverse=True)
+        _, firsts, groups = np.unique(samples.units[rows], return_index=True, return_inverse=True)
         dealt, moved = split_samples(labels[firsts], split, seed, fraction, "groups")
         owners = np.empty(len(firsts), np.int64)
         for client, parts in enumerate(dealt):

@@ -36,7 +36,11 @@ def lay_out(directory: RunDirectory, data: SimulatedData) -> None:
     if data.checks:
         directory.write_checks(data.checks)
     directory.update_info(
-        spec=data.spec, data_checksum=data.checksum, samples_moved=data.moved, names=data.names
+        spec=data.spec,
+        data_checksum=data.checksum,
+        samples_moved=data.moved,
+        names=data.names,
+        grouped=isinstance(data, SplitData) and data.grouped,
     )
 
 

@@ -38,12 +38,11 @@ def check_split(
     sites = None
     own: list[Finding] = []
     if samples.owners and len(holders) == 1:
-        own += _shared_groups(samples)
         if len(shares) <= MOST_COMPARED:
             sites = _by_owner(samples, summaries[holder], shares, settings)
     elif split_of(settings).dataset not in DATASETS:
         own += _invented(samples, shares, settings, spec)
-    checks = check_data(spec, summaries, sites)
+    checks = check_data(spec, summaries, settings.reading.options(), sites)
     return checks.model_copy(update={"findings": own + checks.findings})
 
 
@@ -58,19 +57,6 @@ def _by_owner(
         facts |= {"columns": own, "target": samples.target_of(share.rows.train)}
         sites[client] = whole.model_copy(update=facts)
     return sites
-
-
-def _shared_groups(samples: Samples) -> Iterator[Finding]:
-    if samples.groups is None or samples.owners is None:
-        return
-    pairs = np.unique(np.stack([samples.groups, samples.owners.codes]), axis=1)
-    shared = np.count_nonzero(np.bincount(pairs[0]) > 1)
-    if shared:
-        text = (
-            f"{shared} values of group-column occur at several clients. If they stand for the same "
-            "person there, one client may train on whom another holds out: give each to one client."
-        )
-        yield Finding(topic="shared groups", text=text)
 
 
 def _invented(

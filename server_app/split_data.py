@@ -16,7 +16,7 @@ from strategies.run_settings import RunSettings, is_given
 from strategies.settings.paths import resolve_paths
 from task.common import SettingsError, Tensor, log
 from task.common.names import client_id, list_few
-from task.data.checks import Checks
+from task.data.checks import Checks, check_against
 from task.data.client_data import ClientData, Manifest
 from task.data.client_file import write_clients
 from task.data.lazy import Inputs
@@ -52,29 +52,33 @@ class SplitData:
         settings = RunSettings.resolve(values)
         if split_of(settings).dataset in DATASETS:  # The ServerApp has another home than this one.
             values |= resolve_paths({"data-dir": split_of(settings).data_dir})
-        found = source.read(settings, chose_partition=is_given(values, "partition"))
+        revision = spec.revision if spec else source.revision
+        found = source.read(settings, revision, chose_partition=is_given(values, "partition"))
         holders = found if isinstance(found, dict) else {split_of(settings).dataset: found}
         moved = 0
         if isinstance(found, dict) or found.owners:
-            shares = natural_shares(holders, settings)
+            shares = natural_shares(holders, settings, revision)
             values = _as_natural(values, len(shares))
         else:
-            own_test = found.is_test is not None and split_of(settings).dataset not in DATASETS
+            is_own = split_of(settings).dataset not in DATASETS
+            if is_own and revision > 1 and not is_given(values, "alpha"):
+                values = _filled(values, {"partition": "iid"})
+            own_test = is_own and found.is_test is not None
             values = _filled(values, {"test-set": "central"} if own_test else {})
             shares, moved = dealt_shares(found, RunSettings.resolve(values))
 
-        summaries = {}
-        if spec is None and settings.job.public_data:
-            spec = declared_encoding(settings, chose_model=is_given(values, "model"))
+        checks = None
         if spec is None:
-            summaries = summarise(holders, shares, settings)
-            spec = settle(summaries, settings, chose_model=is_given(values, "model"))
+            spec, checks = _settle_and_check(holders, shares, values, settings, revision)
         settings = RunSettings.resolve(values, spec)
-        checks = check_split(holders, summaries, shares, settings, spec) if summaries else None
         encoded = source.encode(holders, spec)
         _note_unseen(spec, [encoded[s.holder][1][s.rows.train] for s in shares.values()])
         people = {holder: samples.people for holder, samples in holders.items()}
         return cls(settings, spec, moved, _real_names(holders), checks, shares, encoded, people)
+
+    @property
+    def grouped(self) -> bool:
+        return any(people is not None for people in self._people.values())
 
     @property
     def ids(self) -> list[str]:
@@ -97,6 +101,29 @@ class SplitData:
 
     def write(self, folder: Path) -> None:
         write_clients(folder, self.clients())
+
+
+def _settle_and_check(
+    holders: Mapping[str, Samples],
+    shares: Mapping[str, Share],
+    values: Mapping[str, object],
+    settings: RunSettings,
+    revision: int,
+) -> tuple[DataSpec, Checks | None]:
+    """Return a new run's encoding and what the checks found, or raise if one stops the run."""
+    summaries, chose_model = summarise(holders, shares, settings), is_given(values, "model")
+    if settings.job.public_data:
+        spec = declared_encoding(settings, chose_model=chose_model, revision=revision)
+    else:
+        spec = settle(summaries, settings, chose_model=chose_model, revision=revision)
+    if revision == 1:  # A comparison goes on as it began, without the stops.
+        return spec, None
+    checks = check_split(holders, summaries, shares, RunSettings.resolve(values, spec), spec)
+    if not settings.job.public_data:
+        return spec, checks
+    check_against(spec, summaries, settings.reading.options())
+    # The run stores no statistic of the clients' data, which it was set to do without.
+    return spec, Checks(findings=[f for f in checks.findings if f.topic in ("groups", "copies")])
 
 
 def _note_unseen(spec: DataSpec, targets: list[Tensor]) -> None:

@@ -67,7 +67,7 @@ def partition(
 def _describe(share: ClientData) -> str:
     spec, targets = share.manifest.spec, share.train[1]
     if spec.objective == "survival":
-        return f"{targets[:, 1].sum()} events"
+        return f"{targets[:, 1].sum():.0f} events"
     if spec.target and len(targets):
         return f"mean {spec.target.mean + spec.target.scale * targets.mean():.4g}"
     counts = np.array(share.label_counts())

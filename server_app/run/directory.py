@@ -3,6 +3,7 @@
 import json
 import platform
 import secrets
+import shutil
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -54,6 +55,10 @@ class RunInfo(BaseModel):
     """The modules that FLAYER gives a rate each."""
     grouped: bool = optional(False)
     """Whether some client has several samples of one person, so that they are not independent."""
+    checked_sites: tuple[str, ...] = optional(())
+    """The sites whose summaries were checked before the run."""
+    refused: bool = optional(False)
+    """Whether the run stopped at its data, before it began. Another may then take its folder."""
 
 
 class RunDirectory:
@@ -73,6 +78,8 @@ class RunDirectory:
         directory = cls(path.expanduser().resolve())
         refuse_if_used(directory.path)
         with writing(directory.path):
+            if (directory.path / "run.json").exists():
+                directory._remove_refused_run()
             directory.path.mkdir(parents=True, exist_ok=True)
             try:
                 directory.logs.mkdir()  # Of two that race for the folder, one wins.
@@ -90,6 +97,20 @@ class RunDirectory:
             raise NovalayerError(f"{directory.path} is not a run directory: it has no run.json.")
         directory.info()
         return directory
+
+    def _remove_refused_run(self) -> None:
+        """Delete what that run wrote. Anything else in the folder is the user's."""
+        for folder in (self.logs, self.checkpoints, self.path / "code"):
+            shutil.rmtree(folder, ignore_errors=True)
+        for name in ("report.html", "metrics.jsonl", "checks.json", "config.toml", "run.json"):
+            (self.path / name).unlink(missing_ok=True)
+
+    def was_refused(self) -> bool:
+        """Whether the run stopped before it began, and nothing is working on it."""
+        with suppress(NovalayerError):
+            if self.info().refused:
+                return not (self.is_locked("launcher") or self.is_locked("server"))
+        return False
 
     def config(self) -> dict[str, Any]:
         return resolve_paths(read_settings_file(self.path / "config.toml"), self.path)
@@ -179,6 +200,8 @@ class RunDirectory:
 
 def refuse_if_used(path: Path) -> None:
     if (path / "run.json").exists():
+        if RunDirectory(path).was_refused():
+            return
         raise NovalayerError(
             f"{path} already holds a run. Choose another `out`, or continue that run with "
             f"`novalayer resume {path}`."

@@ -268,7 +268,8 @@ class SplitSettings(Section):
     partition: Literal["dirichlet", "iid", "classes", "natural"] = setting(
         "dirichlet",
         "How samples are dealt to clients.",
-        auto="natural where the data names its clients, else dirichlet.",
+        auto="natural where the data names its clients, dirichlet for a named data set or with "
+        "alpha, else iid.",
     )
     alpha: float = setting(
         0.1, "The Dirichlet concentration: smaller is more skewed.", gt=0, le=1e6

@@ -20,6 +20,10 @@ _WORDS_AND_NUMBERS = (
     "site, with `values` under [columns.NAME] in its site.toml, or in TABLE.columns.toml beside "
     "its table. If the words are limits such as <0.1, list the column in numeric-columns."
 )
+_MANY_VALUES = (
+    "These columns have so many values that they could name people or places, so the values are "
+    "withheld: %s. categorical-columns keeps one, or at a site its allowed-columns."
+)
 _OTHER_COLUMNS = (
     " (a site's [columns] can rename a column, ignore-columns leaves one out, and "
     "absent-columns = missing lets a site do without one)"
@@ -120,7 +124,7 @@ def _classes(summaries: Mapping[str, Summary], fewest: int) -> tuple[str, ...]:
         raise DataError(f"A run needs from {fewest} to {MAX_CLASSES} classes, but {found}.")
     holders = Counter(map(value_key, spellings))
     apart = [n for n, s in summaries.items() if all(holders[value_key(c)] == 1 for c in s.classes)]
-    if apart and len(summaries) > 1:
+    if apart and len(summaries) > 1 and not any(s.kind == "table" for s in summaries.values()):
         message = "No other client has any class of %s. Do they name them alike?"
         log.warning(message, list_few(apart))
     return tuple(classes)
@@ -142,9 +146,11 @@ def _columns(summaries: Mapping[str, Summary]) -> tuple[Column, ...]:
     _refuse({site: _column_difference(own, usual) for site, own in names.items()})
 
     merged = {name: _merge(name, by_name[name]) for name in sorted(usual)}
-    empty = [name for name, column in merged.items() if column is None]
+    many = [n for n in merged if any(part.is_withheld for part in by_name[n].values())]
+    empty = [name for name, column in merged.items() if column is None and name not in many]
     for left_out, message in (
-        (ids, "Left out as identifiers: %s. numeric-columns or categorical-columns keeps one."),
+        (ids, "Left out as identifiers: %s. numeric-, categorical- or text-columns keeps one."),
+        (many, _MANY_VALUES),
         (dates, "Left out as dates: %s. To use one, turn it into a number."),
         (empty, "Left out, because they are empty or their values do not recur: %s."),
     ):
@@ -156,7 +162,8 @@ def _columns(summaries: Mapping[str, Summary]) -> tuple[Column, ...]:
 def _table_inputs(summaries: Mapping[str, Summary], model: str | None) -> dict[str, Any]:
     columns = _columns(summaries)
     if not columns:
-        raise DataError("The table has no column to learn from.")
+        advice = "A site's free text is an input only if text-columns names it."
+        raise DataError(f"The table has no column to learn from. {advice}")
     kinds = {column.kind for column in columns}
     reads_words = is_pretrained(model or "") or "numeric" not in kinds
     if model == "fasttext" or (model not in ("mlp", "linear") and "text" in kinds and reads_words):

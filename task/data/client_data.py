@@ -76,6 +76,7 @@ class ClientData:
         if self.ranks is not None:
             latest = np.full(len(self.test[1]), self.ranks.max(initial=0) + 1)
             samples.times = np.concatenate([self.ranks, latest])
+        samples.people = np.concatenate(self.people) if self.people else None
         return samples
 
     def label_counts(self) -> list[int]:
@@ -184,8 +185,9 @@ def _fault_in(targets: Tensor, count: int, spec: DataSpec) -> str | None:
         is_right = fits and np.isin(targets, (0, 1)).all()
         return None if is_right else f"need a 0 or a 1 for each of {len(spec.classes)} labels"
     if spec.objective == "survival":
-        is_right = fits and is_whole and (targets >= 0).all() and (targets[:, 1] <= 1).all()
-        return None if is_right else "need their time's rank, and a 0 or a 1 for the event"
+        is_right = fits and np.isfinite(targets).all() and (targets >= 0).all()
+        is_right = is_right and np.isin(targets[:, 1], (0, 1)).all()
+        return None if is_right else "need their time, and a 0 or a 1 for the event"
     if not (fits and is_whole):
         return "need one whole number each as a label"
     if count and not 0 <= targets.min() <= targets.max() < len(spec.classes):

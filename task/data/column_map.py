@@ -39,7 +39,7 @@ class ColumnRule(FrozenModel):
 def read_column_map(path: Path, *, alone: bool = False) -> dict[str, ColumnRule]:
     """Return the rules of a TOML file's `[columns]`, by common name.
 
-    With `alone`, the file may hold nothing else.
+    With `alone`, the file may hold nothing else but `encoding`.
     """
     try:
         content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
@@ -53,7 +53,8 @@ def read_column_map(path: Path, *, alone: bool = False) -> dict[str, ColumnRule]
         raise _refusal(path, f"{place}: {first['msg']}. {rule}") from None
     except (ValueError, RecursionError) as error:
         raise _refusal(path, f"it is not valid TOML: {error}") from None
-    if alone and content:
+    if alone and content.keys() - {"encoding"}:
+        content.pop("encoding", None)
         raise _refusal(path, f"write [columns.NAME], and not {min(content)}")
     by_name = {column_key(name): rule for name, rule in rules.items()}
     if len(by_name) < len(rules):
@@ -63,10 +64,23 @@ def read_column_map(path: Path, *, alone: bool = False) -> dict[str, ColumnRule]
 
 def column_map_beside(table: Path) -> dict[str, ColumnRule]:
     """Return the rules in NAME.columns.toml beside NAME.csv, or else in its folder's own file."""
-    for path in (table.with_suffix(f".{MAP_FILE}"), table.with_name(MAP_FILE)):
-        if path.exists():
-            return read_column_map(path, alone=True)
-    return {}
+    path = _file_beside(table)
+    return read_column_map(path, alone=True) if path else {}
+
+
+def encoding_beside(table: Path) -> str | None:
+    """Return the `encoding` in the same file, if it has one."""
+    path = _file_beside(table)
+    if path is None:
+        return None
+    read_column_map(path, alone=True)  # It refuses a file that is not valid.
+    encoding = tomllib.loads(path.read_text(encoding="utf-8-sig")).get("encoding")
+    return None if encoding is None else str(encoding)
+
+
+def _file_beside(table: Path) -> Path | None:
+    paths = table.with_suffix(f".{MAP_FILE}"), table.with_name(MAP_FILE)
+    return next((path for path in paths if path.exists()), None)
 
 
 def _refusal(path: Path, problem: str) -> DataError:

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.random import Generator
 
-from task.common import DataError, SettingsError, Tensor, derive_rng
+from task.common import DataError, SettingsError, Tensor, derive_rng, log
 from task.data.samples import Samples
 from task.data.splits import own_split
 
@@ -55,9 +55,15 @@ class Holdout:
             return Division(*own_split(is_test, rows, client, self.seed, self.fraction))
         elif is_test is not None:
             is_out = is_test[rows]
-            check_apart(samples, rows[~is_out], rows[is_out])
+            is_kept = ~is_out & np.isin(rows, kept_apart(samples, rows[~is_out], rows[is_out]))
+            return Division(rows[is_kept], rows[is_out], ranks[is_kept])
         else:
             is_out = hold_out_highest(ranks, self.fraction)
+        return Division(rows[~is_out], rows[is_out], None if ranks is None else ranks[~is_out])
+
+    def redivide(self, samples: Samples, rows: Tensor, is_out: Tensor, client: str) -> Division:
+        """Hold out the marked ones of a client's `rows`, in place of those that it would choose."""
+        ranks = _ranks(samples, rows, derive_rng(self.seed, "hold-out", 0, client))
         return Division(rows[~is_out], rows[is_out], None if ranks is None else ranks[~is_out])
 
 
@@ -71,28 +77,47 @@ def hold_out_highest(ranks: Tensor, fraction: float) -> Tensor:
     return is_out
 
 
-def check_apart(samples: Samples, train: Tensor, test: Tensor) -> None:
-    """Refuse a test part that the data came with, if it shares a group with the training part."""
-    if samples.groups is None:
-        return
-    shared = len(np.intersect1d(samples.groups[train], samples.groups[test]))
+def kept_apart(samples: Samples, train: Tensor, test: Tensor) -> Tensor:
+    """Return the training part that the data came with, without its copies of test samples.
+
+    Parts that share a group are refused.
+    """
+    groups = samples.groups
+    shared = 0 if groups is None else len(np.intersect1d(groups[train], groups[test]))
     if shared:
-        problem = "values of group-column are in both the training and the test part"
-        advice = "Give all the rows as one table, or move each group to one side"
-        raise DataError(f"{shared} {problem}. {advice}.", public=f"some {problem}")
+        name = samples.group_name or "group-column"
+        problem = f"values of {name} are in both the training and the test part"
+        advice = "Give all the samples as one set, or move each group to one side"
+        if samples.group_name:
+            advice += ". If they are not the same people, set group-column to none"
+        raise DataError(f"{shared} {problem}. {advice}.", public=f"some {problem}. {advice}")
+    if samples.copies is None:
+        return train
+    is_copy = np.isin(samples.copies[train], samples.copies[test])
+    if len(train) and is_copy.all():
+        problem = "training sample is also in the test part"
+        raise DataError(f"Every {problem}. Give the samples once.", public=f"every {problem}")
+    if is_copy.any():
+        message = "%d of %d training samples are copies of test samples, and are left out."
+        log.warning(message, is_copy.sum(), len(train))
+    apart: Tensor = train[~is_copy]
+    return apart
 
 
 def _ranks(samples: Samples, rows: Tensor, rng: Generator) -> Tensor | None:
     """Rank the rows by time, or else their groups at random. A group goes by its latest row."""
     times = None if samples.times is None else samples.times[rows]
-    if samples.groups is not None:
-        _, firsts, groups = np.unique(samples.groups[rows], return_index=True, return_inverse=True)
+    if samples.units is not None:
+        _, firsts, groups = np.unique(samples.units[rows], return_index=True, return_inverse=True)
         if times is None:
             # In the order of their first rows, which is the same in a site's own file.
             drawn: Tensor = rng.permutation(len(firsts))[firsts.argsort().argsort()]
             return drawn[groups]
         latest = np.full(len(firsts), -np.inf)
         np.maximum.at(latest, groups, times)
+        if samples.group_name:  # Everyone may have been seen on the last day.
+            drawn = rng.permutation(len(firsts))[firsts.argsort().argsort()]
+            latest = np.lexsort((drawn, latest)).argsort()
         times = latest[groups]
     return None if times is None else np.unique(times, return_inverse=True)[1]
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -16,7 +17,7 @@ from task.data.column_map import ColumnRule
 from task.data.label_map import rename
 from task.data.lazy import Inputs
 from task.data.spec import DataSpec, FrozenModel, ObjectiveName, optional
-from task.data.summary import FEWEST_ROWS, ColumnSummary, Summary
+from task.data.summary import FEWEST_ROWS, ColumnSummary, Summary, count_people
 
 if TYPE_CHECKING:
     from task.data.readers.rows import Rows
@@ -66,19 +67,23 @@ class ReadOptions(FrozenModel):
     """The codes that stand for a missing value, by column."""
     accepted_columns: tuple[str, ...] = optional(())
     """The columns for which a failed check does not stop the run."""
+    checked_sites: tuple[str, ...] = optional(())
+    """The sites whose summaries the server has checked. Any other checks its data on joining."""
     revision: int = optional(REVISION)
     natural: bool | None = None
     """Whether a folder's subfolders are clients. `None` goes by their look."""
     unlabelled: bool = False
     """For prediction, where the header is known by the columns in `kinds`."""
     column_map: dict[str, ColumnRule] = Field(default_factory=dict)
-    """A site decides this and the next three for itself, whatever the server sends."""
+    """A site decides this and the next four for itself, whatever the server sends."""
     allowed_columns: tuple[str, ...] | None = None
     """If given, a table's other columns are dropped as it is read."""
     fewest_rows: int = FEWEST_ROWS
-    """Behind any figure or category in the summary."""
+    """The fewest people behind any statistic or category in the summary."""
     fewest_class_rows: int = 1
     """Behind a class's name in the summary."""
+    has_policy: bool = optional(False)
+    """Whether this is a site that protects its people from the run's settings too."""
 
     @property
     def finds_groups(self) -> bool:
@@ -112,6 +117,24 @@ def distinct(texts: Iterable[str]) -> tuple[list[str], Tensor]:
     index: dict[str, int] = {}
     codes = np.fromiter((index.setdefault(text, len(index)) for text in texts), np.int64)
     return list(index), codes
+
+
+def numbered(keys: Tensor) -> Tensor:
+    """Number the different keys from 0, in the order in which they first occur."""
+    _, firsts, codes = np.unique(keys, return_index=True, return_inverse=True)
+    numbers: Tensor = firsts.argsort().argsort()[codes]
+    return numbers
+
+
+def merged(one: Tensor | None, other: Tensor | None) -> Tensor | None:
+    """Number the groups that result from joining samples that share a number in either."""
+    if one is None or other is None:
+        return other if one is None else one
+    from scipy.sparse import coo_array, csgraph  # It is slow to import.
+
+    one, other = numbered(one), numbered(other) + len(one)
+    links = coo_array((np.ones(len(one), bool), (one, other)), shape=(2 * len(one),) * 2)
+    return numbered(csgraph.connected_components(links, directed=False)[1][one])
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,15 +206,25 @@ class Samples(ABC):
     """A table's cells."""
     groups: Tensor | None = None
     """A number that the samples of one group, such as a patient, share."""
+    group_name: str = ""
+    """What the groups were found by, unless group-column named them."""
     copies: Tensor | None = None
     """A number that identical or related samples share. It affects the split alone."""
     times: Tensor | None = None
     """Given where the latest samples are to be held out."""
 
-    @property
+    @cached_property
     def people(self) -> Tensor | None:
         """Number the person behind each sample. `None` if each sample is another person's."""
         return self.groups
+
+    @cached_property
+    def units(self) -> Tensor | None:
+        """Number the sets of samples that a split keeps whole: groups, joined by copies."""
+        return merged(self.groups, self.copies)
+
+    def count_people(self, rows: Tensor) -> int:
+        return count_people(self.people, rows)
 
     @abstractmethod
     def summarise(self, train_rows: Tensor, test_rows: Tensor = NO_ROWS) -> Summary: ...

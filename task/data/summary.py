@@ -33,34 +33,66 @@ class ColumnSummary(FrozenModel):
     """This and the next three are only for the checks."""
     common: dict[str, Share] = optional({})
     """The categories that a tenth of the rows have, with their shares rounded down to tenths."""
-    recurs: bool = optional(False)
-    """Whether this identifier has values among both the training and the held-out rows."""
+    codes: tuple[float, ...] = optional(())
+    """Values far outside the rest, which probably stand for missing."""
     gives_label: bool = optional(False)
+    is_withheld: bool = optional(False)
+    """Whether it names no category, because it has many values and its holder did not list it."""
 
     @classmethod
     def of_numbers(
-        cls, name: str, values: Tensor, fewest: int = FEWEST_ROWS, *, counts_rows: bool = False
+        cls, name: str, values: Tensor, fewest: int = FEWEST_ROWS, people: Tensor | None = None
     ) -> Self:
-        known = values[~np.isnan(values)] if np.isnan(values).any() else values
-        if len(known) < fewest:  # Their mean would give them away.
-            return cls(name=name, kind="empty")
+        """Summarise numbers, so that nothing tells of fewer than `fewest` of the `people`."""
+        is_missing = np.isnan(values)
+        missing = share_of(is_missing, fewest, people)
+        has_missing = bool(is_missing.any())
+        if count_people(people, np.flatnonzero(~is_missing)) < fewest:
+            return cls(name=name, kind="empty")  # Their mean would give them away.
+        if missing:
+            values, people = values[~is_missing], None if people is None else people[~is_missing]
+        elif has_missing:  # The count would tell how few they are.
+            values = np.where(is_missing, np.nanquantile(values, 0.5, method="lower"), values)
+        values = _without_small_cells(values, fewest, people)
         return cls(
             name=name,
             kind="numeric",
-            count=len(known),
-            mean=float(known.mean()),
-            variance=float(known.var()),
-            has_missing=len(known) < len(values),
-            counts_rows=counts_rows,
-            missing=share_of(len(values) - len(known), len(values), fewest),
+            count=len(values),
+            mean=float(values.mean()),
+            variance=float(values.var()),
+            has_missing=has_missing,
+            missing=missing,
         )
 
 
-def share_of(count: int, total: int, fewest: int) -> float:
-    """Return a share to two places. One that would tell of under `fewest` rows becomes 0 or 1."""
-    if count < fewest:
+def _without_small_cells(values: Tensor, fewest: int, people: Tensor | None) -> Tensor:
+    """Give the commonest value to those few whose number the mean and variance would reveal.
+
+    These are the holders of a rare value among up to three, or all who differ from the commonest.
+    """
+    found, counts = np.unique(values, return_counts=True)
+    usual = found[counts.argmax()]
+    if count_people(people, np.flatnonzero(values == usual)) < fewest:
+        return values
+    cells = [values == value for value in found] if len(found) <= 3 else [values != usual]
+    for is_in in cells:
+        if count_people(people, np.flatnonzero(is_in)) < fewest:
+            values = np.where(is_in, usual, values)
+    return values
+
+
+def count_people(people: Tensor | None, rows: Tensor) -> int:
+    """Count the people behind some rows. Without `people`, each row is one."""
+    return len(rows) if people is None else len(np.unique(people[rows]))
+
+
+def share_of(is_in: Tensor, fewest: int, people: Tensor | None = None) -> float:
+    """Return the marked rows' share, to two places. One of under `fewest` people becomes 0 or 1."""
+    if count_people(people, np.flatnonzero(is_in)) < fewest:
         return 0.0
-    return 1.0 if total - count < fewest else min(max(round(count / total, 2), 0.01), 0.99)
+    if count_people(people, np.flatnonzero(~is_in)) < fewest:
+        return 1.0
+    return min(max(round(float(is_in.mean()), 2), 0.01), 0.99)
 
 
 class Summary(FrozenModel):
@@ -82,8 +114,10 @@ class Summary(FrozenModel):
     has_events: bool = optional(False)
     """For survival."""
     rows: NonNegativeInt = optional(0)
-    """How many it trains on. This and the next two are only for the checks."""
+    """How many it trains on. This and the rest are only for the checks."""
     scorable: tuple[str, ...] | None = optional(None)
     """The classes that are not too rare to be scored. `None` where that does not apply."""
-    duplicates: Share = optional(0.0)
-    """The share of held-out rows that are copies of training rows, if chance cannot explain it."""
+    people_by: str = optional("")
+    """What tells whose each sample is, where people have several."""
+    has_copies: bool = optional(False)
+    """Whether identical samples were found, and kept on one side of the split."""

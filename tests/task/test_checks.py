@@ -7,25 +7,34 @@ import numpy as np
 import pytest
 from sklearn import datasets
 
+from server_app.run.directory import RunDirectory
 from server_app.split_data import SplitData
-from task.common import DataError
+from task.common import DataError, NovalayerError, SettingsError
 from task.data.disclosure import summary_of
 from task.data.readers.own import read_one
 from task.data.samples import ReadOptions
 from tests.support.hospitals import run_at_sites
-from tests.support.patients import load, patients, visits, warnings_of, write, write_sites
+from tests.support.patients import load, patients, warnings_of, write, write_sites
 
 EVENLY = {"partition": "iid", "clients": 3}
-FAULTS = {
-    "mmol/L": (lambda c: {"chol": (c["chol"] / 38.67).round(2)}, "chol is 6.", "multiply"),
-    "cents": (lambda c: {"charges": (c["charges"] * 100).round()}, "charges is ", "multiply"),
-    "codes": (lambda c: {"smoker": c["smoker"] + 1}, "smoker is 1.", "coding"),
-    "zeros": (lambda c: {"chol": c["chol"] * 0}, "chol is 0 in every row at c", "not measured"),
+STOPS = {
+    "mmol/L": (lambda c: {"chol": (c["chol"] / 38.67).round(2)}, "chol", "is 6..* at c.*multiply"),
+    "cents": (lambda c: {"charges": (c["charges"] * 100).round()}, "charges", "at c.*multiply"),
+    "codes": (lambda c: {"smoker": c["smoker"] + 1}, "smoker", "is 1..* at c.*coding"),
+    "zeros": (lambda c: {"chol": c["chol"] * 0}, "chol", "is 0 in every row at c.*missing-values"),
     "spelling": (
         lambda c: {"sex": np.where(c["sex"] == "M", "male", "female")},
-        "“male” or “female” at c|“female” or “male” at c",
-        "values",
+        "sex",
+        "male” at c.*values",
     ),
+    "a code": (lambda c: {"age": [-99] * 9 + [*c["age"][9:]]}, "age", "age=-99 to missing-values"),
+    "classes": (
+        lambda c: {"label": np.where(c["label"] == "yes", "ja", "nein")},
+        "label",
+        "ja, nein at c.*label-map",
+    ),
+}
+WARNINGS = {
     "one sex": (lambda c: {"sex": ["M"] * 200}, "sex is “m” at c", "varies"),
     "gaps": (
         lambda c: {"chol": [*c["chol"][:20], *"?" * 180]},
@@ -36,18 +45,61 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_at_one_site_gives_one_warning_with_its_name(fault, tmp_path):
-    change, pattern, remedy = FAULTS[fault]
+@pytest.mark.parametrize("fault", STOPS)
+def test_a_fault_that_would_give_a_wrong_result_stops_the_run_until_it_is_accepted(fault, tmp_path):
+    change, column, pattern = STOPS[fault]
+    folder = write_sites(tmp_path, change)
+    with pytest.raises(DataError, match=f"{pattern}.*\n.*accept-checks: {column}$"):
+        load(folder)
+    findings = load(folder, accept_checks=column.upper()).checks.findings
+    assert [f.column for f in findings if f.text.startswith("Accepted: ")] == [column]
+
+
+def test_a_column_that_is_ignored_or_mapped_no_longer_stops_the_run(tmp_path):
+    folder = write_sites(tmp_path, STOPS["mmol/L"][0])
+    assert warnings_of(load(folder, ignore_columns="chol")) == []
+    with pytest.raises(SettingsError, match="Did you mean chol"):
+        load(folder, accept_checks="chl")
+    (folder / "c.columns.toml").write_text("[columns.chol]\nmultiply = 38.67\n")
+    assert warnings_of(load(folder)) == []
+
+
+@pytest.mark.parametrize("fault", WARNINGS)
+def test_a_weakness_at_one_site_gives_one_warning_with_its_name(fault, tmp_path):
+    change, pattern, remedy = WARNINGS[fault]
     [warning] = warnings_of(load(write_sites(tmp_path, change)))
     assert re.search(pattern, warning)
     assert remedy in warning
 
 
+def test_a_flag_may_be_rare_at_one_site_and_all_but_certain_at_another(tmp_path):
+    for flags in ([0] * 200, [1] * 200, [0] * 6 + [1] * 194):
+        for site, own in zip("abc", (np.arange(200) < 7, np.arange(200) < 9, flags), strict=True):
+            write(tmp_path / f"{site}.csv", patients(seed=ord(site)) | {"flag": np.int64(own)})
+        assert warnings_of(load(tmp_path)) == []
+
+
+@pytest.mark.parametrize("fault", ["mmol/L", "spelling", "a code"])
+def test_data_is_checked_against_public_data_in_a_simulation_and_at_sites(fault, tmp_path):
+    change, column, _ = STOPS[fault]
+    folder = write_sites(tmp_path / "sites", change)
+    job = {"public_data": str(write(tmp_path / "public.csv", patients(seed=9))), "rounds": 1}
+    with pytest.raises(DataError, match=f"accept-checks: {column}$"):
+        load(folder, **job)
+    with pytest.raises(NovalayerError, match="c cannot take part: its data fails a check"):
+        run_at_sites(tmp_path / "run", folder, algorithm="fedavg", **job)
+    assert not RunDirectory.create(tmp_path / "run", {}).checkpoints.exists()
+
+
 def test_sites_and_clients_in_one_table_are_checked_as_their_files_are(tmp_path):
-    folder = write_sites(tmp_path / "sites", FAULTS["mmol/L"][0])
-    simulated = load(folder).checks
-    run = run_at_sites(tmp_path / "run", folder, algorithm="fedavg", rounds=1)
+    folder = write_sites(tmp_path / "sites", STOPS["mmol/L"][0])
+    job = {"algorithm": "fedavg", "rounds": 1}
+    with pytest.raises(DataError, match="accept-checks: chol"):
+        run_at_sites(tmp_path / "run", folder, **job)
+    simulated = load(folder, accept_checks="chol").checks
+    run = run_at_sites(tmp_path / "run", folder, accept_checks="chol", **job)
+    with pytest.raises(NovalayerError, match="already holds a run"):
+        run_at_sites(tmp_path / "run", folder, **job)
     assert run.checks() == simulated
     assert simulated.columns["chol"]["c"].content.startswith("6.")
 
@@ -57,10 +109,12 @@ def test_sites_and_clients_in_one_table_are_checked_as_their_files_are(tmp_path)
         for row in (folder / f"{site}.csv").read_text().splitlines()[1:]
     ]
     (tmp_path / "all.csv").write_text("".join([f"site,{','.join(patients())}\n", *rows]))
-    assert load(tmp_path / "all.csv", client_column="site").checks == simulated
+    assert (
+        load(tmp_path / "all.csv", client_column="site", accept_checks="chol").checks == simulated
+    )
 
 
-@pytest.mark.parametrize("name", ["wine", "breast_cancer", "digits"])
+@pytest.mark.parametrize("name", ["wine", "breast_cancer", "digits", "iris"])
 def test_scikit_learns_tables_raise_no_alarm(name, tmp_path):
     x, y = getattr(datasets, f"load_{name}")(return_X_y=True)
     columns = {f"x{i}": values for i, values in enumerate(x.T)} | {"label": y}
@@ -104,22 +158,6 @@ def test_only_ten_warnings_are_printed_but_partition_prints_all(tmp_path, caplog
     assert caplog.text.count("is missing in") == 13
 
 
-def test_a_recurring_identifier_is_warned_of_until_it_is_the_group(tmp_path):
-    table = write(tmp_path / "visits.csv", visits())
-    [warning] = warnings_of(load(table, **EVENLY))
-    assert 'Set group-column to "patient id"' in warning
-    for name in ("patient id", "patient_id"):
-        assert warnings_of(load(table, group_column=name, **EVENLY)) == []
-
-
-def test_duplicate_rows_are_warned_of_but_not_rows_that_agree_by_chance(tmp_path):
-    doubled = {name: np.tile(values, 2) for name, values in patients().items()}
-    [warning] = warnings_of(load(write(tmp_path / "t.csv", doubled), clients=1))
-    assert re.match(r"[678]\d% of the held-out rows are duplicates", warning)
-    few_values = {name: doubled[name] for name in ("smoker", "sex", "label")}
-    assert warnings_of(load(write(tmp_path / "t.csv", few_values), clients=1)) == []
-
-
 @pytest.mark.parametrize(
     ("leak", "settings"),
     [
@@ -129,16 +167,20 @@ def test_duplicate_rows_are_warned_of_but_not_rows_that_agree_by_chance(tmp_path
         (lambda c: np.log(c["chol"]), {"label_column": "chol", "objective": "regression"}),
     ],
 )
-def test_a_column_that_gives_the_label_away_is_named(leak, settings, tmp_path):
+def test_a_column_that_gives_the_label_away_stops_the_run(leak, settings, tmp_path):
     columns = patients()
     table = write(tmp_path / "t.csv", columns | {"later": leak(columns)})
-    found = warnings_of(load(table, clients=1, **settings))
-    [warning] = [text for text in found if "gives the label away" in text]
-    assert warning.startswith("later alone")
+    with pytest.raises(DataError, match=r"later alone gives the label away.*\n.*: later$"):
+        load(table, clients=1, **settings)
 
 
-def test_a_skewed_split_of_one_file_is_said_to_be_invented(tmp_path):
-    note, count = warnings_of(load(write(tmp_path / "bank.csv", patients(2000))))
+def test_one_file_is_split_evenly_unless_a_skew_is_asked_for(tmp_path):
+    table = write(tmp_path / "bank.csv", patients(2000))
+    data = load(table)
+    assert data.settings.split.partition == "iid"
+    assert all(0.33 < share.train[1].mean() < 0.67 for _, share in data.clients())
+    assert SplitData.load({}).settings.split.partition == "dirichlet"
+    note, count = warnings_of(load(table, alpha=0.1))
     assert "invented: bank.csv" in note
     assert "personal score" in note
     assert re.fullmatch(r"\d of 10 clients train on only one class\.", count)
@@ -159,8 +201,8 @@ def test_words_against_numbers_are_refused_with_a_remedy_that_keeps_two_categori
     with pytest.raises(DataError, match=r"c does not fit.*sex.*`values`") as error:
         load(folder)
     assert "categorical-columns" not in str(error.value)
-    [warning] = warnings_of(load(folder, categorical_columns="sex"))
-    assert "“0”" in warning
+    with pytest.raises(DataError, match="sex is “0” or “1” at c"):
+        load(folder, categorical_columns="sex")
 
 
 def test_nothing_that_the_checks_add_to_a_summary_tells_of_one_or_two_rows(tmp_path):
@@ -175,7 +217,7 @@ def test_nothing_that_the_checks_add_to_a_summary_tells_of_one_or_two_rows(tmp_p
         samples, every = read_one(str(table), ReadOptions()), np.arange(len(rows))
         train, test = every[-200:-50], np.r_[every[:-200], every[-50:]]
         found = summary_of(samples, train, test, ReadOptions())
-        added = [(c.missing, c.common, c.recurs, c.gives_label) for c in found.columns]
-        return json.dumps([added, found.rows, found.scorable, found.duplicates], sort_keys=True)
+        added = [(c.missing, c.common, c.codes, c.gives_label) for c in found.columns]
+        return json.dumps([added, found.rows, found.scorable, found.has_copies], sort_keys=True)
 
     assert summary(0) == summary(1) == summary(2) != summary(12)

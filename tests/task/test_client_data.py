@@ -71,9 +71,9 @@ def test_targets_are_stored_as_they_are(objective, counts, strata, tmp_path):
         ("regression", [[0, 1]] * 4, "one finite number"),
         ("multi-label", [[0, 2]] * 4, "a 0 or a 1 for each of 2"),
         ("multi-label", [0, 1, 0, 1], "a 0 or a 1 for each of 2"),
-        ("survival", [[0.5, 1]] * 4, "time's rank"),
-        ("survival", [[1, 2]] * 4, "time's rank"),
-        ("survival", [0, 1, 0, 1], "time's rank"),
+        ("survival", [[-1, 1]] * 4, "their time"),
+        ("survival", [[1, 2]] * 4, "their time"),
+        ("survival", [0, 1, 0, 1], "their time"),
     ],
 )
 def test_targets_of_another_form_are_refused(objective, targets, message, tmp_path):

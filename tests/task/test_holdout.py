@@ -10,7 +10,7 @@ from task.common import DataError, SettingsError
 from task.task import Task, for_validation
 from tests.support.hospitals import run_at_sites
 from tests.support.jobs import run_job
-from tests.support.patients import load, patients, visits, warnings_of, write
+from tests.support.patients import load, patients, visits, write
 
 SPLITS = [
     {"clients": 1},
@@ -56,7 +56,8 @@ def test_a_group_is_in_one_part_of_one_client(split, more, tmp_path):
 @pytest.mark.parametrize("split", SPLITS)
 def test_the_latest_rows_are_tested_on_and_those_before_them_validate(split, tmp_path):
     columns = traced()
-    for parts in parts_of(write(tmp_path / "t.csv", columns), order_column="day", **split):
+    table = write(tmp_path / "t.csv", columns)
+    for parts in parts_of(table, order_column="day", group_column="none", **split):
         train, validation, test = (columns["day"][part] for part in parts)
         assert train.max() < validation.min() <= validation.max() < test.min()
         assert len(test) == pytest.approx(sum(map(len, parts)) / 4, abs=1)
@@ -107,17 +108,20 @@ def test_a_given_test_table_must_share_no_group(tmp_path):
         load(tmp_path, group_column="person")
 
 
-def test_a_group_at_several_clients_is_warned_of(tmp_path):
-    table = write(tmp_path / "t.csv", traced() | {"site": np.arange(240) % 2})
-    [warning] = warnings_of(load(table, group_column="person", client_column="site"))
-    assert "occur at several clients" in warning
+@pytest.mark.parametrize("more", [{}, {"fold": "2/3"}])
+def test_a_group_at_several_clients_is_on_one_side_at_all_of_them(more, tmp_path):
+    columns = traced() | {"site": np.arange(240) % 2}
+    clients = parts_of(write(tmp_path / "t.csv", columns), client_column="site", **more)
+    train, validation, test = (np.concatenate(parts) for parts in zip(*clients, strict=True))
+    assert 40 < len(test) < 100
+    assert not {*columns["person"][test]} & {*columns["person"][[*train, *validation]]}
 
 
-def test_a_coin_flip_scores_within_chance_once_visits_are_kept_together(tmp_path):
+def test_a_coin_flip_scores_within_chance_because_visits_are_kept_together(tmp_path):
     job = {"dataset": str(write(tmp_path / "visits.csv", visits())), "partition": "iid"}
     job |= {"algorithm": "fedavg", "rounds": 30, "lr": 0.1, "batch_size": 32, "eval_every": 0}
-    leaky = load_run(run_job(tmp_path / "leaky", 2, **job).path)
-    sound = load_run(run_job(tmp_path / "sound", 2, group_column="patient_id", **job).path)
+    leaky = load_run(run_job(tmp_path / "leaky", 2, group_column="none", **job).path)
+    sound = load_run(run_job(tmp_path / "sound", 2, **job).path)
     assert leaky.global_accuracy > 0.95
     assert abs(sound.global_accuracy - 0.5) < 1.96 * 0.5 / (303 / 4) ** 0.5
 
@@ -127,7 +131,7 @@ def test_sites_hold_out_what_a_simulation_does(tmp_path):
         columns = patients(80, seed) | {"person": np.arange(80) % 20, "day": np.arange(80) % 33}
         write(tmp_path / "sites" / f"{site}.csv", columns)
     job = {"algorithm": "fedavg", "rounds": 2, "validation_fraction": 0.2}
-    job |= {"group_column": "person", "order_column": "day"}
+    job |= {"group_column": "person", "order_column": "day", "combine": "secure-sum"}
     run_at_sites(tmp_path / "deployed", tmp_path / "sites", **job)
     run_job(tmp_path / "simulated", 2, dataset=str(tmp_path / "sites"), **job)
     models = (tmp_path / run / "model.safetensors" for run in ("deployed", "simulated"))

@@ -88,7 +88,7 @@ def test_headerless_files_are_natural_clients(tmp_path):
     [
         (ROWS, {}, "no header, give its columns' names with column-names"),
         (ROWS, {"label_column": "num"}, "with column-names"),
-        ([[1, 1, i] for i in range(5)], {}, "two columns are called '1'.*column-names"),
+        ([[1, 1, i] for i in range(5)], {}, "looks like data.*column-names"),
         (ROWS, {"column_names": "a,b,label"}, "lists 3 names, but its rows have 4 cells"),
         (ROWS, {"column_names": "a,b,c,d,label"}, "lists 5 names, but its rows have 4 cells"),
         (ROWS, {"column_names": "label"}, "lists 1 names, but its rows have 4 cells"),

@@ -54,14 +54,17 @@ SAME = {
     "thousands and a currency": text(cells(lambda c: f'"${c[0]},{c[1:]}"', 2)),
     "tabs": text(delimiter="\t"),
     "byte-order mark": "\ufeff" + text(),
-    "windows": text().replace("\n", "\r\n").encode("cp1252"),
+    "windows": text().replace("\n", "\r\n"),
     "utf-16": text(delimiter="\t").encode("utf-16"),
     "old mac": text().replace("\n", "\r"),
     "titles": "sep=,\nLabel\nReport, 2024,,\n\n" + text(),
     "a title that names the label": "Target:,label,,\nStudy, label, 2024\n" + text(),
-    "a recurring id": text(
-        [[str(i // 5), *row] for i, row in enumerate(ROWS)], ["CustomerID", *HEADER]
+    "a customer's id": text(
+        [[f"C{i}", *row] for i, row in enumerate(ROWS)], ["CustomerID", *HEADER]
     ),
+    "a row of totals": text([*ROWS, ["Total", "", "27000.5", ""]]),
+    "a count of the rows": text() + "\n(24 rows affected)\n",
+    "remarks at the end": text() + "Source: the registry,,,\nExported on Monday\n",
     "empty rows": text().replace("\n", "\n,,,\n\n"),
     "trailing delimiters": text().replace("\n", ",,\n"),
     "repeated header": text(ROWS[:9]) + text(ROWS[9:]),
@@ -74,6 +77,13 @@ SAME = {
     "labels from savetxt": text(cells({"cat": "2.000e+00", "NA": "1.000e+01"}.get, 3)),
     "dates": text(
         [[*row, f"{i + 1} May 2024", "3/4/24"] for i, row in enumerate(ROWS)], [*HEADER, "a", "b"]
+    ),
+    "dates as numbers": text(
+        [
+            [*row, f"202401{i + 1:02}", f"{45300 + 3 * i}", f"{45300 + 2 * i}.5"]
+            for i, row in enumerate(ROWS)
+        ],
+        [*HEADER, "a", "VisitDate", "admitted"],
     ),
     "parquet": as_parquet(),
 }
@@ -217,3 +227,4 @@ def test_train_and_test_files_are_no_clients(tmp_path):
     (tmp_path / "plot.png").write_text("")
     data = SplitData.load({"dataset": str(tmp_path), "clients": 2})
     assert sum(len(share.test[1]) for _, share in data.clients()) == 5
+    assert sum(len(share.train[1]) for _, share in data.clients()) == 24 - 5

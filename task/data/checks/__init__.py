@@ -1,13 +1,16 @@
 """Checks the data before training, from its holders' summaries alone."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from task.common.names import value_key
-from task.data.checks import leaks
-from task.data.checks.columns import column_findings, overview
+from task.common import SettingsError, suggestion
+from task.common.names import list_few, value_key
+from task.data.checks.columns import column_findings, encoding_findings, overview
 from task.data.checks.findings import Checks as Checks
 from task.data.checks.findings import Finding as Finding
 from task.data.checks.findings import at_sites
+from task.data.checks.leaks import split_findings, value_findings
+from task.data.samples import ReadOptions
 from task.data.spec import DataSpec
 from task.data.summary import EVENT, FEWEST_TO_SCORE, Summary
 
@@ -16,16 +19,68 @@ MOST_COMPARED = 200
 
 
 def check_data(
-    spec: DataSpec, holders: Mapping[str, Summary], sites: Mapping[str, Summary] | None = None
+    spec: DataSpec,
+    holders: Mapping[str, Summary],
+    options: ReadOptions,
+    sites: Mapping[str, Summary] | None = None,
 ) -> Checks:
-    """`sites` are compared in place of the `holders`, where one table holds several."""
+    """Return the findings, or raise `DataError` if one stops the run.
+
+    `sites` are compared in place of the `holders`, where one table holds several.
+    """
     sites = sites or holders
-    findings = [*leaks.leak_findings(spec, holders)]
+    _check_accepted(spec, holders, options)
+    findings = [*split_findings(holders, options), *value_findings(spec, holders)]
     if len(sites) > MOST_COMPARED:
         text = f"Clients are not checked against each other, as there are over {MOST_COMPARED}."
-        return Checks(findings=[*findings, Finding(topic="skipped", text=text, level="note")])
-    findings += [*column_findings(spec, sites), *_rare_classes(spec, sites)]
-    return Checks(findings=findings, columns=overview(spec, sites))
+        checks = Checks(findings=[*findings, Finding(topic="skipped", text=text, level="note")])
+    else:
+        findings += [*_other_classes(holders, options), *column_findings(spec, sites)]
+        findings += _rare_classes(spec, sites)
+        checks = Checks(findings=findings, columns=overview(spec, sites))
+    return checks.enforce(options.accepted_columns)
+
+
+def check_against(spec: DataSpec, holders: Mapping[str, Summary], options: ReadOptions) -> None:
+    """Raise `DataError` if data does not fit an encoding that was settled without it."""
+    findings = [*value_findings(spec, holders), *encoding_findings(spec, holders)]
+    Checks(findings=findings).enforce(options.accepted_columns)
+
+
+def _check_accepted(spec: DataSpec, holders: Mapping[str, Summary], options: ReadOptions) -> None:
+    known = {column.name for summary in holders.values() for column in summary.columns}
+    known |= {
+        _label_name(options),
+        *options.ignore_columns,
+        spec.target.name if spec.target else "",
+    }
+    for name in options.accepted_columns:
+        if name not in known:
+            hint = suggestion(name, known)
+            raise SettingsError(f"accept-checks names {name!r}, which is no column.{hint}")
+
+
+def _label_name(options: ReadOptions) -> str:
+    return options.label_column or "label"
+
+
+def _other_classes(holders: Mapping[str, Summary], options: ReadOptions) -> Iterator[Finding]:
+    """Yield a stop if a table has several classes, and shares none with the usual ones."""
+    classes = {
+        site: frozenset(map(value_key, summary.classes))
+        for site, summary in holders.items()
+        if summary.kind == "table" and summary.objective == "classes" and len(summary.classes) > 1
+    }
+    counts = Counter(name for own in classes.values() for name in own)
+    apart = [site for site, own in classes.items() if all(counts[name] == 1 for name in own)]
+    if apart and len(classes) > 1:
+        odd, other = apart[-1], next(site for site in classes if site != apart[-1])
+        text = (
+            f"The classes are {list_few(holders[odd].classes)} at {odd}, but "
+            f"{list_few(holders[other].classes)} at {other}. If these mean the same, merge them "
+            "with label-map."
+        )
+        yield Finding(topic="classes", column=_label_name(options), text=text, level="stop")
 
 
 def _rare_classes(spec: DataSpec, sites: Mapping[str, Summary]) -> Iterator[Finding]:
@@ -38,7 +93,7 @@ def _rare_classes(spec: DataSpec, sites: Mapping[str, Summary]) -> Iterator[Find
     rare = {n: [site for site in scorable if value_key(n) not in scorable[site]] for n in names}
     places = {name: where for name, where in rare.items() if where}
     if places:
-        opening = f"Too rare to score, with under {FEWEST_TO_SCORE} held-out rows:"
+        opening = f"Too rare to score, with under {FEWEST_TO_SCORE} held-out samples:"
         whole, brief = (
             [f"“{name}”{at_sites(where, sites, most)}" for name, where in places.items()]
             for most in (len(sites), 3)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from statistics import mode
+from typing import Literal
 
 from task.common import list_few
 from task.data.checks.findings import Cell, Finding, at_sites, percent
@@ -24,9 +25,48 @@ def column_findings(spec: DataSpec, sites: Mapping[str, Summary]) -> Iterator[Fi
     for name, parts in columns.items():
         numbers = {s: p for s, p in parts.items() if p.kind == "numeric" and p.count >= _ENOUGH}
         yield from _constant_numbers(name, numbers, sites)
-        yield from _scales(name, {s: p for s, p in numbers.items() if not _is_constant(p)})
+        if not any(part.codes for part in parts.values()):  # They would distort the scale.
+            yield from _scales(name, {s: p for s, p in numbers.items() if not _is_constant(p)})
         yield from _categories(name, {s: p for s, p in parts.items() if p.common}, rows)
     yield from _missing(columns, sites)
+
+
+def encoding_findings(spec: DataSpec, sites: Mapping[str, Summary]) -> Iterator[Finding]:
+    """Yield the columns whose scale or categories are not those that the run encodes."""
+    columns = _by_column(spec, sites)
+    for column in (*spec.columns, *filter(None, [spec.target])):
+        name = column.name
+        usual = ColumnSummary(
+            name=name, kind="numeric", count=10**9, mean=column.mean, variance=column.scale**2
+        )
+        for site, part in columns.get(name, {}).items():
+            own = theirs = ""
+            # A scale of exactly 1 stands for a constant, or for a scale that is not known.
+            if part.kind == column.kind == "numeric" and column.scale != 1:
+                if part.count >= _ENOUGH and not part.codes and _misfits(part, usual):
+                    own, theirs = _spread(part), _spread(usual)
+            elif (
+                part.common and column.categories and not {*part.categories} & {*column.categories}
+            ):
+                own, theirs = _quoted(list(part.common)), _quoted(list(column.categories[:8]))
+            if own:
+                text = (
+                    f"{name} is {own} at {site}, but {theirs} in the run's encoding. Convert it "
+                    f"with `multiply` or `values` {_MAP}."
+                )
+                yield Finding(topic="encoding", column=name, text=text, level="stop")
+
+
+def _misfits(part: ColumnSummary, usual: ColumnSummary) -> bool:
+    if _is_constant(part):
+        return _should_vary(part, usual) and not _is_flag_value(part, usual)
+    return _disagree(part, usual)
+
+
+def _is_flag_value(constant: ColumnSummary, usual: ColumnSummary) -> bool:
+    """Whether the column is a flag, of which a site may well have only one value."""
+    lower = _lower_code(usual)
+    return lower is not None and constant.mean in (lower, lower + 1)
 
 
 def overview(spec: DataSpec, sites: Mapping[str, Summary]) -> dict[str, dict[str, Cell]]:
@@ -85,9 +125,11 @@ def _constant_numbers(name: str, parts: Parts, sites: Mapping[str, Summary]) -> 
             places = list_few([f"{_spread(part)} in every row at {s}" for s, part in odd.items()])
             text = (
                 f"{name} is {places}, but {_spread(usual)} at {_typical(varying)}. If that stands "
-                f'for not measured, map it to "" with `values` {_MAP}.'
+                f'for not measured, add it to missing-values, or map it to "" with `values` {_MAP}.'
             )
-            yield Finding(topic="constant", column=name, text=text)
+            is_flag = all(_is_flag_value(part, usual) for part in odd.values())
+            level: Literal["detail", "stop"] = "detail" if is_flag else "stop"
+            yield Finding(topic="constant", column=name, text=text, level=level)
         return
     values = {part.mean for part in constant.values()}
     what = f"is {values.pop():g} in every row" if len(values) == 1 else "has one value"
@@ -112,17 +154,19 @@ def _scales(name: str, parts: Parts) -> Iterator[Finding]:
             f"{name} is {places}, but {_spread(parts[typical])} at {typical}. If the unit or the "
             f"coding differs, convert it with `multiply` or `values` {_MAP}."
         )
-        yield Finding(topic="scale", column=name, text=text)
+        yield Finding(topic="scale", column=name, text=text, level="stop")
 
 
 def _disagree(one: ColumnSummary, other: ColumnSummary) -> bool:
     gap = abs(one.mean - other.mean)
     narrow, wide = sorted(map(_deviation, (one, other)))
+    codes = _lower_code(one), _lower_code(other)
+    if None not in codes:  # A flag's mean and deviation can differ by any factor.
+        return codes[0] != codes[1]
     if gap > 1.5 * (narrow + wide):  # They hardly overlap.
         return True
-    codes = _lower_code(one), _lower_code(other)
-    if codes != (None, None):  # A flag's mean and deviation can differ by any factor.
-        return None not in codes and codes[0] != codes[1]
+    if codes != (None, None):
+        return False
     # Skewed amounts overlap in any unit, which scales their mean and their deviation alike.
     small, large = sorted((abs(one.mean), abs(other.mean)))
     error = math.sqrt(one.variance / one.count + other.variance / other.count)
@@ -158,7 +202,7 @@ def _categories(name: str, parts: Parts, rows: Mapping[str, int]) -> Iterator[Fi
             f"{name} is {places}, but {_quoted(lacked(spelled[0], typical))} at {typical}. If "
             f"these mean the same, translate them with `values` {_MAP}."
         )
-        yield Finding(topic="categories", column=name, text=text)
+        yield Finding(topic="categories", column=name, text=text, level="stop")
     varied = max(by_size, key=lambda site: len(parts[site].common))
     alone = [s for s in parts if len(parts[s].categories) == 1 and s not in spelled]
     constant = [site for site in alone if len(parts[varied].common) > 1 and lacked(site, varied)]

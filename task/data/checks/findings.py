@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from task.common import list_few, log
+from task.common import DataError, list_few, log
 
 _MOST_PRINTED = 10
 
@@ -16,8 +16,8 @@ class Finding(BaseModel):
     column: str | None = None
     brief: str | None = None
     """Printed in place of a `text` that can be long."""
-    level: Literal["warning", "note", "detail"] = "warning"
-    """A detail is only in the report."""
+    level: Literal["stop", "warning", "note", "detail"] = "warning"
+    """A stop ends the run, unless its column is accepted. A detail is only in the report."""
 
 
 class Cell(BaseModel):
@@ -32,6 +32,27 @@ class Checks(BaseModel):
     findings: list[Finding] = []
     columns: dict[str, dict[str, Cell]] = {}
     """By column, and then by site."""
+
+    def enforce(self, accepted: Collection[str]) -> "Checks":
+        """Raise `DataError` for the stops. Those in the `accepted` columns become notes."""
+        stops = [f for f in self.findings if f.level == "stop" and f.column not in accepted]
+        if stops:
+            names = dict.fromkeys(str(finding.column) for finding in stops)
+            listed = ",".join(f'"{name}"' if "," in name else name for name in names)
+            lines = [f"- {finding.text}" for finding in stops[:_MOST_PRINTED]]
+            lines += [f"- And {len(stops) - _MOST_PRINTED} more."] * (len(stops) > _MOST_PRINTED)
+            closing = f"If the data is right as it is, add to accept-checks: {listed}"
+            raise DataError(
+                "\n".join(["The data would give a wrong result:", *lines, closing]),
+                public="its data fails a check, and the site's log says what to change",
+            )
+        findings = [
+            f.model_copy(update={"level": "note", "text": f"Accepted: {f.text}"})
+            if f.level == "stop"
+            else f
+            for f in self.findings
+        ]
+        return self.model_copy(update={"findings": findings})
 
     def show(self, *, whole: bool = False) -> None:
         """Log the findings, with the warnings last, where they are seen."""

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from task.common import DataError, RefusalError, Tensor, Tensors, column_key, list_few, log
+from task.data.copies import copies_of_arrays
 from task.data.lazy import Inputs
 from task.data.readers.cells import MAX_COLUMNS
 from task.data.readers.images import convert_pixels
@@ -129,6 +130,8 @@ def read_npz(path: Path, options: ReadOptions) -> Samples:
         tables = [pa.table(split.ties) for split in splits]
         rows = Rows([TableFile.of_arrow(str(path), table, ReadOptions()) for table in tables])
         samples.groups, samples.times = read_ties(rows, options)
+    if options.revision > 1 and not (options.splits_by_row or options.unlabelled):
+        samples.copies = table.copies if table else copies_of_arrays(inputs)
     return samples
 
 

@@ -6,10 +6,11 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from task.common import DataError, log
+from task.common import DataError, Tensor, log
 
 MAX_COLUMNS = 5000
 
@@ -61,6 +62,21 @@ class PackedColumn:
 
 def _split(text: bytes) -> pa.Array:
     return pc.split_pattern(pa.array([text[:-1]], pa.string()), "\0").flatten()
+
+
+class FilteredColumn:
+    """Those cells of a column of text that `is_kept` marks."""
+
+    type = pa.string()
+
+    def __init__(self, column: PackedColumn, is_kept: Tensor) -> None:
+        self._column, self._is_kept = column, is_kept
+
+    def iterchunks(self) -> Iterator[pa.Array]:
+        start = 0
+        for chunk in self._column.iterchunks():
+            yield chunk.take(np.flatnonzero(self._is_kept[start : start + len(chunk)]))
+            start += len(chunk)
 
 
 class Cells(NamedTuple):

@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,14 +11,13 @@ import pyarrow as pa
 from task.common import DataError, Tensor, log
 from task.common.names import value_key, value_order
 from task.data.readers.column_kinds import guess_kind
+from task.data.readers.column_values import category_hashes, counts_up
 from task.data.readers.rows import Rows
-from task.data.readers.ties import group_key
 from task.data.summary import ColumnKind, ColumnSummary, share_of
 
 MAX_CATEGORIES = 100
-# A column of many values may hold names or record numbers, so its values must recur more often.
 MANY_VALUES = 20
-FEWEST_AMONG_MANY = 20
+"""A column with more may hold names or places, so none leaves unless the column is listed."""
 
 _WITH_UNIT = re.compile(r"[+-]?\d[\d.,]* ?[^\d\s]{1,6}")
 # Fewer than the marks for a missing number, because "none" and "-" can be findings.
@@ -25,29 +25,46 @@ _BLANKS = ("", "?", "na", "n/a", "#n/a", "nan", "null", "\\n")
 _FEWEST_COMMON = 10
 
 
+class Limits(NamedTuple):
+    """What a column's summary may tell."""
+
+    fewest: int
+    """The fewest people behind anything in it."""
+    people: Tensor | None
+    is_listed: bool
+    """Whether the holder has listed the column, so that it may leave with many values."""
+
+    def of(self, rows: Tensor) -> Tensor | None:
+        return None if self.people is None else self.people[rows]
+
+
 class ReadColumn(ABC):
     """One column, read once for all that is said of it."""
 
-    def __init__(self, name: str, kind: ColumnKind, values: Tensor, fewest: int) -> None:
-        self.name, self.kind, self._fewest = name, kind, fewest
+    def __init__(self, name: str, kind: ColumnKind, values: Tensor, limits: Limits) -> None:
+        self.name, self.kind, self._limits = name, kind, limits
         self.values = values
         """Numbers, or for other cells 64-bit hashes, which take a fraction of their memory."""
 
     @abstractmethod
     def summarise(self, train_rows: Tensor) -> ColumnSummary: ...
 
+    def _missing_share(self, rows: Tensor) -> float:
+        is_blank = np.isin(self.values[rows], list(map(hash, _BLANKS)))
+        return share_of(is_blank, self._limits.fewest, self._limits.of(rows))
+
 
 def read_column(
-    rows: Rows, name: str, given: ColumnKind | None, fewest: int, *, quiet: bool = False
+    rows: Rows, name: str, given: ColumnKind | None, limits: Limits, *, quiet: bool = False
 ) -> ReadColumn:
     rows.require(name, "the training table")
     kind = given or guess_kind(rows.train, name)
     if kind == "numeric":
-        column: ReadColumn = _Numbers(rows, name, fewest, guessed=not given)
+        column: ReadColumn = _Numbers(rows, name, limits, guessed=not given)
     elif kind == "categorical":
-        column = _Categories(rows, name, fewest, guessed=not given)
+        column = _Categories(rows, name, limits)
     else:
-        column = _Others(rows, name, kind, fewest)
+        column = _Others(rows, name, kind, limits)
     facts = rows.train.facts(name) if not quiet and kind in ("numeric", "categorical") else None
     if facts and facts.limits and kind == "numeric":
         message = "%s: %d values in %s are limits such as <0.1, and count as that limit."
@@ -61,79 +78,85 @@ def read_column(
     return column
 
 
-def is_blank(hashes: Tensor) -> Tensor:
-    return np.isin(hashes, list(map(hash, _BLANKS)))
-
-
 class _Numbers(ReadColumn):
-    def __init__(self, rows: Rows, name: str, fewest: int, *, guessed: bool) -> None:
-        super().__init__(name, "numeric", rows.numbers(name), fewest)
+    def __init__(self, rows: Rows, name: str, limits: Limits, *, guessed: bool) -> None:
+        super().__init__(name, "numeric", rows.numbers(name), limits)
         self._origin = rows.origin
-        self._counts_rows = guessed and _counts_up(self.values[: len(rows.train.lines)])
+        self._counts_rows = guessed and counts_up(self.values[: len(rows.train.lines)])
 
     def summarise(self, train_rows: Tensor) -> ColumnSummary:
-        values = self.values[train_rows]
+        values, limits = self.values[train_rows], self._limits
         if (values > 1e150).any() or (values < -1e150).any():
             raise DataError(f"{self._origin}: the column {self.name} has numbers above 1e150.")
-        counts_rows = self._counts_rows
-        return ColumnSummary.of_numbers(self.name, values, self._fewest, counts_rows=counts_rows)
-
-
-def _counts_up(values: Tensor) -> bool:
-    return len(values) > 20 and bool(values[1] - values[0] == 1 and (np.diff(values) == 1).all())
+        summary = ColumnSummary.of_numbers(self.name, values, limits.fewest, limits.of(train_rows))
+        counts_rows = self._counts_rows and summary.kind == "numeric"
+        return summary.model_copy(update={"counts_rows": counts_rows})
 
 
 class _Others(ReadColumn):
-    def __init__(self, rows: Rows, name: str, kind: ColumnKind, fewest: int) -> None:
+    def __init__(self, rows: Rows, name: str, kind: ColumnKind, limits: Limits) -> None:
         values = np.zeros(0, np.int64)
-        if kind == "id":
-            values = rows.recoded(name, lambda text: hash(group_key(text)), pa.int64()).to_numpy()
-        elif kind == "text":
+        if kind == "text":
             values = rows.recoded(name, lambda text: hash(text.strip()), pa.int64()).to_numpy()
-        super().__init__(name, kind, values, fewest)
+        super().__init__(name, kind, values, limits)
 
     def summarise(self, train_rows: Tensor) -> ColumnSummary:
-        blanks = int(is_blank(self.values[train_rows]).sum()) if self.kind == "text" else 0
-        missing = share_of(blanks, len(train_rows), self._fewest)
+        missing = self._missing_share(train_rows) if self.kind == "text" else 0.0
         return ColumnSummary(name=self.name, kind=self.kind, missing=missing)
 
 
 class _Categories(ReadColumn):
-    def __init__(self, rows: Rows, name: str, fewest: int, *, guessed: bool) -> None:
-        values = rows.recoded(name, lambda text: hash(value_key(text)), pa.int64()).to_numpy()
-        super().__init__(name, "categorical", values, fewest)
+    def __init__(self, rows: Rows, name: str, limits: Limits) -> None:
+        values = category_hashes(rows, name)
+        super().__init__(name, "categorical", values, limits)
         self.hashes, firsts, counts = np.unique(values, return_index=True, return_counts=True)
-        are_many = guessed and len(self.hashes) > MANY_VALUES
-        self._fewest_named = max(fewest, FEWEST_AMONG_MANY if are_many else 0)
+        # A few misspellings do not make a column of some categories one of many values.
+        is_rare = counts < limits.fewest
+        count = (
+            np.count_nonzero(~is_rare) if counts[is_rare].sum() < len(values) / 20 else len(counts)
+        )
+        self._is_withheld = bool(count > MANY_VALUES and not limits.is_listed)
         is_first = np.zeros(len(values), bool)
         is_first[firsts] = True
         self._keys: dict[int, str] = {}
         self._with_unit = 0
         texts = compress(rows.texts(name), is_first)
-        for text, count in zip(texts, counts[np.argsort(firsts)], strict=True):
+        for text, is_few in zip(texts, is_rare[np.argsort(firsts)], strict=True):
             self._with_unit += bool(_WITH_UNIT.fullmatch(text.strip()))
-            if count >= self._fewest_named:
+            if not is_few:
                 self._keys[hash(value_key(text))] = value_key(text)
 
     def has_units(self) -> bool:
         return self._with_unit > max(len(self.hashes) / 2, 5)
 
     def summarise(self, train_rows: Tensor) -> ColumnSummary:
-        total = len(train_rows)
-        found, counts = np.unique(self.values[train_rows], return_counts=True)
-        named = counts >= self._fewest_named
-        keys = map(self._keys.__getitem__, found[named].tolist())
-        kept = dict(zip(keys, counts[named].tolist(), strict=True))
-        commonest = sorted(kept, key=lambda key: (-kept[key], value_order(key)))[:MAX_CATEGORIES]
+        missing = self._missing_share(train_rows)
+        if self._is_withheld:
+            return ColumnSummary(name=self.name, kind=self.kind, missing=missing, is_withheld=True)
+        total, people = len(train_rows), self._limits.of(train_rows)
+        found, codes = np.unique(self.values[train_rows], return_inverse=True)
+        counts = holders = np.bincount(codes)
+        if people is not None:
+            holders = np.bincount(np.unique(people * len(found) + codes) % len(found))
+        kept = {
+            self._keys[key]: (count, own)
+            for key, count, own in zip(
+                found.tolist(), counts.tolist(), holders.tolist(), strict=True
+            )
+            if own >= self._limits.fewest
+        }
+        commonest = sorted(kept, key=lambda key: (-kept[key][0], value_order(key)))[:MAX_CATEGORIES]
         return ColumnSummary(
             name=self.name,
             kind="categorical",
             categories=tuple(sorted(commonest)),
-            missing=share_of(int(counts[is_blank(found)].sum()), total, self._fewest),
+            missing=missing,
             # 0.9 also stands for all rows, so that a single exception does not show.
             common={
-                key: min(10 * kept[key] // total, 9) / 10
+                key: min(10 * kept[key][0] // total, 9) / 10
                 for key in commonest
-                if kept[key] >= max(_FEWEST_COMMON, total / 10) and key not in _BLANKS
+                if kept[key][0] >= total / 10
+                and kept[key][1] >= _FEWEST_COMMON
+                and key not in _BLANKS
             },
         )

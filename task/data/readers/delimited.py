@@ -30,7 +30,7 @@ def long_cells_allowed() -> Iterator[None]:
 
 @long_cells_allowed()
 def read_delimited(path: Path, options: ReadOptions) -> Cells:
-    with open_text(path) as file:
+    with open_text(path, options) as file:
         beginning = file.tell()
         head = list(_first_lines(file))
         delimiters = _DELIMITERS
@@ -46,7 +46,8 @@ def read_delimited(path: Path, options: ReadOptions) -> Cells:
         header = find_header(str(path), starts, options)
         del head, starts
         file.seek(beginning)
-        return header.collect(str(path), _rows(path, file, header.delimiter or ",", strict=True))
+        rows = _rows(path, file, header.delimiter or ",", strict=True)
+        return header.collect(str(path), rows, options)
 
 
 def _first_lines(file: TextIO) -> Iterator[str]:

@@ -2,18 +2,22 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from itertools import dropwhile
+from itertools import dropwhile, pairwise
 from statistics import mode
 from typing import NamedTuple
 
 from task.common import DataError, column_key, log
 from task.data.readers.cells import Cells, NumberedRow, collect
+from task.data.readers.dates import DATE
+from task.data.readers.numbers import MISSING
 from task.data.samples import ReadOptions
 
 SEARCH_ROWS = 50
 
 _USUAL_LABELS = ("label", "labels", "class", "target")
 _NUMBER = re.compile(r"\s*[+-]?[.,]?\d[\d.,]*\s*")
+_DIGITS = re.compile(r"\d")
+_ROW_COUNT = re.compile(r"\W*\d[\d,.]* (rows?|records?|row\(s\))\b.*", re.IGNORECASE)
 
 Starts = Mapping[str | None, Sequence[NumberedRow]]
 """A table's first rows as each delimiter parts them. A spreadsheet's are under `None`."""
@@ -26,11 +30,35 @@ class Header(NamedTuple):
     """0 if the file has none."""
     is_known: bool = True
 
-    def collect(self, origin: str, rows: Iterator[NumberedRow]) -> Cells:
+    def collect(self, origin: str, rows: Iterator[NumberedRow], options: ReadOptions) -> Cells:
         """Store those of the file's `rows` that are below it."""
-        below = dropwhile(lambda row: row[0] <= self.line, rows)
+        below: Iterator[NumberedRow] = dropwhile(lambda row: row[0] <= self.line, rows)
+        if options.revision > 1 and len(self.names) > 1:
+            below = self._without_footer(origin, below, options)
         cells = collect(origin, self.names, below, self.delimiter)
         return cells._replace(has_known_header=self.is_known)
+
+    def _without_footer(
+        self, origin: str, rows: Iterator[NumberedRow], options: ReadOptions
+    ) -> Iterator[NumberedRow]:
+        """Leave out the last lines, if they are only a count of the rows or a remark."""
+        # Otherwise a remark cannot be told from a text that lacks its label.
+        may_remark = len(self.names) > 2 and not options.unlabelled
+        waiting: list[NumberedRow] = []
+        for row in rows:
+            first, *others = row[1]
+            is_alone = not any(map(str.strip, others))
+            if is_alone and (_ROW_COUNT.fullmatch(first) or (may_remark and " " in first.strip())):
+                waiting.append(row)
+                continue
+            yield from waiting
+            waiting.clear()
+            yield row
+        if waiting:
+            unit = "line" if self.delimiter else "row"
+            log.warning(
+                "%s, %s %d: a footer starts here, and is left out.", origin, unit, waiting[0][0]
+            )
 
 
 def usual_labels(options: ReadOptions) -> tuple[str, ...]:
@@ -59,11 +87,50 @@ def find_header(origin: str, starts: Starts, options: ReadOptions) -> Header:
         cells = {cell for rows in starts.values() for _, row in rows for cell in row}
         wanted = target_columns(options, set(map(column_key, cells)))
         header = _best_row(starts, wanted.union(options.kinds if options.unlabelled else ()))
+        names_inputs = header.is_known and options.unlabelled and options.kinds
+        if options.revision > 1 and not names_inputs and _is_data(header, starts[header.delimiter]):
+            problem = "has a row that looks like data in place of a header"
+            advice = "If the file has no header, give its columns' names with column-names"
+            raise DataError(
+                f"{origin} {problem}. {advice}.", public=f"its table {problem}. {advice}"
+            )
     if starts[header.delimiter][0][0] < header.line:
         unit = "line" if header.delimiter else "row"
         message = "%s: the header is on %s %d, and the %ss above it are skipped."
         log.info(message, origin, unit, header.line, unit)
     return header
+
+
+def _is_data(header: Header, rows: Sequence[NumberedRow]) -> bool:
+    """Whether more of the header's cells resemble the cells in their columns than stand out."""
+    names = [name.strip() for name in header.names]
+    others = [[cell.strip() for cell in row[: len(names)]] for _, row in rows]
+    others = [row for row in others if len(row) == len(names) and row != names]
+    votes = [_resemblance(name, cells) for name, *cells in zip(names, *others, strict=True)]
+    # Columns may be called by years, wavelengths or their positions, which then rise.
+    numbers = [float(name) for name in names if re.fullmatch(r"\d+(\.\d+)?", name)]
+    steps = {round(after - before, 6) for before, after in pairwise(numbers)}
+    is_series = steps == {1} or (len(numbers) > 2 and len(steps) == 1 and 0 not in steps)
+    is_series = is_series or (len(numbers) > 5 and (min(steps) > 0 or max(steps) < 0))
+    if is_series:
+        votes = [
+            min(v, 0) if _NUMBER.fullmatch(n) else v for n, v in zip(names, votes, strict=True)
+        ]
+    return sum(votes) >= 2
+
+
+def _resemblance(name: str, cells: Sequence[str]) -> int:
+    """Return 2 for a cell that is surely like those below, 1 if it may be, and -2 if it is not."""
+    present = [cell for cell in cells if cell.lower() not in MISSING]
+    if not present or name.lower() in MISSING:
+        return 0
+    for form in (DATE, _NUMBER):
+        if sum(bool(form.fullmatch(cell)) for cell in present) > len(present) / 2:
+            return 2 if form.fullmatch(name) else -2
+    shape = _DIGITS.sub("0", name)
+    alike = sum(_DIGITS.sub("0", cell) == shape for cell in present)
+    # A word may well head a column that holds it, as spam does.
+    return int(name in present or ("0" in shape and alike > len(present) / 2))
 
 
 def _best_row(starts: Starts, wanted: set[str]) -> Header:

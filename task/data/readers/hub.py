@@ -56,6 +56,7 @@ def read_hub(location: str, options: ReadOptions) -> Samples:
     ]
     images = WithTargets(Images(pictures, [""] * len(pictures)), rows.goal, rows.is_test)
     images.owners, images.groups, images.times = rows.owners, rows.groups, rows.times
+    images.group_name = rows.group_name
     return images
 
 

@@ -100,6 +100,22 @@ class Readings:
         return numbers
 
 
+class Sums:
+    """A column's total and its largest number, by which a row of totals is recognised."""
+
+    def __init__(self) -> None:
+        self.total = self.largest = 0.0
+        self.row = self.non_zero = 0
+
+    def add(self, numbers: Tensor, start: int) -> None:
+        finite = np.where(np.abs(numbers) < 1e150, numbers, 0)
+        self.total += float(finite.sum())
+        self.non_zero += int(np.count_nonzero(finite))
+        row = int(np.abs(finite).argmax())
+        if abs(finite[row]) > abs(self.largest):
+            self.largest, self.row = float(finite[row]), start + row
+
+
 class NumberFacts:
     """How a whole column reads under the two conventions. The numbers are not kept."""
 
@@ -113,6 +129,7 @@ class NumberFacts:
         self.first_fault: dict[str, int] = {}
         self.first_ambiguity: int | None = None
         """A row, such as 1,234, that the conventions read differently."""
+        self.sums = {convention: Sums() for convention in _MARKS}
         self._faults = dict.fromkeys(_MARKS, 0)
         self._readable = start = 0
         for chunk in chunks:
@@ -131,6 +148,7 @@ class NumberFacts:
         if len(limits) and self.first_limit is None:
             self.first_limit = start + int(limits[0])
         for convention, numbers in zip(_MARKS, readings, strict=True):
+            self.sums[convention].add(numbers, start)
             self.has_fractions |= bool((np.floor(numbers) < numbers).any())
             faults = np.flatnonzero(~np.isfinite(numbers) & ~cells.is_missing)
             self._faults[convention] += len(faults)

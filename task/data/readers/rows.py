@@ -26,6 +26,11 @@ class Rows:
         for file in self.files:
             file.require(name, setting)
 
+    def shared_names(self) -> list[str]:
+        """Name the columns of numbers or text that every file has, with the withheld ones."""
+        others = [set(file.every_name()) for file in self.files[1:]]
+        return [name for name in self.train.every_name() if all(name in own for own in others)]
+
     def place(self, row: int) -> str:
         count = len(self.train.lines)
         return self.train.place(row) if row < count else self.files[1].place(row - count)

@@ -43,7 +43,7 @@ def read_sheet(path: Path, options: ReadOptions) -> tuple[str, Cells]:
     typed: set[int] = set()
     start = list(islice(_rows(sheet, options, set()), SEARCH_ROWS))
     header = find_header(origin, {None: start}, options)
-    cells = header.collect(origin, _rows(sheet, options, typed))
+    cells = header.collect(origin, _rows(sheet, options, typed), options)
     return origin, cells._replace(typed=typed)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -9,14 +10,29 @@ import pyarrow as pa
 from task.common import DataError, Tensor, log
 from task.common.names import list_few, tidy, value_key
 from task.data.agreement import feature_count
+from task.data.copies import copies_among, row_hashes
+from task.data.missing_codes import missing_codes
 from task.data.readers.cells import plain_allocator
-from task.data.readers.column_summary import ReadColumn, read_column
+from task.data.readers.column_kinds import guess_kind, in_words
+from task.data.readers.column_summary import Limits, ReadColumn, read_column
+from task.data.readers.column_values import cell_values, counts_up
+from task.data.readers.header import target_columns
 from task.data.readers.label_columns import names_in, read_targets
 from task.data.readers.leaks import LeakFinder
+from task.data.readers.people import People, find_people
 from task.data.readers.rows import Rows
 from task.data.readers.table_file import TableFile
 from task.data.readers.ties import read_ties
-from task.data.samples import NO_ROWS, ReadOptions, Samples, check_fits_in_memory, expect_kind
+from task.data.readers.totals import leave_out_totals
+from task.data.samples import (
+    ALL_COLUMNS,
+    NO_ROWS,
+    ReadOptions,
+    Samples,
+    check_fits_in_memory,
+    expect_kind,
+    merged,
+)
 from task.data.spec import Column, DataSpec
 from task.data.summary import ColumnSummary, Summary
 from task.data.tokens import WORD_FEATURES, token_ids, words
@@ -28,11 +44,16 @@ _BYTES_PER_ROW = 100
 class Table(Samples):
     """One table, or a training table followed by a test table."""
 
+    rows: Rows
+
     @plain_allocator()
     def __init__(
         self, files: Sequence[TableFile], options: ReadOptions, *, positional: bool = False
     ) -> None:
         """`positional` columns are known only by their order, so extra ones are warned of."""
+        for file in files:
+            if options.revision > 1 and file.may_have_totals:
+                leave_out_totals(file)
         self.rows = self._rows = Rows(files)
         self._files = files
         self._train = files[0]
@@ -45,7 +66,79 @@ class Table(Samples):
         if options.client_column:
             self._rows.require(options.client_column, "client-column")
             self.owners = names_in(self._rows, options.client_column)
-        self.groups, self.times = read_ties(self._rows, options)
+        self._named_groups, self.times = read_ties(self._rows, options)
+        self._admit_texts()
+
+    def _admit_texts(self) -> None:
+        """Let text-columns name withheld free text, whose words are hashed and never leave."""
+        for name, kind in self._options.kinds.items():
+            is_withheld = name in self._train.withheld and name in self._rows.shared_names()
+            is_text = is_withheld and kind == "text" == guess_kind(self._train, name)
+            if is_text and not (self.found_people and self.found_people.column == name):
+                for file in self._files:
+                    file.columns[name] = file.withheld[name]
+
+    @cached_property
+    @plain_allocator()
+    def found_people(self) -> People | None:
+        """The column that tells whose each row is, whatever group-column says."""
+        options = self._options
+        if options.revision == 1 or self._positional:
+            return None
+        taken = {*self.goal.columns, options.client_column}
+        if options.unlabelled:
+            taken |= target_columns(options, self._train.columns)
+        # The settings are the holder's own word, but at a site only its policy is.
+        inputs = options.allowed_columns or () if options.has_policy else ()
+        taken |= set() if options.has_policy else {*options.kinds, options.order_column}
+        candidates = [name for name in self._rows.shared_names() if name not in taken]
+        parts = self.owners.codes if self.owners else self.is_test
+        parts = None if parts is None else parts.astype(np.int64)
+        return find_people(self._rows, candidates, inputs, parts, self._row_hashes)
+
+    @cached_property
+    def groups(self) -> Tensor | None:  # type: ignore[override]
+        found = self.found_people if self._options.finds_groups else None
+        return found.numbers if found else self._named_groups
+
+    @cached_property
+    def group_name(self) -> str:  # type: ignore[override]
+        found = self.found_people if self._options.finds_groups else None
+        return self._told(found.column) if found else ""
+
+    @cached_property
+    def people(self) -> Tensor | None:
+        found = self.found_people if self._options.has_policy else None
+        return merged(self.groups, found.numbers) if found else self.groups
+
+    @cached_property
+    @plain_allocator()
+    def copies(self) -> Tensor | None:  # type: ignore[override]
+        options = self._options
+        if options.revision == 1 or options.splits_by_row or self._row_hashes is None:
+            return None
+        return copies_among(self._row_hashes, self._compared_columns())
+
+    @cached_property
+    def _row_hashes(self) -> Tensor | None:
+        return row_hashes(self._compared_columns())
+
+    def _compared_columns(self) -> Iterator[Tensor]:
+        """Yield what two rows share if they are copies: the inputs, the targets and the time."""
+        readable = set(self._rows.shared_names())
+        for name in filter(readable.__contains__, self._input_names()):
+            kind = self._options.kinds.get(name) or guess_kind(self._train, name)
+            if kind in ("numeric", "categorical", "text"):
+                values = cell_values(self._rows, name)
+                if kind != "numeric" or not counts_up(values[: len(self._train.lines)]):
+                    yield values
+        for answer in self.goal.answers(np.arange(len(self._rows))):
+            yield answer.astype(np.float64)
+        if self.times is not None:
+            yield self.times
+
+    def _told(self, name: str) -> str:
+        return "a column that stays at the site" if name in self._train.withheld else name
 
     def describe_rows(self) -> list[str]:
         return [str(line) for file in self._files for line in file.lines]
@@ -54,7 +147,7 @@ class Table(Samples):
         return self.goal.encode(spec)
 
     def target_of(self, rows: Tensor) -> ColumnSummary | None:
-        return self.goal.facts(rows, self._options.fewest_rows).get("target")
+        return self.goal.facts(rows, self._options.fewest_rows, self.people).get("target")
 
     def class_counts(self, rows: Tensor) -> dict[str, int]:
         return self.goal.counts(rows)
@@ -62,31 +155,51 @@ class Table(Samples):
     @plain_allocator()
     def summarise(self, train_rows: Tensor, test_rows: Tensor = NO_ROWS) -> Summary:
         train, options = self._train, self._options
-        for name, kind in options.kinds.items():
-            if options.absent_columns == "refuse":
+        if options.absent_columns == "refuse":
+            for name, kind in options.kinds.items():
                 train.require(name, f"{kind}-columns")
-        absent = [name for name in options.ignore_columns if name not in train.columns]
+            for name in options.missing_values.keys() - {ALL_COLUMNS}:
+                train.require(name, "missing-values")
+        absent = [
+            name for name in options.ignore_columns if name not in train.columns | train.withheld
+        ]
         if absent:
             message = "%s has no column %s, which ignore-columns names."
             log.warning(message, train.origin, list_few(absent))
-        leaks = LeakFinder(self.goal, self.groups, train_rows, test_rows, options.fewest_rows)
-        columns = tuple(leaks.take(own, own.summarise(train_rows)) for own in self._inputs())
-        facts = self.goal.facts(train_rows, options.fewest_rows)
-        return Summary(kind="table", columns=columns, duplicates=leaks.duplicates(), **facts)
+        units = merged(self.people, self.copies)
+        leaks = LeakFinder(self.goal, units, train_rows, options.fewest_rows)
+        columns = []
+        for column in self._inputs():
+            summary, found = column.summarise(train_rows), dict[str, object]()
+            if summary.kind in ("numeric", "categorical") and not summary.counts_rows:
+                found["gives_label"] = leaks.gives_label(column)
+            if summary.kind == "numeric":
+                words = in_words(train, column.name)
+                found["codes"] = missing_codes(words, column.values, units, options.fewest_rows)
+            columns.append(summary.model_copy(update=found))
+        facts = self.goal.facts(train_rows, options.fewest_rows, self.people)
+        if options.splits_by_row and self.found_people:
+            facts["people_by"] = self._told(self.found_people.column)
+        return Summary(kind="table", columns=tuple(columns), **facts)
 
     @plain_allocator()
     def columns_of(self, parts: Sequence[Tensor]) -> list[tuple[ColumnSummary, ...]]:
         found = [list(map(column.summarise, parts)) for column in self._inputs(quiet=True)]
         return [tuple(column[part] for column in found) for part in range(len(parts))]
 
+    def _input_names(self) -> list[str]:
+        options = self._options
+        taken = {*self.goal.columns, options.client_column, *options.ignore_columns, *self._blank}
+        taken |= {options.group_column, options.order_column} - options.kinds.keys()
+        return [name for name in self._train.columns if name not in taken]
+
     def _inputs(self, *, quiet: bool = False) -> Iterator[ReadColumn]:
         options = self._options
-        taken = {*self.goal.columns, options.client_column, *options.ignore_columns}
-        taken |= {options.group_column, options.order_column} - options.kinds.keys()
-        for name in self._train.columns:
-            if name not in taken and name not in self._blank:
-                kind = options.kinds.get(name)
-                yield read_column(self._rows, name, kind, options.fewest_rows, quiet=quiet)
+        listed = options.allowed_columns or () if options.has_policy else options.kinds
+        for name in self._input_names():
+            kind = options.kinds.get(name) or ("id" if name == self.group_name else None)
+            limits = Limits(options.fewest_rows, self.people, name in listed)
+            yield read_column(self._rows, name, kind, limits, quiet=quiet)
 
     @plain_allocator()
     def encode(self, spec: DataSpec) -> Tensor:

@@ -1,9 +1,11 @@
 """One table, with named columns whose cells can be read as numbers or as text."""
 
 import re
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from pathlib import Path
 from typing import Self
 
@@ -14,13 +16,20 @@ import pyarrow.parquet
 
 from task.common import DataError, Tensor, column_key, list_few, log, suggestion
 from task.common.names import value_key
-from task.data.column_map import ColumnRule, column_map_beside
+from task.data.column_map import ColumnRule, column_map_beside, encoding_beside
 from task.data.readers import sheets
-from task.data.readers.cells import Cells, check_width, plain_allocator
+from task.data.readers.cells import (
+    Cells,
+    FilteredColumn,
+    PackedColumn,
+    check_width,
+    plain_allocator,
+)
 from task.data.readers.delimited import read_delimited
 from task.data.readers.numbers import NumberFacts, Readings
 from task.data.readers.text_file import read_text
-from task.data.samples import LONG_READ, ReadOptions, check_fits_in_memory
+from task.data.samples import ALL_COLUMNS, LONG_READ, ReadOptions, check_fits_in_memory
+from task.data.summary import ColumnKind
 
 _PARQUET = (".parquet", ".pq")
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".data", *_PARQUET, *sheets.SUFFIXES)
@@ -42,7 +51,11 @@ class TableFile:
         self.header_advice = "" if cells.has_known_header else _NO_HEADER
         self._delimiter = cells.delimiter
         self._decimal = options.decimal
+        self._missing_values = options.missing_values
         self._facts: dict[str, NumberFacts] = {}
+        self.guessed_kinds: dict[str, ColumnKind] = {}
+        self.unit = "line" if cells.delimiter else "row"
+        self.may_have_totals = isinstance(next(iter(cells.columns), None), PackedColumn)
         names = [column_key(name) for name in cells.header]
         self.spellings = dict(zip(names, cells.header, strict=True))
         self._typed = {name for i, name in enumerate(names) if i in cells.typed}
@@ -64,8 +77,14 @@ class TableFile:
                 self.columns[UNNAMED] = column
         self.rules: dict[str, ColumnRule] = {}
         self._adopt(options)
-        if options.allowed_columns is not None:
-            self.columns = {n: c for n, c in self.columns.items() if n in options.allowed_columns}
+        self._names = [n for n, c in self.columns.items() if _holds_scalars(c.type)]
+        allowed = (
+            self.columns.keys() if options.allowed_columns is None else options.allowed_columns
+        )
+        self._allowed = options.allowed_columns
+        self.withheld = {n: column for n, column in self.columns.items() if n not in allowed}
+        """The columns that may not leave the site. They are neither inputs nor labels."""
+        self.columns = {n: column for n, column in self.columns.items() if n not in self.withheld}
 
     def _adopt(self, options: ReadOptions) -> None:
         """Give the holder's columns their common names."""
@@ -90,6 +109,21 @@ class TableFile:
 
     def add_blank(self, name: str) -> None:
         self.columns[name] = pa.chunked_array([pa.nulls(len(self.lines), pa.string())])
+        self._facts.pop(name, None)  # They may be those of a withheld column.
+        self.guessed_kinds.pop(name, None)
+
+    def every_name(self) -> list[str]:
+        """Name the columns of numbers or text in the file's order, with the withheld ones."""
+        return self._names
+
+    def drop_rows(self, rows: Sequence[int]) -> None:
+        is_kept = np.ones(len(self.lines), bool)
+        is_kept[rows] = False
+        self.lines = array("I", compress(self.lines, is_kept))
+        for columns in (self.columns, self.withheld):
+            columns |= {name: FilteredColumn(column, is_kept) for name, column in columns.items()}
+        self._facts.clear()
+        self.guessed_kinds.clear()
 
     @classmethod
     @plain_allocator()
@@ -98,9 +132,11 @@ class TableFile:
         check_fits_in_memory(f"Reading {path}", size * _WORKING_COPIES, "Use a part of it.")
         if size > LONG_READ:
             log.info("Reading %s, %d MB.", path, size / 1e6)
-        options = options.model_copy(
-            update={"column_map": options.column_map or column_map_beside(path)}
-        )
+        beside = {
+            "column_map": options.column_map or column_map_beside(path),
+            "encoding": encoding_beside(path) or options.encoding,
+        }
+        options = options.model_copy(update=beside)
         if suffix in sheets.SUFFIXES:
             return cls(*sheets.read_sheet(path, options.in_own_names()), options)
         # These are no errors, because another client's file may need the setting.
@@ -121,27 +157,39 @@ class TableFile:
         return cls(origin, Cells(table.column_names, table.columns, rows), options)
 
     @classmethod
-    def of_lines(cls, path: Path, column: str) -> Self:
+    def of_lines(cls, path: Path, column: str, options: ReadOptions | None = None) -> Self:
         """Read a file with one text on each line."""
-        texts = re.split(r"\r\n?|\n", read_text(path))
+        texts = re.split(r"\r\n?|\n", read_text(path, options))
         lines = {number: text for number, text in enumerate(texts, 1) if text.strip()}
         cells = [pa.chunked_array([list(lines.values())], pa.string())]
         return cls(str(path), Cells([column], cells, list(lines), "\n"), ReadOptions())
 
     def require(self, name: str, setting: str) -> None:
+        # The server is not told whether a site has a column that it withholds.
+        public = f"its table has no column {name!r}, which {setting} names"
+        if self._allowed is not None and name not in self._allowed:
+            public = (
+                f"the rule `allowed-columns` of its policy refuses this: {setting} names a column "
+                "that it does not allow. Its operator can add one in site.toml"
+            )
+        if name in self.withheld and name not in self.columns:
+            raise DataError(
+                f"{self.origin}: {setting} names {name!r}, which is not in allowed-columns.",
+                public=public,
+            )
         if name not in self.columns:
             raise DataError(
                 f"{self.origin} has no column {name!r}, which {setting} names."
                 f"{suggestion(name, self.columns)} Its columns are {list_few(self.columns, 20)}."
                 f"{self.header_advice}",
-                public=f"its table has no column {name!r}, which {setting} names",
+                public=public,
             )
 
     def place(self, row: int) -> str:
-        return f"{self.origin}, {'line' if self._delimiter else 'row'} {self.lines[row]}"
+        return f"{self.origin}, {self.unit} {self.lines[row]}"
 
     def holds_lists(self, name: str) -> bool:
-        return isinstance(self.columns[name].type, pa.ListType | pa.LargeListType)
+        return isinstance(self._column(name).type, pa.ListType | pa.LargeListType)
 
     def texts(self, name: str, *, lists: bool = False) -> Iterator[str]:
         """With `lists`, a cell may hold several items, which `LIST_SEPARATOR` then joins."""
@@ -185,16 +233,32 @@ class TableFile:
 
     def count_numbers(self, name: str) -> int:
         """Count the different numbers, and pass over the cells that hold none."""
-        numbers = self._read_numbers(name, self._decimal or self._evidence(name))
+        numbers = self.readable_numbers(name)
         numbers.sort()
         return int((numbers[1:] > numbers[:-1]).sum()) + 1
+
+    def readable_numbers(self, name: str) -> Tensor:
+        """Return the column as it is written, with NaN for any cell that holds no number."""
+        return self._read_numbers(name, self.convention_of(name))
+
+    def convention_of(self, name: str) -> str:
+        return self._decimal or self._evidence(name) or "point"
 
     def _read_numbers(self, name: str, convention: str | None) -> Tensor:
         numbers, start = np.empty(len(self.lines)), 0
         for chunk in self._chunks(name):
             numbers[start : start + len(chunk)] = Readings(chunk).under(convention or "point")
             start += len(chunk)
+        if codes := self._codes(name):  # A code may be spelled otherwise, as in 9,999.000.
+            numbers[np.isin(numbers, _as_numbers(codes))] = np.nan
         return numbers
+
+    def _codes(self, name: str) -> tuple[str, ...]:
+        """Return what stands for a missing value in this column."""
+        return (*self._missing_values.get(ALL_COLUMNS, ()), *self._missing_values.get(name, ()))
+
+    def _column(self, name: str) -> pa.ChunkedArray:
+        return self.columns[name] if name in self.columns else self.withheld[name]
 
     def _quote(self, name: str, row: int) -> str:
         text = next(islice(self.texts(name), row, None))
@@ -221,10 +285,12 @@ class TableFile:
     def _chunks(self, name: str) -> Iterator[pa.Array]:
         """Yield a column in small pieces, so that what is made of each is small too."""
         values = self.rules[name].values if name in self.rules else None
-        for chunk in self.columns[name].iterchunks():
+        codes = self._codes(name)
+        for chunk in self._column(name).iterchunks():
             for start in range(0, len(chunk), _CHUNK_ROWS):
                 cells = self._scalars(name, chunk.slice(start, _CHUNK_ROWS))
-                yield _respelled(cells, values) if values else cells
+                cells = _respelled(cells, values) if values else cells
+                yield _blanked(cells, codes) if codes else cells
 
     def _scalars(self, name: str, cells: pa.Array) -> pa.Array:
         if pa.types.is_dictionary(cells.type):
@@ -245,6 +311,27 @@ def _respelled(cells: pa.Array, values: Mapping[str, str]) -> pa.Array:
     coded = cells.cast(pa.string()).fill_null("").dictionary_encode()
     texts = [values.get(value_key(text), text) for text in coded.dictionary.to_pylist()]
     return pa.array(texts, pa.string()).take(coded.indices)
+
+
+def _blanked(cells: pa.Array, codes: Sequence[str]) -> pa.Array:
+    if pa.types.is_string(cells.type):
+        return _respelled(cells, dict.fromkeys(map(value_key, codes), ""))
+    numbers = pa.array(_as_numbers(codes), pa.float64())
+    return pc.if_else(pc.is_in(cells.cast(pa.float64(), safe=False), numbers), None, cells)
+
+
+def _as_numbers(codes: Sequence[str]) -> list[float]:
+    numbers = []
+    for code in codes:
+        with suppress(ValueError):
+            numbers.append(float(code))
+    return numbers
+
+
+def _holds_scalars(kind: pa.DataType) -> bool:
+    is_bytes = pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+    is_other = isinstance(kind, pa.BaseExtensionType) or pa.types.is_fixed_size_binary(kind)
+    return not (pa.types.is_nested(kind) or is_bytes or is_other)
 
 
 def _read_parquet(path: Path) -> pa.Table:

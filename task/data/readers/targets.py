@@ -9,6 +9,7 @@ import numpy as np
 
 from task.common import DataError, RefusalError, Tensor
 from task.common.names import list_few, value_key
+from task.data.missing_codes import missing_codes
 from task.data.samples import Labels
 from task.data.spec import DataSpec, ObjectiveName
 from task.data.summary import EVENT, FEWEST_ROWS, ColumnSummary
@@ -28,9 +29,11 @@ class Targets(ABC):
     def strata(self) -> Labels:
         """Groups of similar targets, for a split to deal out."""
 
-    def facts(self, train_rows: Tensor, fewest: int = FEWEST_ROWS) -> dict[str, Any]:
-        """Return their part of a `Summary`, with `fewest` rows at least behind a figure."""
-        return {"objective": self.objective, **self._facts(train_rows, fewest)}
+    def facts(
+        self, train_rows: Tensor, fewest: int = FEWEST_ROWS, people: Tensor | None = None
+    ) -> dict[str, Any]:
+        """Return their part of a `Summary`, with `fewest` people behind any statistic."""
+        return {"objective": self.objective, **self._facts(train_rows, fewest, people)}
 
     def counts(self, rows: Tensor) -> dict[str, int]:
         return {}
@@ -47,7 +50,7 @@ class Targets(ABC):
         return self._encode(spec)
 
     @abstractmethod
-    def _facts(self, train_rows: Tensor, fewest: int) -> dict[str, Any]: ...
+    def _facts(self, train_rows: Tensor, fewest: int, people: Tensor | None) -> dict[str, Any]: ...
 
     @abstractmethod
     def _encode(self, spec: DataSpec) -> Tensor: ...
@@ -68,7 +71,7 @@ class Classes(Targets):
     def answers(self, rows: Tensor) -> list[Tensor]:
         return [self.labels.codes[rows]]
 
-    def _facts(self, train_rows: Tensor, fewest: int) -> dict[str, Any]:
+    def _facts(self, train_rows: Tensor, fewest: int, people: Tensor | None) -> dict[str, Any]:
         return {"classes": self.labels.names}
 
     def _encode(self, spec: DataSpec) -> Tensor:
@@ -88,9 +91,11 @@ class Numbers(Targets):
     def answers(self, rows: Tensor) -> list[Tensor]:
         return [self.values[rows]]
 
-    def _facts(self, train_rows: Tensor, fewest: int) -> dict[str, Any]:
-        values = self.values[train_rows]
-        return {"target": ColumnSummary.of_numbers(self.columns[0], values, fewest)}
+    def _facts(self, train_rows: Tensor, fewest: int, people: Tensor | None) -> dict[str, Any]:
+        name, own = self.columns[0], None if people is None else people[train_rows]
+        target = ColumnSummary.of_numbers(name, self.values[train_rows], fewest, own)
+        codes = missing_codes(name, self.values, people, fewest, may_be_zero=True)
+        return {"target": target.model_copy(update={"codes": codes})}
 
     def _encode(self, spec: DataSpec) -> Tensor:
         assert spec.target is not None  # A regression has one.
@@ -124,7 +129,7 @@ class LabelSets(Targets):
     def answers(self, rows: Tensor) -> list[Tensor]:
         return list(self.marks[rows, :_MOST_LABELS_CHECKED].T)
 
-    def _facts(self, train_rows: Tensor, fewest: int) -> dict[str, Any]:
+    def _facts(self, train_rows: Tensor, fewest: int, people: Tensor | None) -> dict[str, Any]:
         return {"classes": self.names}
 
     def _encode(self, spec: DataSpec) -> Tensor:
@@ -154,10 +159,12 @@ class Survival(Targets):
     def answers(self, rows: Tensor) -> list[Tensor]:
         return [self.events[rows], self.times[rows]]
 
-    def _facts(self, train_rows: Tensor, fewest: int) -> dict[str, Any]:
+    def _facts(self, train_rows: Tensor, fewest: int, people: Tensor | None) -> dict[str, Any]:
         return {"has_events": bool(self.events[train_rows].any())}
 
     def _encode(self, spec: DataSpec) -> Tensor:
+        if spec.revision > 1:
+            return np.stack([self.times, self.events], axis=1, dtype=np.float64)
         _, ranks = np.unique(self.times, return_inverse=True)
         return np.stack([ranks, self.events], axis=1, dtype=np.int64)
 

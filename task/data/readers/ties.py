@@ -10,11 +10,13 @@ from dateutil import parser
 
 from task.common import DataError, Tensor
 from task.common.names import value_key
+from task.data.readers.column_kinds import count_distinct, guess_kind
 from task.data.readers.numbers import MISSING
 from task.data.readers.rows import Rows
 from task.data.samples import ReadOptions, distinct
 
 _TWO_WAYS = re.compile(r"\s*(\d\d?)([-/.])(\d\d?)\2\d")
+_FEWEST_VALUES = 10
 _TWO_YEARS = datetime(2000, 1, 1), datetime(2004, 1, 1)
 
 
@@ -24,8 +26,18 @@ def read_ties(rows: Rows, options: ReadOptions) -> tuple[Tensor | None, Tensor |
     return groups, _times(rows, options.order_column) if options.order_column else None
 
 
+def _require(rows: Rows, name: str, setting: str) -> None:
+    """Refuse an absent column, and a withheld one of so few values that a split would tell them."""
+    file = rows.train
+    may_serve = name in file.withheld and name in rows.shared_names()
+    if may_serve and guess_kind(file, name) not in ("id", "date"):
+        may_serve = count_distinct(file, name) >= _FEWEST_VALUES
+    if not may_serve:
+        rows.require(name, setting)
+
+
 def _groups(rows: Rows, name: str) -> Tensor:
-    rows.require(name, "group-column")
+    _require(rows, name, "group-column")
     texts, codes = distinct(rows.texts(name))
     keys = [group_key(text) for text in texts]
     _refuse_missing(rows, name, np.array([key in MISSING for key in keys])[codes])
@@ -39,7 +51,7 @@ def group_key(text: str) -> str:
 
 
 def _times(rows: Rows, name: str) -> Tensor:
-    rows.require(name, "order-column")
+    _require(rows, name, "order-column")
     if rows.train.facts(name).looks_numeric:
         numbers = rows.numbers(name, exact=True)
         _refuse_missing(rows, name, np.isnan(numbers))

@@ -22,7 +22,7 @@ class WithTargets(Samples):
         self.rows = inputs.rows
 
     def summarise(self, train_rows: Tensor, test_rows: Tensor = NO_ROWS) -> Summary:
-        facts = {"classes": (), **self._targets.facts(train_rows, self._fewest)}
+        facts = {"classes": (), **self._targets.facts(train_rows, self._fewest, self.people)}
         return self._inputs.summarise(train_rows, test_rows).model_copy(update=facts)
 
     def columns_of(self, parts: Sequence[Tensor]) -> list[tuple[ColumnSummary, ...]]:
