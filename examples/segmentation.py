@@ -53,12 +53,18 @@ class MadeUpScans(Dataset):
         return torch.tensor(scan[None]), torch.tensor(mask[None]).float()
 
 
+def block(inputs, outputs):
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, 3, padding=1), nn.GroupNorm(4, outputs), nn.ReLU()
+    )
+
+
 class UNet(nn.Module):
     def __init__(self):
         super().__init__()
-        self.down = nn.Sequential(nn.Conv2d(1, 8, 3, padding=1), nn.ReLU())
-        self.middle = nn.Sequential(nn.MaxPool2d(2), nn.Conv2d(8, 16, 3, padding=1), nn.ReLU())
-        self.up = nn.Sequential(nn.Conv2d(24, 8, 3, padding=1), nn.ReLU())
+        self.down = block(1, 8)
+        self.middle = nn.Sequential(nn.MaxPool2d(2), block(8, 16))
+        self.up = block(24, 8)
         self.head = nn.Conv2d(8, 1, 1)
 
     def forward(self, scans):
@@ -95,4 +101,7 @@ def load(client):
 
 
 def make_task():
-    return FederatedTask(UNet, load, loss=loss, score=score, metrics=metrics)
+    better = {"dice": True, "iou": True}
+    return FederatedTask(
+        UNet, load, loss=loss, score=score, metrics=metrics, higher_is_better=better
+    )
