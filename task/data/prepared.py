@@ -72,7 +72,7 @@ def refit(inputs: Inputs, own: DataSpec, spec: DataSpec) -> Inputs:
 
 
 def _require_fit(own: DataSpec, spec: DataSpec, *, has_texts: bool = False) -> None:
-    free = ["positive_class"]
+    free = ["positive_class", "revision"]
     if has_texts and spec.tokenizer:
         free += ["tokenizer", "pads_left", "input_shape"]
     shapes = own.input_shape, spec.input_shape
