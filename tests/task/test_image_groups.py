@@ -10,6 +10,7 @@ from task.common import DataError
 from task.data.readers.name_stems import groups_by_stem
 from tests.support.jobs import rows_of, run_job
 from tests.support.patients import load
+from tests.task.test_images_and_arrays import save
 
 CLASSES = ("benign", "malignant")
 
@@ -149,3 +150,17 @@ def test_a_test_folder_with_the_training_patients_is_refused(tmp_path):
     (tmp_path / "train/benign/case0-z5.png").rename(tmp_path / "test/benign/case0-z5.png")
     with pytest.raises(DataError, match="in both the training and the test part"):
         load(tmp_path, clients=2)
+
+
+def test_identical_files_stay_on_one_side_whatever_their_names(tmp_path):
+    rng = np.random.default_rng(0)
+    for patient in range(24):
+        pixels = rng.integers(256, size=(8, 8), dtype=np.uint8)
+        pixels[0, 0] = patient
+        for copy in range(3):
+            save(
+                tmp_path / CLASSES[patient % 2] / f"{24 * copy + patient}.png",
+                Image.fromarray(pixels),
+            )
+    assert not patients_on_both_sides(load(tmp_path, clients=2))
+    assert patients_on_both_sides(load(tmp_path, clients=2, group_column="none"))

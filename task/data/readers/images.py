@@ -12,6 +12,7 @@ from PIL import ExifTags, Image
 from task.common import DataError, Tensor, log
 from task.data import lazy_images
 from task.data.agreement import Summary
+from task.data.copies import copies_of_arrays
 from task.data.image_form import PixelSummary
 from task.data.lazy import Inputs, LazyArray
 from task.data.lazy_images import convert_pixels as convert_pixels
@@ -49,6 +50,16 @@ class ImageFiles:
 
     def __iter__(self) -> Iterator[Picture]:
         return map(self.__getitem__, range(len(self)))
+
+    def copies(self) -> Tensor | None:
+        """Number the sets of identical files. Only files whose size recurs are read."""
+        sizes = np.fromiter(((self._folder / n).stat().st_size for n in self._names), np.int64)
+        _, places, counts = np.unique(sizes, return_inverse=True, return_counts=True)
+        digests = np.zeros((len(sizes), 2), np.int64)
+        for row in np.flatnonzero(counts[places] > 1):
+            content = (self._folder / self._names[row]).read_bytes()
+            digests[row] = np.frombuffer(lazy_images.digest(content), np.int64)
+        return copies_of_arrays(np.column_stack([sizes, digests]))
 
 
 class Images(Samples):

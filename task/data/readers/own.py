@@ -139,7 +139,10 @@ def _read_images(folder: Path, files: Sequence[str], options: ReadOptions) -> Im
         raise DataError(f"{folder / used[labels.index('')]} is in no class's folder. {advice}")
     note_skipped(folder, skipped)
     is_test = [bool(train) and _top(file) not in train for file in used]
-    images = Images(ImageFiles(folder, used), labels, is_test, renames=options.label_map)
+    pictures = ImageFiles(folder, used)
+    images = Images(pictures, labels, is_test, renames=options.label_map)
+    if options.revision > 1 and not options.splits_by_row:
+        images.copies = pictures.copies()
     if options.finds_groups:
         images.groups = groups_by_stem(list(map(_below_top, below_split)), labels)
         images.group_name = "" if images.groups is None else "the stem of the files' names"
