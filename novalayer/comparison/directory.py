@@ -23,6 +23,7 @@ from strategies.settings.paths import CODE_SETTINGS, is_path
 from task.common.errors import DamagedFileError, NovalayerError, SettingsError
 from task.common.plugins import file_of
 from task.common.storage import write_json
+from task.data.samples import REVISION
 from task.data.spec import optional
 
 FORMAT = 2
@@ -31,6 +32,8 @@ MANIFEST = "comparison.json"
 
 class Manifest(BaseModel):
     format: int = FORMAT
+    revision: int = REVISION
+    """The rules by which all its runs read and split their data, so that they stay paired."""
     design: Design
     schedule: Schedule
     begun: dict[str, dict[str, Any]] = {}

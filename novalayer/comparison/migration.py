@@ -23,7 +23,7 @@ def from_format_1(manifest: Json, folder: Path) -> Json:
     for settings in manifest.get("begun", {}).values():
         for name in automatic & settings.keys():
             del settings[name]
-    return manifest | {"format": 2}
+    return manifest | {"format": 2, "revision": 1}
 
 
 def _tuned_names(design: Json) -> set[str]:

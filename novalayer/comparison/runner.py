@@ -17,7 +17,7 @@ from novalayer.results import load_run
 from server_app.resuming import CHANGEABLE
 from server_app.run.directory import RunDirectory
 from strategies.run_settings import RunSettings
-from task.common.errors import NovalayerError, SettingsError, StorageError
+from task.common.errors import DataError, NovalayerError, SettingsError, StorageError
 
 
 def run_comparison(design: Design, out: Path, ray_address: str | None = None) -> None:
@@ -32,7 +32,9 @@ def run_comparison(design: Design, out: Path, ray_address: str | None = None) ->
         directory.save()
         say(f"Writing the comparison to {path}")
         try:
-            with Simulator(ray_address, many=True) as simulator:
+            with Simulator(
+                ray_address, many=True, revision=directory.manifest.revision
+            ) as simulator:
                 if search:
                     _tune(directory, search, simulator)
                 _run_all(directory, "Run", simulator)
@@ -110,6 +112,9 @@ def _attempt(
     except StorageError:
         raise
     except NovalayerError as error:
+        jobs = directory.manifest.schedule.jobs
+        if isinstance(error, DataError) and not any(directory.has_begun(*job) for job in jobs):
+            raise  # The others would repeat a fault in the data.
         directory.manifest.failures[path.name] = str(error)
         directory.save()
         say(f"{title}, failed: {error}", warning=True)

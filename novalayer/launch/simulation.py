@@ -24,6 +24,7 @@ from server_app.simulated_data import SimulatedData
 from strategies.engine.failures import RunError
 from strategies.run_settings import RunSettings
 from task.common import SettingsError, Tensors
+from task.data.samples import REVISION
 from task.data.spec import DataSpec
 
 RESTARTS = 2
@@ -42,12 +43,15 @@ class Simulator:
     """As a context, it ends all that it started.
 
     With `many` runs to come, each one's report is drawn while the next one trains, and none
-    counts the workers' start in the seconds of its first round.
+    counts the workers' start in the seconds of its first round. `revision` names the rules by
+    which its new runs read and split their data.
     """
 
-    def __init__(self, ray_address: str | None = None, *, many: bool = False) -> None:
+    def __init__(
+        self, ray_address: str | None = None, *, many: bool = False, revision: int = REVISION
+    ) -> None:
         self.ray_address, self._many = ray_address, many
-        self._source, self._machine = DataSource(), Machine()
+        self._source, self._machine = DataSource(revision), Machine()
         self._host: Host | None = None
         self._clusters: dict[tuple[str, int], Resources] = {}
         self._checked: set[object] = set()

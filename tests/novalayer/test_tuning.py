@@ -11,9 +11,27 @@ from novalayer.comparison import runner
 from novalayer.comparison.design import Design
 from novalayer.comparison.directory import ComparisonDirectory
 from novalayer.comparison.tuning import Trial, Tuning, design_of_trials, trial_cells
+from novalayer.launch import simulation
+from novalayer.report import comparison_page
 from tests.support.jobs import run_job
+from tests.support.patients import patients, write
 from tests.support.processes import REPOSITORY
 
+PERPLEXITY = """
+import torch, novalayer
+from torch.nn.functional import cross_entropy
+
+def data(client):
+    x = torch.randn(60, 2, generator=torch.Generator().manual_seed(client.index))
+    return torch.utils.data.TensorDataset(x, (x[:, 0] > 0).long())
+
+def make():
+    return novalayer.FederatedTask(
+        lambda: torch.nn.Linear(2, 2), data, loss=lambda *both: cross_entropy(*both),
+        metrics=lambda *both: {"ppl": cross_entropy(*both, reduction="none").exp()},
+        higher_is_better=DECLARED,
+    )
+"""
 JOB = ["--model", "mlp", "--rounds", 2, "--max-samples", 300, "--partition", "iid", "--out", "out"]
 
 
@@ -30,6 +48,7 @@ def started(monkeypatch):
     monkeypatch.setattr(runner, "start_simulation", start)
     monkeypatch.setattr(runner, "resume_simulation", lambda *_: pytest.fail("nothing stopped"))
     monkeypatch.setattr(runner, "write_report", lambda _: None)
+    monkeypatch.setattr(comparison_page, "save", lambda *_: [])  # Figures are slow to draw.
     return names
 
 
@@ -110,6 +129,15 @@ def test_without_a_trial_that_works_no_seed_is_run(cli, started):
     assert len(started) == 2
 
 
+@pytest.mark.parametrize("flags", [(), ("--lr", 0.1)])
+def test_a_fault_in_the_data_stops_it_once(flags, cli, monkeypatch, tmp_path):
+    monkeypatch.setattr(simulation, "Host", lambda _: None)
+    table = write(tmp_path / "t.csv", patients())
+    command = ["compare", "--algorithms", "fedavg,local", "--dataset", table, *flags]
+    output = cli(*command, "--label-column", "relapse", expect=1)
+    assert output.count("relapse") == 1
+
+
 def test_a_target_is_of_the_metric(cli, started, tmp_path):
     command = [
         "compare",
@@ -156,6 +184,23 @@ def test_a_given_rate_is_kept_and_the_table_says_so(flag, cli, started):
     output = cli("compare", "--algorithms", "fedavg,local", "--seeds", 1, *JOB, *flag)
     assert started == ["fedavg-seed0", "local-seed0"]
     assert "This comparison did not tune the learning rates." in output
+
+
+@pytest.mark.parametrize(("declared", "chosen_by"), [({"ppl": False}, "ppl"), ({}, "loss")])
+def test_a_tasks_metric_chooses_only_if_its_direction_is_declared(
+    declared, chosen_by, cli, started, tmp_path
+):
+    (tmp_path / "own.py").write_text(PERPLEXITY.replace("DECLARED", repr(declared)))
+    job = ["--task", "own.py:make", "--rounds", 2, "--seeds", 1, "--out", "out"]
+    output = cli("compare", "--algorithms", "fedavg,local", "--tune", "lr=0.001,0.3", *job)
+    tuning = ComparisonDirectory.open(tmp_path / "out").manifest.tuning
+    assert (tuning.metric, tuning.chosen["fedavg"]) == (chosen_by, {"lr": "0.3"})
+    is_ranked = bool(declared)
+    assert ("does not declare whether a higher ppl is better" in output) != is_ranked
+    assert ("the best federated line" in (tmp_path / "out/report.html").read_text()) == is_ranked
+    line, _ = csv.DictReader((tmp_path / "out/summary.csv").read_text().splitlines())
+    assert float(line["ppl"]) >= 1
+    assert {bool(line[name]) for name in ("worst_tenth", "better_than_alone")} == {is_ranked}
 
 
 def test_the_loss_decides_between_equal_or_undefined_scores():
