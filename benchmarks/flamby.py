@@ -121,6 +121,7 @@ def spread(values: list[float]) -> str:
 def heart(source: Path, scratch: Path) -> Iterator[dict[str, object]]:
     split_heart(source, scratch)
     fixed = {"dataset": str(scratch), "categorical-columns": "cp,restecg", "rounds": 20}
+    fixed["accept-checks"] = "chol"  # FLamby keeps the zeros that stand for a missing value.
     grid = {"model": ["linear", "mlp"], "lr": [0.01, 0.03, 0.1, 0.3], "weight-decay": [0.0, 0.03]}
     for algorithm in HEART_ALGORITHMS:
         point, validation = tuned(fixed | {"algorithm": algorithm}, grid, over_sites)
@@ -135,7 +136,6 @@ def heart(source: Path, scratch: Path) -> Iterator[dict[str, object]]:
             "validation": validation,
             "accuracy": spread([over_sites(run) for run in runs]),
             "AUC": fmean(over_sites(run, "auc") for run in runs),
-            "pooled AUC": fmean(run.personal_metrics["auc"] for run in runs),
             **{site: fmean(own[site] for own in sites) for site in sites[0]},
         }
 
@@ -171,7 +171,10 @@ def main() -> None:
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
     with TemporaryDirectory() as scratch:
-        rows = list(tasks[sys.argv[1]](Path(sys.argv[2]), Path(scratch, "sites")))
+        rows = []
+        for row in tasks[sys.argv[1]](Path(sys.argv[2]), Path(scratch, "sites")):
+            print(row, file=sys.stderr, flush=True)
+            rows.append(row)
     print(tabulate(rows, headers="keys", tablefmt="github", floatfmt=".3f"))
 
 
