@@ -43,7 +43,7 @@ def details(run: Run) -> Iterator[str]:
         if recalls := listed((own, own.of(run, kind)) for own in metrics if own.is_recall):
             yield f"{_MODELS[kind]}: {recalls}."
         for name, count in row.get(f"{kind}_counts", {}).items():
-            share = f"{count:,} of the {scored_count(run, kind):,} samples"
+            share = f"{count:,} samples, of {scored_count(run, kind):,},"
             yield f"{_MODELS[kind]}: {name} is the mean over the {share} for which it is defined."
     within = row.get("global_within_clients", {})
     scores = listed((own, within.get(own.name)) for own in leading(metrics))
@@ -53,8 +53,8 @@ def details(run: Run) -> Iterator[str]:
         count = len(apart["clients"])
         scores = listed((own, own.of_untrained(run)) for own in leading(metrics))
         yield (
-            f"The personal scores are of the {len(row['evaluated']) - count:,} clients that "
-            f"trained. The {count:,} that never did have {scores or 'no scores'}."
+            f"The personal scores leave out {count:,} of {len(row['evaluated']):,} clients, which "
+            f"never trained. Their untrained models have {scores or 'no scores'}."
         )
 
 

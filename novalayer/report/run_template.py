@@ -91,8 +91,8 @@ samples.{% endif %}
 {% for kind, rule in baseline_rules.items() %}
 For the {{ model_names[kind] | lower }}, it is the score of {{ rule }}.{% endfor %}
 {% if untrained %}{{ "{:,}".format(untrained.clients | length) }} of the clients never trained a
-personal model. They are set apart as untrained, with their
-{{ "{:,}".format(untrained.test_samples) }} samples.{% endif %}</p>
+personal model. Those {{ "{:,}".format(untrained.test_samples) }} samples are in the column
+Untrained.{% endif %}</p>
 <table class="meanings"><tr><th>Metric</th>
 {% for kind in kinds %}<th class="number">{{ model_names[kind] }}</th>
 {% if kind in baseline_rules %}<th class="number baseline">Baseline</th>{% endif %}{% endfor %}

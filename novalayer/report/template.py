@@ -23,11 +23,11 @@ p { color: #555; margin: .2rem 0 .6rem; }
 a { color: #0072B2; }
 svg { width: 100%; height: auto; }
 summary { cursor: pointer; font-weight: 600; font-size: 1.05rem; margin: 1.2rem 0 .3rem; }
-.tiles { display: flex; flex-wrap: wrap; gap: .75rem; margin-top: 1.2rem; }
+.tiles { display: flex; flex-wrap: wrap; gap: .75rem; margin: 1.2rem 0 .7rem; }
 .tiles div { flex: 1 1 6.5rem; background: #f3f5f7; border-radius: 6px; padding: .6rem .9rem; }
 .tiles b { display: block; font-size: 1.35rem; }
 .notice { background: #fff6e5; border-left: 4px solid #E69F00; padding: .4rem .9rem;
-          margin-top: 1rem; overflow-wrap: anywhere; max-height: 14rem; overflow-y: auto; }
+          margin: 1rem 0 .6rem; overflow-wrap: anywhere; max-height: 14rem; overflow-y: auto; }
 .notice p { color: inherit; margin: .2rem 0; }
 .tiles small, td small { display: block; color: #555; }
 .findings { overflow-wrap: anywhere; } .findings .warning::marker { color: #E69F00; }

@@ -52,7 +52,7 @@ def read_labelled(data: str, options: ReadOptions, card: ModelCard) -> Samples:
         return samples
     if samples.rows is not None and name in samples.rows.train.columns:
         samples.groups, _ = read_ties(samples.rows, ReadOptions(group_column=name))
-    else:
+    elif samples.groups is None:
         log.warning(
             "The run kept the rows of each %s together, but %s has no such column, so every row "
             "counts by itself. --group-column names another.",

@@ -81,7 +81,9 @@ def _which_samples(evaluation: Evaluation) -> str:
         who += f" in {evaluation.groups:,} groups"
     others = f"{evaluation.left_out:,} {'is' if evaluation.left_out == 1 else 'are'} left out"
     if evaluation.held_out_by:
-        sentence = f"Scored the {who} that {list_few(evaluation.held_out_by)} held out of training."
+        clients = f"client{'s' * (len(evaluation.held_out_by) > 1)}"
+        owners = f"{clients} {list_few(evaluation.held_out_by)}"
+        sentence = f"Scored the {who} that {owners} held out of training."
         return f"{sentence} The other {others}." if evaluation.left_out else sentence
     if evaluation.left_out:
         return f"Scored {who}. Another {others}, as equal to training samples."
@@ -94,5 +96,5 @@ def _which_intervals(evaluation: Evaluation) -> str:
     if not evaluation.wilson:
         return f"The intervals are {source}."
     others = [Metric(name).label for name in evaluation.metrics if name not in evaluation.wilson]
-    exception = f", but for {list_few(others)} they are {source}" if others else ""
+    exception = f", except for {list_few(others)}: {source}" if others else ""
     return f"The intervals are Wilson's{exception}."

@@ -101,5 +101,5 @@ def _read(source: Path, spec: DataSpec, options: ReadOptions) -> Samples:
     kinds = {column.name: column.kind for column in spec.columns}
     options = options.model_copy(update={"kinds": kinds, "unlabelled": True})
     if source.suffix.lower() == ".txt" and list(kinds.values()) == ["text"]:
-        return Table([TableFile.of_lines(source, *kinds)], options)
+        return Table([TableFile.of_lines(source, next(iter(kinds)), options)], options)
     return read_one(str(source), options)

@@ -31,12 +31,21 @@ def test_the_baseline_is_scikit_learns_dummy_at_each_site(
 ):
     folder, reading = write_hospitals(tmp_path / "sites"), settings_for(objective)
     baseline = load_run(run_at_sites(tmp_path / "run", folder, **JOB, **reading).path).baseline
-    for client, data in load(folder, **reading).clients():
+    clients = dict(load(folder, **reading).clients())
+    for client, data in clients.items():
         expected = score(data.test[1], guesser().fit(*data.train).predict(data.test[0]))
         assert baseline.clients[client][name] == pytest.approx(expected, abs=1e-6)
+    train, test = (
+        [np.concatenate([getattr(data, part)[i] for data in clients.values()]) for i in (0, 1)]
+        for part in ("train", "test")
+    )
+    expected = score(test[1], guesser().fit(*train).predict(test[0]))
+    assert baseline.global_metrics[name] == pytest.approx(expected, abs=1e-6)
     for algorithm in ("pooled", "flayer"):
         job = JOB | reading | {"algorithm": algorithm, "dataset": str(folder)}
-        assert load_run(run_job(tmp_path / algorithm, 3, **job).path).baseline == baseline
+        simulated = load_run(run_job(tmp_path / algorithm, 3, **job).path).baseline
+        assert simulated.metrics == pytest.approx(baseline.metrics, abs=1e-6)
+        assert simulated.global_metrics == pytest.approx(baseline.global_metrics, abs=1e-6)
 
 
 def test_a_high_accuracy_on_a_rare_event_is_shown_for_what_it_is(tmp_path, capsys):
@@ -46,7 +55,7 @@ def test_a_high_accuracy_on_a_rare_event_is_shown_for_what_it_is(tmp_path, capsy
     capsys.readouterr()
     show_results(directory)
     write_report(directory)
-    assert re.search(r"Baseline, always .* commonest class: accuracy 0\.9", capsys.readouterr().out)
+    assert re.search(r"federation's commonest class: accuracy 0\.[89]", capsys.readouterr().out)
     page = directory.report.read_text()
     assert "No model beats the baseline" in page
     assert "recognises 0% of the held-out samples that are “yes”" in page

@@ -133,19 +133,23 @@ def test_the_encoding_and_the_missing_values_reach_every_command(cli, tmp_path):
     reading = {"encoding": "iso-8859-2", "missing_values": "-999"}
     run_job(tmp_path / "run", 2, dataset=str(table("own.csv", 0, -999, "latin2")), **JOB, **reading)
     cli("export", "run", "--out", "m.safetensors")
-    cohorts = [
-        [table("like-the-run.csv", 1, -999, "latin2")],
-        [table("unlike.csv", 1, 9999, "utf-8"), "--encoding", "utf-8", "--missing-values", 9999],
-        [table("blank.csv", 1, "", "latin2")],
-    ]
-    for command in (["predict"], ["evaluate", "--resamples", 100], ["adapt", "--out", "new"]):
+    cohorts = {
+        (9999, "utf-8"): ["--encoding", "utf-8", "--missing-values", 9999],
+        ("", "latin2"): [],
+        (-999, "latin2"): [],
+    }
+    for command, *more in (
+        ["predict"],
+        ["evaluate", "--resamples", 100],
+        ["adapt", "--out", "new"],
+    ):
         outputs = set()
-        for cohort in cohorts:
+        for form, flags in cohorts.items():
             (tmp_path / "new").unlink(missing_ok=True)
-            outputs.add(cli(command[0], "m.safetensors", *cohort, *command[1:]))
+            outputs.add(cli(command, "m.safetensors", table("t.csv", 1, *form), *flags, *more))
         assert len(outputs) == 1
     header = "input,label,probability,probability_lehký,probability_těžký\n"
-    assert header in cli("predict", "m.safetensors", *cohorts[0])
+    assert header in cli("predict", "m.safetensors", "t.csv")
 
 
 def test_a_cohort_of_one_class_has_no_auc_and_the_trivial_score_is_named(run, cli, tmp_path):

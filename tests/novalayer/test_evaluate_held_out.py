@@ -66,7 +66,7 @@ def site(tmp_path):
 def test_a_runs_own_file_is_scored_on_its_held_out_rows(simulated, cli, tmp_path):
     run, table = simulated / "run", simulated / "sites/b.csv"
     output = cli("evaluate", run, table, "--resamples", 100, "--out", "scores.json")
-    assert "Scored the 50 samples that b held out of training. The other 150 are left out" in output
+    assert "the 50 samples that client b held out of training. The other 150 are left" in output
     found = json.loads((tmp_path / "scores.json").read_text())
     assert (len(found["rows"]), found["metrics"]["accuracy"]["value"]) == scores_at(run, "b")
     copy = shutil.copy(table, tmp_path / "renamed.csv")

@@ -107,11 +107,11 @@ def test_a_report_explains_the_metrics_and_names_the_clients(patient, report):
     run = load_run(patient.path)
     text, figures = report(patient)
     shared, own = run.global_metrics, run.personal_metrics
-    trivial = run.baseline.metrics["auc"]
     assert "The positive class is “ill”." in text
     assert "How often a sample that is “ill”" in text
-    assert f"AUC {shared['auc']:.3f} {own['auc']:.3f} {trivial:.3f} How often" in text
-    assert "The AUC over all clients is approximate" in text
+    within = f"{run.kept['global_within_clients']['auc']:.3f} within clients"
+    assert f"AUC {shared['auc']:.3f} {within} 0.500 {own['auc']:.3f} 0.500 How often" in text
+    assert "the AUC is measured within that client" in text
     assert f"After round {run.kept_round}, on 30 test samples" in text
     assert re.search(r"Zürich 24 10 (\S+ ){7}(not defined ){2}(\S+ ){2}(not defined ){2}", text)
     assert r"<b>St.\x1bJohn 24 10" in text

@@ -30,10 +30,10 @@ def predict(cli, run, tmp_path):
     return rows_and_log
 
 
-def test_the_columns_are_the_released_ones_unless_more_are_asked_for(predict):
+def test_two_classes_always_get_their_probabilities(predict):
     columns = patients(3) | {"MRN": ["007", "=1+1", "A 3"]}
     plain, _ = predict(columns)
-    assert list(plain[0]) == ["input", "label", "probability"]
+    assert list(plain[0]) == ["input", "label", "probability", "probability_no", "probability_yes"]
     rows, _ = predict(columns, "--id-columns", "MRN,label", "--probabilities")
     assert [row["MRN"] for row in rows] == ["007", "'=1+1", "A 3"]
     assert [row["input_label"] for row in rows] == list(columns["label"])

@@ -1,0 +1,130 @@
+"""What the console and the report say of a run's scores."""
+
+import html
+import json
+import re
+
+import numpy as np
+import pytest
+
+from novalayer import load_run
+from novalayer.comparison.design import Design
+from novalayer.comparison.directory import ComparisonDirectory
+from novalayer.comparison.summary import summarise
+from novalayer.comparison.verdict import verdict_of
+from novalayer.launch.follow import show_results
+from novalayer.report import page, write_report
+from novalayer.report.metric import Metric
+from tests.support.hospitals import run_at_sites
+from tests.support.jobs import run_job
+from tests.support.patients import patients, write, write_sites
+
+JOB = {"algorithm": "fedavg", "model": "linear", "rounds": 2, "lr": 0.1}
+
+
+@pytest.fixture
+def shown(monkeypatch, capsys):
+    """Return the console's last lines and the report's text, without drawing its figures."""
+    monkeypatch.setattr(page, "save", lambda *_: [])
+
+    def both(directory):
+        capsys.readouterr()
+        show_results(directory)
+        write_report(directory)
+        body = directory.report.read_text().partition("<body>")[2].replace("<td></td>", " _ ")
+        text = html.unescape(re.sub(r"<.*?>", " ", body, flags=re.S))
+        return "".join(capsys.readouterr()), " ".join(text.split())
+
+    return both
+
+
+def unlike_sites(folder):
+    """The outcome is rare at a and common at b, and has nothing to do with the inputs."""
+    rng = np.random.default_rng(0)
+    for seed, (site, share) in enumerate({"a": 0.15, "b": 0.85}.items()):
+        labels = np.where(rng.random(300) < share, "yes", "no")
+        write(folder / f"{site}.csv", patients(300, seed) | {"label": labels})
+    return str(folder)
+
+
+def test_a_site_with_a_reversed_outcome_is_named_first(shown, tmp_path):
+    def reverse(columns):
+        return {"label": np.where(columns["label"] == "yes", "no", "yes")}
+
+    folder = write_sites(tmp_path / "sites", reverse)
+    console, report = shown(run_at_sites(tmp_path / "run", folder, **JOB | {"algorithm": "ditto"}))
+    assert "clearly worse than chance at c (AUC 0." in console
+    assert report.index("clearly worse than chance at c") < report.index("3 clients")
+
+
+def test_without_a_positive_class_each_class_has_its_recall(shown, tmp_path):
+    columns = patients()
+    columns["label"] = np.where(columns["label"] == "yes", "affected", "healthy")
+    directory = run_job(tmp_path / "run", 2, dataset=str(write(tmp_path / "t.csv", columns)), **JOB)
+    console, report = shown(directory)
+    for name in ("affected", "healthy"):
+        recall = load_run(directory.path).global_metrics[f"recall_{name}"]
+        assert f"recall of {name} {recall:.4f}" in console
+        assert f"Recall of {name} {recall:.1%}" in report
+    assert not re.search("ensitivity|positive class", console + report)
+
+
+def test_each_model_stands_beside_the_baseline_that_knows_as_much(shown, tmp_path):
+    job = JOB | {"algorithm": "ditto", "dataset": unlike_sites(tmp_path / "sites")}
+    directory = run_job(tmp_path / "run", 2, **job)
+    console, report = shown(directory)
+    run = load_run(directory.path)
+    shared, own = run.baseline.global_metrics["accuracy"], run.baseline.metrics["accuracy"]
+    assert shared < 0.6 < 0.8 < own
+    assert re.search(rf"global model, .* the federation's .*: accuracy {shared:.4f}", console)
+    assert re.search(rf"personal models, .* each client's .*: accuracy {own:.4f}", console)
+    row = f"{run.global_accuracy:.1%} {shared:.1%} {run.personal_accuracy:.1%} {own:.1%}"
+    assert f"Accuracy {row}" in report
+
+
+def test_clients_that_never_trained_are_shown_apart(shown, tmp_path):
+    job = {"algorithm": "fedper", "model": "mlp", "clients_per_round": 2, "max_samples": 400}
+    directory = run_job(tmp_path / "run", 8, rounds=1, partition="iid", **job)
+    console, report = shown(directory)
+    apart = directory.rows()[-1]["untrained"]["accuracy"]
+    assert "leave out 6 of 8 clients, which never trained" in console
+    assert f"Their untrained models have accuracy {apart:.4f}." in console
+    assert "6 of the clients never trained a personal model" in report
+    assert report.count("(untrained)") == 6
+
+
+def test_a_site_that_withholds_its_scores_has_blanks(shown, tmp_path):
+    directory = run_at_sites(tmp_path / "run", write_sites(tmp_path / "sites"), **JOB)
+    *_, row = rows = directory.rows()
+    scores = [key for key in row["clients"]["b"] if key.startswith(("global_", "personal_"))]
+    row["clients"]["b"] |= dict.fromkeys(scores) | {"withholds_scores": True}
+    directory.metrics.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    _, report = shown(directory)
+    assert re.search(r" b 150 50 (\S+% )?(_ )+c 150 50 [\d.]+%", report)
+    assert "A blank is a score that the site keeps to itself." in report
+
+
+def test_knowing_a_sites_prevalence_wins_no_comparison(tmp_path):
+    given = JOB | {"algorithm": "local", "dataset": unlike_sites(tmp_path / "sites")}
+    design = Design().overridden(
+        given | {"algorithms": "local,fedavg", "metric": "auc", "seeds": 1}
+    )
+    directory = ComparisonDirectory.for_design(tmp_path / "out", design)
+    for cell, seed in design.schedule.jobs:
+        directory.begin(cell, seed)
+        run_job(directory.run_path(cell, seed), 2, **cell.settings)
+    summary, auc = summarise(directory), Metric("auc")
+    alone, shared = (np.mean(list(auc.by_client(run).values())) for run in summary.counted)
+    assert summary.lines[0].score(auc).mean == pytest.approx(alone)
+    assert verdict_of(summary).contests[0].gain.mean == pytest.approx(shared - alone)
+    assert alone < 0.65
+
+
+def test_a_stored_pooled_auc_is_restated_within_clients():
+    clients = {
+        "a": {"test_samples": 10, "personal_metrics": {"auc": 0.5}},
+        "b": {"test_samples": 30, "personal_metrics": {"auc": 0.7}},
+        "c": {"test_samples": 60, "personal_metrics": {"auc": None}},
+    }
+    row = {"evaluated": list(clients), "clients": clients, "personal_metrics": {"auc": 0.99}}
+    assert Metric("auc").at(row) == pytest.approx(0.65)
