@@ -34,6 +34,10 @@ class Entry(BaseModel):
     run: str | None = None
     """The run's id. The first question, for the data's summary, has none."""
     round: int | None = None
+    sum_of: str | None = None
+    """In a step of a secure sum, what is summed."""
+    sum_sites: int | None = None
+    """With a masked vector, the sites whose masks it bears, this one included."""
     settings: dict[str, Any] = {}
     task: dict[str, Any] = {}
     policy: dict[str, Any] | None = None
@@ -50,7 +54,7 @@ class Entry(BaseModel):
     sha256: str = ""
     """Of the header and the tensors."""
     delivered: bool = False
-    """Whether the server has confirmed the reply. If not, all or a part of it may have left."""
+    """Whether the server has taken the reply in time. If not, all or a part may still have left."""
 
 
 class AuditLog:
@@ -130,6 +134,10 @@ def _asked(message: Message) -> dict[str, Any]:
         instruction = wire.unpack_header(content, Instruction)
         facts |= {"run": instruction.stamp.run, "round": instruction.stamp.round}
         facts["settings"] = {"algorithm": instruction.algorithm, **instruction.settings}
+        if step := instruction.step:
+            facts["sum_of"] = step.purpose
+            if step.name == "masked upload":
+                facts["sum_sites"] = len(step.sealed) + 1
     return facts
 
 

@@ -102,7 +102,7 @@ def test_the_audit_log_bears_a_kill_and_repeats_nothing(cli, sites):
     assert len({entry.sha256 for entry in entries}) == 4
     text = cli("deploy", "audit", "a")
     assert "line 6 is damaged" in text
-    assert "round 3: sent 1 tensors (4.1 kB" in text
+    assert "round 3: sent its update, in no secure sum (1 tensors, 4.1 kB" in text
     assert r"REFUSED: no \x1b[2J\nway" in text
     assert "In all: 8,256 bytes of updates" in text
     assert "Another 4,128 bytes may have left" in text
