@@ -12,6 +12,7 @@ from novalayer.deploy import approval, enrolment
 from novalayer.deploy.audit import read_audit
 from novalayer.deploy.audit_text import audit_lines, outline
 from novalayer.deploy.kit import REQUEST, SiteKit
+from novalayer.deploy.policy_file import Columns
 from novalayer.deploy.upgrade import upgrade_site
 from novalayer.deploy.wording import typed
 from novalayer.launch.display import one_line, say, showing_log
@@ -42,22 +43,42 @@ def join(
         Path | None, Argument(metavar="[SITE-DIR]", help="A new folder. Default: the site's name.")
     ] = None,
     data: DataOption = None,
+    column_names: Annotated[
+        str, Option(metavar="A,B,C", help="The columns of a table that has no header.")
+    ] = "",
+    encoding: Annotated[
+        str, Option(metavar="NAME", help="The table's text encoding, if it is not UTF-8.")
+    ] = "",
     fingerprint: Annotated[
         str | None, Option(metavar="SHA256:...", help="The server's, as its operator told you.")
     ] = None,
 ) -> None:
-    """Make this site's folder and key, and print its request to be admitted."""
+    """Make this site's folder, key and policy, and print its request to be admitted."""
     invited = enrolment.read_invitation(invitation)
     if fingerprint is not None:
         enrolment.check_fingerprint("The invitation", invited.fingerprint, fingerprint)
     folder = folder or Path(invited.name)
-    request = enrolment.join(invited, folder, data)
+    reading = {"column_names": column_names, "encoding": encoding}
+    request, columns = enrolment.join(invited, folder, data, **reading)
     say(f"Wrote {folder}, for site {invited.name}. Its private key never leaves that folder.")
+    if columns is not None:
+        _show_columns(columns)
+    elif data and not data.expanduser().exists():
+        say(f"There is no {data} yet, so the policy lists no allowed-columns.", warning=True)
     _show_request(folder, invited, request)
     flag = "" if data else " --data PATH"
     check = typed("novalayer", "deploy", "check", folder)
     say(f"3. Read the policy in {folder / 'site.toml'}, and try it: {check}{flag}")
     say(f"4. Start the site: {typed('novalayer', 'deploy', 'site', folder)}{flag}")
+
+
+def _show_columns(columns: Columns) -> None:
+    allowed = [name for name, reason in columns.items() if not reason]
+    say(one_line(f"Runs may use these columns: {', '.join(allowed) or 'none'}."))
+    if kept := [f"{name} ({reason})" for name, reason in columns.items() if reason]:
+        say(one_line(f"These stay here, with their names: {', '.join(kept)}."))
+        say("They can still group and order rows, or be a run's text-columns.")
+    say("To change that, edit allowed-columns in the policy.")
 
 
 def _show_request(folder: Path, invited: enrolment.Invitation, request: enrolment.Request) -> None:
@@ -73,6 +94,11 @@ def upgrade(folder: Path, invitation: Path | None, state_dir: Path | None) -> No
     request = upgrade_site(kit, invited)
     if kit.config.policy is None:
         say(f"{kit.file} now has a policy. The site runs only the code that it approves.")
+        if not SiteKit.open(folder).require_policy().require_secure_sum:
+            say(
+                "So that its runs can be resumed, the policy allows single updates and every "
+                "column. Once they have ended, set require-secure-sum = true and allowed-columns."
+            )
     if invited and request:
         _show_request(folder, invited, request)
     elif not (folder / REQUEST).exists():
@@ -143,7 +169,7 @@ def check(
     settings = {n: value for n, value in with_file(config, flags).items() if n in CHECK_SETTINGS}
     failed = []
     for finding in check_site(opened(folder, data, state_dir), settings):
-        say(f"{finding.verdict:<8} {finding.topic:<12} {finding.text}")
+        say(one_line(f"{finding.verdict:<8} {finding.topic:<12} {finding.text}"))
         for line in outline(finding.disclosed or {}, indent=2):
             say(one_line(line))
         failed += [finding.topic] if finding.verdict == "FAILED" else []

@@ -19,12 +19,14 @@ from novalayer.deploy.kit import SiteKit
 from novalayer.deploy.node_config import node_config
 from novalayer.deploy.roster import key_store
 from novalayer.deploy.route import Route
-from novalayer.deploy.site import check_device, describe_data
+from novalayer.deploy.site import check_device
+from novalayer.deploy.site_data import describe_data, own_columns
 from strategies.protocol.messages import DESCRIBE, PROTOCOL, QueryError, TaskConfig
 from strategies.protocol.wire import CONFIG, HEADER, pack_header
 from strategies.settings.job import ReadingSettings
 from strategies.settings.training import TrainingSettings
-from task.common import NovalayerError
+from task.common import NovalayerError, column_key
+from task.data.samples import ReadOptions
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ def check_site(kit: SiteKit, settings: Mapping[str, object]) -> Iterator[Finding
     if policy.needs_dp:
         yield Finding("summary", "ok", "None leaves, because the policy requires DP.")
     elif data.verdict == "ok":
-        yield _summary(kit, question)
+        yield _summary(kit, policy, question)
 
 
 def _tried(topic: str, attempt: Callable[[], str]) -> Finding:
@@ -156,10 +158,10 @@ def _question(settings: Mapping[str, object]) -> TaskConfig:
     return TaskConfig(model="linear", reading=options, seed=seed, test_fraction=held_out)
 
 
-def _summary(kit: SiteKit, question: TaskConfig) -> Finding:
+def _summary(kit: SiteKit, policy: Policy, question: TaskConfig) -> Finding:
     """Ask the site's own ClientApp what a run asks first."""
     try:
-        context = Context(0, 0, node_config(kit, kit.require_policy()), RecordDict(), {})
+        context = Context(0, 0, node_config(kit, policy), RecordDict(), {})
     except NovalayerError as error:
         return Finding("summary", "FAILED", str(error))
     message = local_message(RecordDict({CONFIG: pack_header(question)}), DESCRIBE)
@@ -168,4 +170,17 @@ def _summary(kit: SiteKit, question: TaskConfig) -> Finding:
         refusal = QueryError.model_validate_json(reply.error.reason or "").text
         return Finding("summary", "FAILED", f"The server would be told: {refusal}.")
     header = json.loads(str(reply.content.config_records[HEADER]["json"]))
-    return Finding("summary", "ok", "Before a run, the server would be told exactly this:", header)
+    told = "Before a run, the server would be told exactly this:"
+    if exposed := _exposed(kit, question.reading, header["summary"]):
+        advice = "Leave them out of allowed-columns in its policy, unless they may be known."
+        text = f"It tells of columns that can identify people: {exposed}. {advice} {told}"
+        return Finding("summary", "warning", text, header)
+    return Finding("summary", "ok", told, header)
+
+
+def _exposed(kit: SiteKit, reading: ReadOptions, summary: dict[str, Any]) -> str:
+    """Name the columns in the summary that `join` would keep at the site."""
+    columns = own_columns(kit, reading) or {}
+    told = {column["name"] for column in summary["columns"]}
+    exposed = (f"{n} ({why})" for n, why in columns.items() if why and column_key(n) in told)
+    return ", ".join(exposed)

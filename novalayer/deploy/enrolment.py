@@ -25,13 +25,16 @@ from novalayer.deploy.kit import (
     Config,
     ServerKit,
     SiteConfig,
+    SiteKit,
     check_site_names,
     write_start_script,
 )
-from novalayer.deploy.policy_file import policy_table
+from novalayer.deploy.policy_file import Columns, policy_table
 from novalayer.deploy.renewal import trusted_certificates
 from novalayer.deploy.server import register, running_control
+from novalayer.deploy.site_data import own_columns
 from novalayer.launch.control import ControlError
+from strategies.settings.job import ReadingSettings
 from task.common import NovalayerError, SettingsError, write_atomically
 from task.data.client_data import Name
 
@@ -120,19 +123,32 @@ def read_invitation(path: Path) -> Invitation:
     return Invitation.read(path, "an invitation's")
 
 
-def join(invitation: Invitation, folder: Path, data: Path | None) -> Request:
-    """Write the site's folder, with a key that is made here."""
+def join(
+    invitation: Invitation,
+    folder: Path,
+    data: Path | None,
+    *,
+    column_names: str = "",
+    encoding: str = "",
+) -> tuple[Request, Columns | None]:
+    """Write the site's folder, with a key that is made here. Return its table's columns too.
+
+    The table is read first, so that one which cannot be read leaves no folder behind.
+    """
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise NovalayerError(f"{folder} exists and is not an empty folder. Name another.")
     config = SiteConfig(host=invitation.host, port=invitation.port, name=invitation.name)
+    reading = ReadingSettings.parse({"column-names": column_names, "encoding": encoding})
+    config.column_names, config.encoding = reading.column_names, reading.encoding
     if data:
         config.data = str(data.expanduser().resolve())
+    columns = own_columns(SiteKit(folder, config))
     request = write_credentials(folder, invitation, make_node_key()[0])
     write_start_script(folder, "site")
     # In one write, so that no kill can leave a site without its policy.
     settings = tomli_w.dumps(config.model_dump(by_alias=True))
-    write_atomically(folder / "site.toml", (settings + policy_table(None)).encode())
-    return request
+    write_atomically(folder / "site.toml", (settings + policy_table(columns)).encode())
+    return request, columns
 
 
 def write_credentials(folder: Path, invitation: Invitation, private_key: bytes) -> Request:

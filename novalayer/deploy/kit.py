@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import tomli_w
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from client_app.policy import Policy
 from novalayer.deploy.certificates import CA_CERTIFICATE, write_server_credentials
 from novalayer.deploy.wording import typed
 from novalayer.launch.control import Control
 from server_app.run.directory import read_settings_file, refuse_if_used
+from strategies.settings.job import known_encoding
 from strategies.settings.schema import flat_name
 from task.common import NovalayerError, SettingsError, write_atomically
 from task.common.names import NAME_PATTERN
@@ -75,7 +76,7 @@ class SiteConfig(Config):
     share_label_counts: bool = False
     label_column: str = ""
     column_names: str = optional("")
-    encoding: str = optional("")
+    encoding: Annotated[str, AfterValidator(known_encoding)] = optional("")
     columns: dict[str, Any] = optional({})
     """Its own names, spellings and units. `read_column_map` checks them."""
     policy: Policy | None = optional(None)

@@ -3,22 +3,17 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
 from filelock import FileLock, Timeout
 
 from novalayer.deploy.certificates import expiry_warning, read_node_key
 from novalayer.deploy.kit import SiteKit
 from novalayer.deploy.logs import logging_to
 from novalayer.deploy.route import Route
+from novalayer.deploy.site_data import describe_data
 from novalayer.deploy.warm_site import WarmSite
 from novalayer.launch.resources import usable_device
-from strategies.settings.job import label_options
-from strategies.settings.schema import split_list
 from task.common import NovalayerError, log
 from task.common.storage import writing
-from task.data.client_data import MANIFEST, ClientData
-from task.data.column_map import read_column_map
-from task.data.samples import ReadOptions
 
 _LOCK = "flwr/site.lock"
 
@@ -51,30 +46,6 @@ def is_running(kit: SiteKit) -> bool:
 def check_device(kit: SiteKit) -> None:
     if kit.config.device not in ("auto", "cpu"):
         usable_device(kit.config.device)
-
-
-def describe_data(kit: SiteKit) -> str:
-    from task.data.readers.own import read_one
-
-    path, config = kit.data, kit.config
-    options = ReadOptions(
-        **label_options(config.label_column),
-        column_map=read_column_map(kit.file),
-        column_names=tuple(split_list(config.column_names)),
-    )
-    if (path / MANIFEST).exists():
-        data = ClientData.load(path)
-        sizes = f"{len(data.train[1])} training and {len(data.test[1])} held-out samples"
-        return f"is client {data.manifest.client or config.name}, with {sizes}"
-    if not path.exists():
-        raise NovalayerError(f"There is no {path}. Give this site's data with --data PATH.")
-    if not (options.label_column or (path.is_dir() and not any(path.glob("*.*")))):
-        return f"reads {path} when a run starts"  # Only the run knows the label's column.
-    samples = read_one(str(path), options)
-    classes = samples.class_counts(np.arange(len(samples.labels.codes)))
-    return f"has {len(samples.labels.codes)} samples" + f" of {len(classes)} classes" * bool(
-        classes
-    )
 
 
 class _RunningError(NovalayerError):

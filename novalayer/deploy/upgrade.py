@@ -6,6 +6,7 @@ from novalayer.deploy.certificates import make_node_key, read_credential, write_
 from novalayer.deploy.enrolment import Invitation, Request, invite, write_credentials
 from novalayer.deploy.kit import REQUEST, SITE_KEY, ServerKit, SiteKit, write_start_script
 from novalayer.deploy.policy_file import editing_site_file, policy_table
+from novalayer.deploy.site_data import own_columns
 from novalayer.deploy.stored_runs import stored_runs
 from novalayer.launch.control import Control
 from task.common import NovalayerError, SettingsError
@@ -35,16 +36,16 @@ def upgrade_site(kit: SiteKit, invitation: Invitation | None) -> Request | None:
     Its stored runs began without secure sums or a list of columns. So that they can be resumed,
     a site that has any gets a policy that demands neither.
     """
-    config, request = kit.config, None
-    if invitation:
-        request = write_credentials(kit.folder, invitation, _own_key(kit, invitation))
-    elif config.insecure:
+    config, table = kit.config, ""
+    if config.insecure and not invitation:
         kit.require_policy()  # It says where the invitation comes from.
-    elif config.policy:
+    if config.policy and not invitation:
         raise NovalayerError(f"{kit.folder} has a policy already, and needs no upgrade.")
+    if config.policy is None:
+        is_new = not stored_runs(kit.state_dir)
+        table = policy_table(own_columns(kit) if is_new else None, requires_sum=is_new)
+    request = invitation and write_credentials(kit.folder, invitation, _own_key(kit, invitation))
     write_start_script(kit.folder, "site")
-    has_runs = bool(stored_runs(kit.state_dir))
-    table = "" if config.policy else policy_table(None, requires_sum=not has_runs)
     with editing_site_file(kit, appended=table) as document:
         document.pop("insecure", None)
         if invitation:

@@ -4,7 +4,6 @@ import json
 import shutil
 import ssl
 from base64 import b64encode
-from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -71,14 +70,13 @@ def assert_same_models(federation, deployed, simulated):
     [
         {"algorithm": "flayer"},
         pytest.param({"algorithm": "fednova", **JOBS["fednova"]}, marks=pytest.mark.slow),
-        pytest.param(
-            {"algorithm": "fedper", "transfer_precision": "float16"}, marks=pytest.mark.long
-        ),
+        pytest.param({"algorithm": "fedper"}, marks=pytest.mark.long),
     ],
     ids=["flayer", "fednova", "fedper"],
 )
 def test_sites_give_the_simulations_model(federation, settings, tmp_path):
     simulated, deployed = tmp_path / "simulated", tmp_path / "deployed"
+    settings = {"combine": "secure-sum", **settings}
     novalayer(
         "run", clients=3, rounds=2, local_epochs="1..2", device="cpu", **settings, out=simulated
     )
@@ -90,15 +88,10 @@ def test_sites_give_the_simulations_model(federation, settings, tmp_path):
     assert "round 2/2" in output
     assert "No client has shared its label counts" in (deployed / "report.html").read_text()
 
-    logged = Counter()
-    for name in federation.names:
-        for entry in read_audit(federation.site(name) / "state"):
-            if entry.run == run_id and entry.asked.startswith("train"):
-                logged[entry.round, "bytes_up"] += entry.bytes_up
-                logged[entry.round, "bytes_down"] += entry.bytes_down
-    fields = ["bytes_up"] + ["bytes_down"] * (settings["algorithm"] in JOBS)
-    for row in rows_of(deployed):
-        assert [logged[row["round"], name] for name in fields] == [row[name] for name in fields]
+    states = [federation.site(name) / "state" for name in federation.names]
+    entries = [entry for state in states for entry in read_audit(state) if entry.run == run_id]
+    assert {name for entry in entries for name in entry.tensors} == {"masked/vector"}
+    assert sum(e.bytes_up for e in entries) == sum(row["bytes_up"] for row in rows_of(deployed))
 
 
 @pytest.mark.slow
@@ -265,7 +258,9 @@ def test_a_killed_site_and_then_a_killed_server_change_no_byte(federation, algor
     novalayer("resume", deployed)
 
     assert [row["aggregated"] for row in rows_of(deployed)] == [["0", "1", "2"]] * job["rounds"]
-    assert_same_models(federation, deployed, run_job(tmp_path / "simulated", 3, **job).path)
+    assert_same_models(
+        federation, deployed, run_job(tmp_path / "simulated", 3, **job, combine="secure-sum").path
+    )
 
 
 @pytest.mark.slow

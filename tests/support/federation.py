@@ -13,11 +13,11 @@ from tests.support.processes import Background, environment, flags
 SUPERLINK = ["-m", "novalayer.adapter.superlink"]
 
 
-def enrol(server, name, folder):
+def enrol(server, name, folder, data=None, **reading):
     """Invite, join and admit. The invitation lies beside the site's folder."""
     kit, invitation = ServerKit.open(server), folder.with_name(f"{name}.invitation")
     enrolment.invite(kit, name, invitation)
-    enrolment.join(enrolment.read_invitation(invitation), folder, None)
+    enrolment.join(enrolment.read_invitation(invitation), folder, data, **reading)
     enrolment.admit(kit, enrolment.Request.read(str(folder / "request.txt")))
 
 

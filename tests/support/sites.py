@@ -36,7 +36,7 @@ class Sites:
     """
 
     def __init__(self, folder, names="ab", policy=LENIENT):
-        self.names = names
+        self.names, self.listen = names, lambda request, reply: None
         self.folder, self.said, self.tamper, self._runs = folder, [], None, 0
         create_federation(folder, "localhost")
         for seed, name in enumerate(names):
@@ -67,6 +67,7 @@ class Sites:
                 self.tamper(request)
             reply = deliver()
             if site == "a":
+                self.listen(request, reply)
                 failed = reply.has_error()
                 self.said.append(reply.error.reason if failed else reply.content[HEADER]["json"])
             return reply
