@@ -26,13 +26,14 @@ DELAY, BITS = 0.1, 50e6
 
 
 def overhead(folder: Path) -> list[bool]:
-    """Warm sites beside stock SuperNodes, with one step of the CNN a round."""
+    """Warm sites beside stock SuperNodes, and with secure sums, at one step of the CNN a round."""
     medians = {}
-    for kind in ("stock", "warm"):
+    for kind, combine in (("stock", "mean"), ("warm", "mean"), ("secure", "secure-sum")):
         with Federation(folder / kind, "ab") as federation:
             _start(federation, (28, 28), stock=kind == "stock")
             for algorithm in ALGORITHMS:
-                seconds = [row["seconds"] for row in _rounds(federation, algorithm, ROUNDS)]
+                rows = _rounds(federation, algorithm, ROUNDS, combine=combine)
+                seconds = [row["seconds"] for row in rows]
                 median = medians[kind, algorithm] = statistics.median(seconds)
                 print(f"{kind} {algorithm}: median {median:.2f} s, slowest {max(seconds):.2f} s")
     return [
@@ -66,13 +67,13 @@ def endurance(folder: Path) -> list[bool]:
 
 
 def slow_link(folder: Path) -> list[bool]:
-    """A FedAvg round of ResNet-18, with each site on a link of its own."""
+    """A plain FedAvg round of ResNet-18, with each site on a link of its own."""
     with Federation(folder, "ab") as federation:
         for name in federation.names:
             link = federation.enter_context(closing(SlowLink(federation.port, DELAY, BITS)))
             edit(federation.site(name) / "site.toml", f"= {federation.port}", f"= {link.port}")
         _start(federation, (32, 32, 3))
-        rows = _rounds(federation, "fedavg", 5, model="resnet18")
+        rows = _rounds(federation, "fedavg", 5, model="resnet18", combine="mean")
     each = (rows[-1]["bytes_up"] + rows[-1]["bytes_down"]) / len(federation.names)
     seconds = statistics.median(row["seconds"] for row in rows)
     print(f"median {seconds:.1f} s; a site's {each / 1e6:.1f} MB need {8 * each / BITS:.1f} s")
@@ -81,6 +82,7 @@ def slow_link(folder: Path) -> list[bool]:
 
 def _start(federation: Federation, shape: tuple[int, ...], *, stock: bool = False) -> None:
     rng = np.random.default_rng(0)
+    federation.allow_single_updates()
     federation.start_server()
     for name in federation.names:
         data = federation.folder / f"{name}.npz"

@@ -304,6 +304,7 @@ def test_plain_flwr_run_works_on_the_federation(federation, tmp_path):
 @pytest.mark.long
 def test_a_missing_site_is_named_and_can_join_later(tmp_path):
     with Federation(tmp_path, "ab") as federation:
+        federation.allow_single_updates()
         federation.start_all("a")
         late = federation.submit(tmp_path / "late", join_timeout=25).wait(expect=1)
         assert "Still missing after 25 s: b." in late

@@ -45,10 +45,15 @@ def wait_for_return(job, folder, client):
 
 def test_a_site_killed_between_fednovas_uploads_is_left_out(tmp_path):
     with Federation(tmp_path) as federation:
+        federation.allow_single_updates()
         federation.start_all("ac")
         federation.start_supernode("b")
         job = federation.submit(
-            tmp_path / "run", algorithm="fednova", rounds=1, round_timeout=3 * DEADLINE
+            tmp_path / "run",
+            algorithm="fednova",
+            rounds=1,
+            round_timeout=3 * DEADLINE,
+            combine="mean",
         )
         # Its third reply, after the description and the joining, is a_i.
         federation.sites["b"].wait_for("Sent successfully", times=3)
@@ -66,10 +71,11 @@ def test_a_site_killed_between_fednovas_uploads_is_left_out(tmp_path):
 def test_a_site_killed_during_an_upload_holds_nobody_and_rejoins_with_its_head(tmp_path):
     run = tmp_path / "run"
     with Federation(tmp_path) as federation:
+        federation.allow_single_updates()
         link = federation.relay("c")
         federation.start_all("ab")
         federation.start_supernode("c")
-        job = federation.submit(run, rounds=99, round_timeout=DEADLINE)
+        job = federation.submit(run, rounds=99, round_timeout=DEADLINE, combine="mean")
         job.wait_until((run / "checkpoints/round-000001.safetensors").exists)
         committed = load_file(federation.stored("c", "state-*")[0])
         link.stall_upload_after(100_000)
@@ -94,9 +100,10 @@ def test_a_site_killed_during_an_upload_holds_nobody_and_rejoins_with_its_head(t
 def test_a_cut_link_heals_and_a_killed_superlink_is_resumed(tmp_path):
     run = tmp_path / "run"
     with Federation(tmp_path) as federation:
+        federation.allow_single_updates()
         link = federation.relay("a")
         federation.start_all()
-        job = federation.submit(run, rounds=99, round_timeout=DEADLINE)
+        job = federation.submit(run, rounds=99, round_timeout=DEADLINE, combine="mean")
         job.wait_until((run / "checkpoints/round-000001.safetensors").exists)
         link.cut()
         job.wait_for("dropped client 0")

@@ -31,7 +31,7 @@ def test_a_table_across_three_sites(tmp_path):
     )
 
     table = {"dataset": str(tmp_path / "work/tables"), "label_column": "diagnosis"}
-    simulated = run_job(tmp_path / "simulated", 3, **table, **settings)
+    simulated = run_job(tmp_path / "simulated", 3, **table, **settings, combine="secure-sum")
     assert (tmp_path / "work/run/model.safetensors").read_bytes() == simulated.model.read_bytes()
     assert "2 classes: benign, malignant" in output
     assert (tmp_path / "work/east-labels.csv").read_text().count("\n") == 191

@@ -27,7 +27,7 @@ def memory(command):
 
 def test_a_sites_memory_is_level_and_the_servers_returns(tmp_path):
     (tmp_path / "own.py").write_text(MODEL)
-    run, job = tmp_path / "run", {"algorithm": "fedavg", "local_steps": 1}
+    run, job = tmp_path / "run", {"algorithm": "fedavg", "local_steps": 1, "eval_every": ROUNDS}
     with Federation(tmp_path, "ab") as federation:
         for name in federation.names:
             approve(SiteKit.open(federation.site(name)), [str(tmp_path / "own.py")])

@@ -15,7 +15,7 @@ from novalayer import NovalayerError
 from novalayer.deploy.approval import approve
 from novalayer.deploy.audit import read_audit
 from novalayer.deploy.kit import SiteKit
-from tests.support.federation import Federation, edit
+from tests.support.federation import Federation
 from tests.support.hospitals import write_table
 from tests.support.jobs import rows_of
 from tests.support.processes import alive, environment, novalayer, wait_until
@@ -85,7 +85,7 @@ def prepare(setup, **options):
     table.write_text("".join(f"{a},{b}\n" for a, b in zip(cells, lines, strict=True)))
     (setup.folder / "own.py").write_text(MODEL)
     approve(SiteKit.open(setup.site("a")), [str(setup.folder / "own.py")])
-    edit(setup.site("a") / "site.toml", "require-secure-sum = true", "require-secure-sum = false")
+    setup.allow_single_updates()
     setup.rule('allowed-columns = ["age", "dose", "ill"]')
     setup.link = setup.enter_context(closing(SuperLink(setup.kit, **options)))
     setup.node = setup.link.register(setup.site("a"))

@@ -41,6 +41,10 @@ class Federation(ExitStack):
     def site(self, name):
         return self.folder / "sites" / name
 
+    def allow_single_updates(self):
+        for name in self.names:
+            edit(self.site(name) / "site.toml", "secure-sum = true", "secure-sum = false")
+
     def start(self, *command, **options):
         log = self.folder / f"{next(self._logs)}.log"
         return self.enter_context(Background(log, *command, **options))
