@@ -12,6 +12,8 @@ from flwr.app import Message, Metadata
 from flwr.common.constant import Status
 from flwr.server.superlink.linkstate import LinkState
 
+from novalayer.memory import release_free_memory
+
 _SWEEP_SECONDS = 2.0
 
 
@@ -49,6 +51,7 @@ class Sweeper:
             self._state.cleanup_run(run)
         if ended:
             gc.collect()  # Requests that failed leave their content in reference cycles.
+            release_free_memory()
 
     def start(self) -> None:
         def forever() -> None:

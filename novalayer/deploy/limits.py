@@ -4,8 +4,8 @@ import time
 from pathlib import Path
 
 from client_app.policy import Policy, PolicyError
-from novalayer.deploy.memory import resident_bytes
 from novalayer.deploy.stored_runs import stored_runs
+from novalayer.memory import resident_bytes
 from task.common import RefusalError
 
 _DISK_SECONDS = 2.0

@@ -34,10 +34,10 @@ def describe_data(kit: SiteKit) -> str:
 
 def own_columns(kit: SiteKit, of_run: ReadOptions | None = None) -> Columns | None:
     """Return its table's columns, or `None` if its data is no table or is not there yet."""
-    from task.data.readers.inventory import list_columns
-
     if not kit.data.exists() or _holds_only_folders(kit.data):
         return None
+    from task.data.readers.inventory import list_columns  # Its libraries are slow to import.
+
     return list_columns(kit.data, _own_options(kit, of_run))
 
 

@@ -18,10 +18,10 @@ from novalayer.deploy.audit import AuditLog
 from novalayer.deploy.connection import RETRY_SECONDS, Greeting, Refusals, reach
 from novalayer.deploy.kit import SiteKit
 from novalayer.deploy.limits import Limits, over_memory
-from novalayer.deploy.memory import release_free_memory
 from novalayer.deploy.node_config import node_config
 from novalayer.deploy.route import Route
 from novalayer.deploy.trainer import Trainer, TrainerDiedError
+from novalayer.memory import release_free_memory
 from strategies.protocol.messages import Failure
 from task.common import NovalayerError, RefusalError, log, write_atomically
 

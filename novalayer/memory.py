@@ -1,4 +1,4 @@
-"""Measures a site's memory, and returns what it has freed to the system."""
+"""Measures the memory of a long-running process, and returns what it has freed to the system."""
 
 import ctypes
 from contextlib import suppress
@@ -16,6 +16,6 @@ def resident_bytes() -> int:
 
 
 def release_free_memory() -> None:
-    """Return the heap's free pages. glibc keeps them, for each thread that has fetched a tensor."""
+    """Return the heap's free pages. glibc keeps them, for each thread that has held a tensor."""
     with suppress(AttributeError):  # Other C libraries have no such function.
         ctypes.CDLL(None).malloc_trim(0)
