@@ -1,5 +1,6 @@
 """The interface of a metric, and the fixed-point form of the real numbers in its state."""
 
+import operator
 from abc import abstractmethod
 from collections.abc import Iterator
 from fractions import Fraction
@@ -18,7 +19,7 @@ MOST_ROWS = 2**31
 LIMBS = 10
 """A real number of any size is spread over so many entries, which add without carrying."""
 LARGEST_REAL = 1e60
-_LIMB_BITS, _UNIT = 40, 2**160
+_SHIFTS, _MASK, _UNIT = range(0, 40 * LIMBS, 40), 2**40 - 1, 2**160
 
 
 class Metric(BaseModel):
@@ -99,19 +100,13 @@ def to_limbs(*values: float | Fraction) -> Tensor:
     rows = []
     for value in values:
         numerator, denominator = value.as_integer_ratio()
-        rest, row = numerator * _UNIT // denominator, []
-        for _ in range(LIMBS - 1):
-            rest, limb = divmod(rest, 1 << _LIMB_BITS)
-            row.append(limb)
-        rows.append([*row, rest])
+        whole = numerator * _UNIT // denominator
+        rows.append([*(whole >> shift & _MASK for shift in _SHIFTS[:-1]), whole >> _SHIFTS[-1]])
     return np.array(rows, np.int64)
 
 
 def from_limbs(rows: Tensor) -> list[Fraction]:
-    return [
-        Fraction(sum(limb << place * _LIMB_BITS for place, limb in enumerate(row)), _UNIT)
-        for row in rows.tolist()
-    ]
+    return [Fraction(sum(map(operator.lshift, row, _SHIFTS)), _UNIT) for row in rows.tolist()]
 
 
 def finite_table(values: Tensor, columns: int) -> Tensor | None:

@@ -49,7 +49,9 @@ class _Rows(NamedTuple):
 
     def pair_counts(self, classes: Tensor) -> tuple[Tensor, Tensor]:
         """Leave out the classes that have no sample, and so no AUC."""
-        present = classes[np.isin(classes, self.targets)] if self.odds else classes
+        present = classes
+        if self.odds:
+            present = classes[count(self.targets, self.logits.shape[1])[classes] > 0]
         parts = [np.zeros((2, 0), np.int64)]
         for part in blocks(len(present), len(self.logits)):
             parts.append(np.array(ranking.pair_counts(*self.of(present[part]))))
@@ -90,7 +92,8 @@ class Classification(PredictionMetric):
     @property
     def _grid(self) -> Grid:
         """The bins of the log-odds. A mean over several classes bears wider ones."""
-        return Grid(4096 if len(self._ranked) == 1 else 1024, limit=8)
+        ranked = len(self._ranked)
+        return Grid(4096 if ranked == 1 else 1024 if ranked <= 5 else 512, limit=8)
 
     def shapes(self) -> Shapes:
         shapes: Shapes = {"rows": (1,), "counts": (3, self.size), "auc": (2,)}

@@ -21,11 +21,11 @@ def pair_counts(scores: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
     """
     positives = truth.sum(axis=1)
     pairs, halves = positives * (truth.shape[1] - positives), np.zeros(len(truth), np.int64)
-    for row in np.flatnonzero(pairs):
-        own, ranked = scores[row, truth[row]], np.sort(scores[row])
-        places = ranked.searchsorted(own) + ranked.searchsorted(own, "right")
-        halves[row] = places.sum() - len(own) ** 2
-    return pairs, halves
+    ranked = np.sort(scores, axis=1)
+    for row in np.flatnonzero(pairs).tolist():
+        own, line = scores[row][truth[row]], ranked[row]
+        halves[row] = (line.searchsorted(own) + line.searchsorted(own, "right")).sum()
+    return pairs, halves - (pairs > 0) * positives**2
 
 
 def ties_in(histogram: Tensor, halves: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from task.common import RefusalError
@@ -19,33 +20,12 @@ _LONGEST_NAME = 64
 _ROUNDING = 1e-5
 
 
-class _RunningMean:
-    """The mean of a value over the rows where it is finite."""
-
-    def __init__(self) -> None:
-        self._sums, self._rows = RowBuffer(), 0
-
-    def add(self, values: torch.Tensor, rows: int) -> None:
-        """A single value is the mean of all the batch's `rows`."""
-        each = rows if values.numel() == 1 else 1
-        self._rows += each * values.numel()
-        values = values.double()
-        is_defined = values.isfinite()
-        self._sums.add(
-            torch.stack([values.where(is_defined, 0).sum(), is_defined.sum()])[None] * each
-        )
-
-    def total(self) -> Total:
-        total, defined = self._sums.rows.cpu().sum(dim=0).tolist()
-        return Total(total, round(defined), self._rows)
-
-
 class HeldOutSums:
     def __init__(self, objective: Objective, metrics: OwnMetrics | None) -> None:
         self._objective, self._metrics = objective, metrics
         self._rows = 0
         self._losses = RowBuffer()
-        self._means: dict[str, _RunningMean] = defaultdict(_RunningMean)
+        self._values: dict[str, RowBuffer] = defaultdict(RowBuffer)
         self._outputs, self._targets = RowBuffer(), RowBuffer()
         self._keeps = objective.has_metrics
 
@@ -57,7 +37,7 @@ class HeldOutSums:
         self._rows += rows
         self._losses.add(objective.loss(outputs, targets) * rows)
         if objective.score is not None:
-            self._means[ACCURACY].add(torch.as_tensor(objective.score(outputs, targets)), rows)
+            self._values[ACCURACY].add(_by_row(objective.score(outputs, targets), rows))
         if self._metrics:
             self._add_own(self._metrics(outputs, targets), samples, rows)
         # Outputs that are as large as images have no metric, and would not fit in memory.
@@ -73,13 +53,13 @@ class HeldOutSums:
             if objective.loss is not cross_entropy:  # Risk sets and class weights span the batches.
                 losses = objective.loss(outputs, targets) * self._rows
             if objective.name == "survival" and objective.score:
-                self._means[ACCURACY] = _RunningMean()
-                self._means[ACCURACY].add(objective.score(outputs, targets), self._rows)
+                self._values[ACCURACY] = RowBuffer()
+                self._values[ACCURACY].add(objective.score(outputs, targets))
             arrays = outputs.cpu().numpy(), targets.cpu().numpy()
             metric = objective.metric_for(*arrays)
             predictions = (metric, *arrays) if metric else None
         loss = Total(float(losses.cpu().double().sum()), self._rows, self._rows)
-        totals = {LOSS: loss} | {name: mean.total() for name, mean in self._means.items()}
+        totals = {LOSS: loss} | {name: _total(own.rows) for name, own in self._values.items()}
         accuracy = None
         if hits := totals.get(ACCURACY):
             if hits.mean < -_ROUNDING or hits.mean > 1 + _ROUNDING:
@@ -104,8 +84,20 @@ class HeldOutSums:
                     f"the metric {name} has {value.numel()} values for {samples} samples, and must "
                     "have one for each, or their mean"
                 )
-            # Of one sample, a single value is that sample's, however many rows it has.
-            self._means[OWN + name].add(value, samples)
+            self._values[OWN + name].add(_by_row(value, samples))
+
+
+def _by_row(given: object, rows: int) -> torch.Tensor:
+    """Return a value for each row. A single one is the mean of all the batch's `rows`."""
+    values = torch.as_tensor(given).double().flatten()
+    return values.expand(rows) if len(values) == 1 else values
+
+
+def _total(values: torch.Tensor) -> Total:
+    """A value that is not finite is undefined, as Dice is for an empty mask."""
+    array = values.cpu().numpy()
+    defined = array[np.isfinite(array)]
+    return Total(float(defined.sum(dtype=np.float64)), len(defined), len(array))
 
 
 def _is_name(name: object) -> bool:

@@ -181,7 +181,7 @@ def test_states_that_do_not_fit_each_other_have_no_pooled_values():
     ("kind", "each_round", "last_round"),
     [
         (("classes", 2), 66_000, 100_000),
-        (("classes", 10), 165_000, 250_000),
+        (("classes", 10), 83_000, 126_000),
         (("classes", 10_000), 241_000, 241_000),
         (("regression", 1), 1000, 34_000),
         (("survival", 1), 1000, 25_000),
