@@ -45,12 +45,17 @@ class HeldOut:
         cls, rule: ClientRule[Any], personal: Tensors | None, task: Task, *, is_final: bool
     ) -> "HeldOut":
         learner, rng = rule.learner, rule.rng("score")
+        # Before its first round, a client's own model may be no more than what it was sent.
+        has_trained = personal is not None and (
+            bool(rule.state)
+            or not all(np.array_equal(t, rule.model[n]) for n, t in personal.items())
+        )
         shared: Score | None = None
         own: Score | None = None
         if rule.private:
             learner.load(personal or rule.model)
             own = learner.score(rng)
-        elif personal is None:
+        elif personal is None or not has_trained:
             learner.load(rule.model)
             shared = learner.score(rng)
         else:
@@ -59,8 +64,6 @@ class HeldOut:
         if learner.objective.name in ("regression", "survival") or has_own_score:
             # The score then only steers FLAYER, and is no accuracy.
             shared, own = (score and _without_accuracy(score) for score in (shared, own))
-        # Until it has a state, a client's private tensors are the initial ones.
-        has_trained = bool(rule.state) if rule.private else personal is not None
         return cls(task, learner.test_samples, shared, own, has_trained, is_final)
 
     @property
@@ -72,18 +75,13 @@ class HeldOut:
 
     @cached_property
     def states(self) -> MetricStates:
-        """The states, with the client's own model under `PERSONAL` or `UNTRAINED`."""
+        """The states of its models and, in the last exchange, of its baseline."""
         states, final, people = MetricStates(), self.is_final, self._people_per_row()
         if self.shared:
             states = self.shared.states(GLOBAL, people, pooled=True, plotted=final)
         if self.own:
             plotted = final and self.has_personal_model
             states.add(self.own.states(self._own_name, people, plotted=plotted))
-        else:
-            for name, (metric, state) in list(states.states.items()):
-                if name.startswith(GLOBAL):
-                    own = _with_detail(metric, pooled=False, plotted=False)
-                    states.put(UNTRAINED + name.removeprefix(GLOBAL), own, state)
         states.put_mean(SAMPLES, Total(0.0, self.samples, self.samples))
         if final and self._baseline:
             states.put(BASELINE, *self._baseline)
@@ -100,11 +98,12 @@ class HeldOut:
             return self.states
         states = MetricStates()
         for name, (metric, state) in self.states.states.items():
-            if name.startswith(UNTRAINED):
-                own = _with_detail(metric, plotted=self.is_final)
-                states.put(PERSONAL + name.removeprefix(UNTRAINED), own, own.zeros())
-            else:
+            if not name.startswith(UNTRAINED):
                 states.put(name, metric, state)
+        for name, (metric, _) in self.states.states.items():
+            if name.startswith(self._own_name):
+                own = _with_detail(metric, pooled=False, plotted=self.is_final)
+                states.put(PERSONAL + name.removeprefix(self._own_name), own, own.zeros())
         if BASELINE in states.states:
             metric = states.states[BASELINE][0]
             states.put(PERSONAL_BASELINE, metric, metric.zeros())
@@ -137,7 +136,8 @@ class HeldOut:
 
     @property
     def _own_name(self) -> str:
-        return PERSONAL if self.has_personal_model else UNTRAINED
+        """The name of the states of the model that the client would use."""
+        return PERSONAL if self.has_personal_model else UNTRAINED if self.own else GLOBAL
 
     def _people_per_row(self) -> Tensor | None:
         if not (self.is_final and self.used.predictions):

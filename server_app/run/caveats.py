@@ -1,7 +1,7 @@
 """What a reader must know of a run: that its clients were made up, or that one looks miscoded."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -34,19 +34,6 @@ def invented_clients_note(config: Mapping[str, Any]) -> str:
     return (
         f"{opening}, with labels skewed on purpose ({how}). A personal score then largely rewards "
         "knowing each client's usual label, and says little of new samples."
-    )
-
-
-def withheld_histograms_note(sites: Collection[str], objective: str) -> str:
-    """`sites` are those whose policy does not share histograms."""
-    if not sites:
-        return ""
-    note = f"The policy at {list_few(sites)} shares no histograms, so the report lacks some plots."
-    if objective not in ("classes", "multi-label"):
-        return note
-    return (
-        f"{note} Metrics other than accuracy are means of the sites' own values, without the sites "
-        "that have too few samples of a class."
     )
 
 

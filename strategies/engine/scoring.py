@@ -43,6 +43,8 @@ class Scoring:
         self._told: dict[str, Scores] = {}
         self._devices: dict[str, str] = {}
         self._total, self._added = MetricStates(), list[str]()
+        self._untrained = MetricStates()
+        """Of the clients without a personal model. They join the total when all have answered."""
         self._why_no_total = (
             "the sites' metric states may leave only in a sum, and too few are here"
         )
@@ -85,7 +87,7 @@ class Scoring:
                 raise ValueError("its metric states are invalid") from None
             if not 0 < states.total(SAMPLES).rows == scores.samples:
                 raise ValueError("its metric states miss some of its held-out samples")
-            self._total.add(states)
+            (self._total if scores.has_personal_model else self._untrained).add(states)
             self._added.append(client)
         self._told[client] = scores.model_copy(update={"state": None})
         self._devices[client] = report.device
@@ -95,10 +97,12 @@ class Scoring:
         row, told = self._row, self._told
         if row is None:
             return
+        self._total.add(self._untrained)
         try:
             self._total.check()
+            self._untrained.check()
         except ValueError:  # States that are each in range can still overflow.
-            self._total, self._added = MetricStates(), []
+            self._total, self._untrained, self._added = MetricStates(), MetricStates(), []
             self._why_no_total = "the sum of the metric states is invalid"
         # Without states, the clients' own losses and accuracies still give the exact means.
         scored = self._added or [c for c in told if told[c].samples and not told[c].are_withheld]
@@ -117,17 +121,17 @@ class Scoring:
         if not self._added and len(scored) > 1:
             row.metrics_missing = self._why_no_total
 
-        shared = self._summary(GLOBAL, scored, pooled=True)
-        own = self._summary(self._personal, trained or scored)
+        shared = self._summary(GLOBAL, scored, self._total, pooled=True)
+        own = self._summary(self._personal, trained or scored, self._total)
         row.global_loss, row.global_accuracy, metrics, row.global_counts = shared
         row.global_metrics = metrics or None
         row.personal_loss, row.personal_accuracy, metrics, row.personal_counts = own
         row.personal_metrics = metrics or None
-        within = self._summary(GLOBAL, scored).metrics
+        within = self._summary(GLOBAL, scored, self._total).metrics
         row.global_within_clients = {n: within[n] for n in ("auc", "r2") if n in within}
         if 0 < len(trained) < len(scored):
             others = [client for client in row.evaluated if not told[client].has_personal_model]
-            loss, accuracy, metrics, _ = self._summary(UNTRAINED, others)
+            loss, accuracy, metrics, _ = self._summary(self._usual, others, self._untrained)
             row.untrained = Untrained(
                 clients=others,
                 test_samples=sum(map(self._size, others)),
@@ -158,17 +162,23 @@ class Scoring:
     @property
     def _personal(self) -> str:
         """The name of the states that give the personal scores."""
-        if self._row and self._row.has_personal_models:
-            return PERSONAL
-        return GLOBAL if self._total.total(f"{GLOBAL}/{LOSS}").rows else UNTRAINED
+        return PERSONAL if self._row and self._row.has_personal_models else self._usual
+
+    @property
+    def _usual(self) -> str:
+        """The name of the states of the model that a client uses until it has a personal one."""
+        has_own = self._total.total(f"{UNTRAINED}/{LOSS}").rows
+        return UNTRAINED if has_own or not self._total.total(f"{GLOBAL}/{LOSS}").rows else GLOBAL
 
     def _size(self, client: str) -> int:
         return self._told[client].samples if self._on_test else self._clients[client].test_samples
 
-    def _summary(self, model: str, clients: Collection[str], *, pooled: bool = False) -> Summary:
-        """Return the scores of `model` at these clients, from the states or else from their own."""
-        if self._total.total(f"{model}/{LOSS}").rows:
-            return self._total.summary(model, pooled=pooled)
+    def _summary(
+        self, model: str, clients: Collection[str], states: MetricStates, *, pooled: bool = False
+    ) -> Summary:
+        """Return the scores of `model` at these clients, from `states` or else from their own."""
+        if states.total(f"{model}/{LOSS}").rows:
+            return states.summary(model, pooled=pooled)
         found = {client: _model(self._told[client], model) for client in clients}
         told = {client: scores for client, scores in found.items() if scores}
         if len(told) < len(found):

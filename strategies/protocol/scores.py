@@ -12,8 +12,8 @@ from task.metrics.states import MOST_OWN_METRICS, MetricStates, vector_length
 SAMPLES = "samples"
 GLOBAL, PERSONAL, UNTRAINED = "global", "personal", "untrained"
 BASELINE, PERSONAL_BASELINE = "baseline", "personal-baseline"
-"""The names of a client's metric states. Its own model's are `UNTRAINED` until it has trained a
-personal one. `PERSONAL_BASELINE` repeats `BASELINE` for the clients that have."""
+"""The names of a client's metric states. A model's private tensors are `UNTRAINED` until it has
+trained them. `PERSONAL_BASELINE` repeats `BASELINE` at the clients with a personal model."""
 
 CHANCE_LEVEL = 0.025
 """A client tells `p_below_chance` only if it is under this."""

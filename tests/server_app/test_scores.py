@@ -187,10 +187,12 @@ def test_personal_scores_and_baselines_know_each_site_and_global_ones_do_not(alg
     assert baseline.global_metrics["accuracy"] == pytest.approx(actual[commonest] / actual.sum())
 
 
-@pytest.mark.parametrize("combine", ["mean", "secure-sum"])
-def test_clients_that_never_trained_are_scored_apart(combine, tmp_path):
+@pytest.mark.parametrize(
+    ("algorithm", "combine"), [("fedper", "mean"), ("fedala", "mean"), ("ditto", "secure-sum")]
+)
+def test_clients_that_never_trained_are_scored_apart(algorithm, combine, tmp_path):
     data = write_sites(tmp_path / "data", dict.fromkeys("abcde", lambda risk: np.int64(risk > 0)))
-    job = {"algorithm": "fedper", "model": "mlp", "rounds": 1, "clients_per_round": 2}
+    job = {"algorithm": algorithm, "model": "mlp", "rounds": 1, "clients_per_round": 2}
     run = simulate(tmp_path, data, **job, combine=combine)
     row = final_row(run)
     trained, others = row["aggregated"], row["untrained"]["clients"]
