@@ -99,8 +99,8 @@ class RunDirectory:
         return directory
 
     def _remove_refused_run(self) -> None:
-        """Delete what that run wrote. Anything else in the folder is the user's."""
-        for folder in (self.logs, self.checkpoints, self.path / "code"):
+        """Delete what that run wrote, but for its code, which the new settings may name."""
+        for folder in (self.logs, self.checkpoints):
             shutil.rmtree(folder, ignore_errors=True)
         for name in ("report.html", "metrics.jsonl", "checks.json", "config.toml", "run.json"):
             (self.path / name).unlink(missing_ok=True)

@@ -25,8 +25,8 @@ _MANY_VALUES = (
     "withheld: %s. categorical-columns keeps one, or at a site its allowed-columns."
 )
 _OTHER_COLUMNS = (
-    " (a site's [columns] can rename a column, ignore-columns leaves one out, and "
-    "absent-columns = missing lets a site do without one)"
+    " (a site's [columns] can rename a column, its allowed-columns may withhold one, "
+    "ignore-columns leaves one out, and absent-columns = missing lets a site do without one)"
 )
 
 

@@ -53,27 +53,30 @@ class ColumnSummary(FrozenModel):
             values, people = values[~is_missing], None if people is None else people[~is_missing]
         elif has_missing:  # The count would tell how few they are.
             values = np.where(is_missing, np.nanquantile(values, 0.5, method="lower"), values)
-        values = _without_small_cells(values, fewest, people)
+        told = _without_small_cells(values, fewest, people)
+        if told is None:
+            return cls(name=name, kind="empty")
         return cls(
             name=name,
             kind="numeric",
-            count=len(values),
-            mean=float(values.mean()),
-            variance=float(values.var()),
+            count=len(told),
+            mean=float(told.mean()),
+            variance=float(told.var()),
             has_missing=has_missing,
             missing=missing,
         )
 
 
-def _without_small_cells(values: Tensor, fewest: int, people: Tensor | None) -> Tensor:
+def _without_small_cells(values: Tensor, fewest: int, people: Tensor | None) -> Tensor | None:
     """Give the commonest value to those few whose number the mean and variance would reveal.
 
     These are the holders of a rare value among up to three, or all who differ from the commonest.
+    Return `None` if every one of up to three recurring values is rare.
     """
     found, counts = np.unique(values, return_counts=True)
     usual = found[counts.argmax()]
     if count_people(people, np.flatnonzero(values == usual)) < fewest:
-        return values
+        return None if len(found) <= 3 < len(values) else values
     cells = [values == value for value in found] if len(found) <= 3 else [values != usual]
     for is_in in cells:
         if count_people(people, np.flatnonzero(is_in)) < fewest:

@@ -78,6 +78,7 @@ def test_neither_a_third_code_nor_the_count_tells_of_a_few():
         )
 
     assert told(2, 2) == told()
+    assert ColumnSummary.of_numbers("x", np.arange(7.0) % 2, 5).kind == "empty"
     assert told(np.nan) == told(np.nan, np.nan, np.nan)
 
 

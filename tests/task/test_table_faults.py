@@ -105,7 +105,9 @@ def test_a_first_row_that_looks_like_data_is_no_header(row, label, tmp_path):
     assert not any(cell in error.value.public.split() for cell in rows[0].strip().split(","))
 
 
-@pytest.mark.parametrize("names", ["0,1,2", "2019,2020,2021", "400,402.5,405", "a,7,b"])
+@pytest.mark.parametrize(
+    "names", ["0,1,2", "2019,2020,2021", "400,402.5,405", "a,7,b", "7157,672,1956"]
+)
 def test_numbers_can_name_columns(names, tmp_path):
     rows = [[*row[1:], ("spam", "ham")[i % 2]] for i, row in enumerate(costs())]
     assert len(lines_read(tmp_path, rows, f"{names},label")) == 40

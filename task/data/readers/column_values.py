@@ -21,6 +21,13 @@ def category_hashes(rows: Rows, name: str) -> Tensor:
     return hashes
 
 
+def ranks_of(values: Tensor) -> Tensor:
+    """Rank numbers, and give those that are equal the middle of their ranks."""
+    _, codes, counts = np.unique(values, return_inverse=True, return_counts=True)
+    ranks: Tensor = (counts.cumsum() - counts / 2)[codes]
+    return ranks
+
+
 def counts_up(values: Tensor) -> bool:
     """Whether the numbers only count the rows."""
     return len(values) > 20 and bool(values[1] - values[0] == 1 and (np.diff(values) == 1).all())

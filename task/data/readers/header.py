@@ -88,7 +88,7 @@ def find_header(origin: str, starts: Starts, options: ReadOptions) -> Header:
         wanted = target_columns(options, set(map(column_key, cells)))
         header = _best_row(starts, wanted.union(options.kinds if options.unlabelled else ()))
         names_inputs = header.is_known and options.unlabelled and options.kinds
-        if options.revision > 1 and not names_inputs and _is_data(header, starts[header.delimiter]):
+        if options.revision > 1 and not names_inputs and _is_data(header, starts, wanted):
             problem = "has a row that looks like data in place of a header"
             advice = "If the file has no header, give its columns' names with column-names"
             raise DataError(
@@ -101,12 +101,15 @@ def find_header(origin: str, starts: Starts, options: ReadOptions) -> Header:
     return header
 
 
-def _is_data(header: Header, rows: Sequence[NumberedRow]) -> bool:
+def _is_data(header: Header, starts: Starts, targets: Collection[str]) -> bool:
     """Whether more of the header's cells resemble the cells in their columns than stand out."""
     names = [name.strip() for name in header.names]
-    others = [[cell.strip() for cell in row[: len(names)]] for _, row in rows]
+    others = [[cell.strip() for cell in row[: len(names)]] for _, row in starts[header.delimiter]]
     others = [row for row in others if len(row) == len(names) and row != names]
     votes = [_resemblance(name, cells) for name, *cells in zip(names, *others, strict=True)]
+    for key, vote in zip(map(column_key, names), votes, strict=True):
+        if key in targets and (vote < 0 or (vote == 0 and key in _USUAL_LABELS)):
+            return False  # That cell can only be a name.
     # Columns may be called by years, wavelengths or their positions, which then rise.
     numbers = [float(name) for name in names if re.fullmatch(r"\d+(\.\d+)?", name)]
     steps = {round(after - before, 6) for before, after in pairwise(numbers)}

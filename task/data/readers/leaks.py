@@ -4,7 +4,9 @@ import numpy as np
 
 from task.common import Tensor, derive_rng
 from task.data.readers.column_summary import ReadColumn
+from task.data.readers.column_values import ranks_of
 from task.data.readers.targets import Targets
+from task.data.samples import numbered
 
 _MOST_ROWS_RANKED = 20_000
 _FEWEST_CHANGES = 20
@@ -38,8 +40,7 @@ class LeakFinder:
 
 def _ranks(answer: Tensor) -> Tensor:
     """Number the classes, or give amounts their ranks as floats."""
-    _, codes, counts = np.unique(answer, return_inverse=True, return_counts=True)
-    return (counts.cumsum() - counts / 2)[codes] if answer.dtype.kind == "f" else codes
+    return ranks_of(answer) if answer.dtype.kind == "f" else numbered(answer)
 
 
 def _is_settled(answer: Tensor, first: Tensor, second: Tensor, kind: str) -> bool:

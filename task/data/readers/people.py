@@ -7,11 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from scipy.stats import rankdata
 
 from task.common import Tensor
 from task.data.readers.column_kinds import guess_kind, in_words, is_personal_name
-from task.data.readers.column_values import cell_values
+from task.data.readers.column_values import cell_values, ranks_of
 from task.data.readers.numbers import MISSING
 from task.data.readers.rows import Rows
 from task.data.readers.ties import group_key
@@ -71,7 +70,8 @@ def find_people(
     possible = [own for own in recurring(others) if _could_be_people(own)]
     if found := _with_alike_rows(rows, possible, row_hashes):
         return found[0]
-    for own in reversed(recurring([name for name in ids if name not in persons])):
+    unnamed = [name for name in ids if name not in persons and not is_personal_name(file, name)]
+    for own in reversed(recurring(unnamed)):
         name = in_words(file, own.column)
         is_small = name == "id" or len(rows) <= _MOST_ROWS_EACH * _count(own)
         if is_small and _count(own) >= _FEWEST_PEOPLE and not _NO_PERSON.search(name):
@@ -167,7 +167,7 @@ def _compared(rows: Rows) -> Iterator[tuple[str, Tensor, bool, bool]]:
         if kind == "numeric" and np.count_nonzero(np.isfinite(np.unique(values))) >= _FEWEST_PEOPLE:
             # Rows that count up are alike whenever they are neighbours.
             if not (np.diff(values) >= 0).all() or (np.diff(values) == 0).any():
-                yield name, rankdata(values, nan_policy="omit"), True, False
+                yield name, np.where(np.isnan(values), np.nan, ranks_of(values)), True, False
         elif kind != "empty":
             yield name, numbered(values.view(np.int64)), False, kind == "date"
 
