@@ -103,6 +103,15 @@ def test_what_only_names_a_class_a_camera_or_a_time_is_no_stem(name, classes):
     assert found(name_of, classes, 50, class_of=lambda c, i: f"kind {c}")[0] is None
 
 
+def test_words_are_no_stems_if_one_is_common_or_the_test_folder_shares_them():
+    breeds = [f"{breed}_{number}.jpg" for breed in "abcdefghij" for number in range(8)]
+    classes = ["cat"] * 40 + ["dog"] * 40
+    assert len(set(groups_by_stem(breeds, classes, [row >= 72 for row in range(80)]))) == 10
+    assert groups_by_stem(breeds, classes, [row % 8 == 0 for row in range(80)]) is None
+    photos = [f"IMG_{number}.jpg" for number in range(40)]
+    assert groups_by_stem(breeds + photos, classes + ["cat", "dog"] * 20) is None
+
+
 def write_slices(folder, patients):
     """Each has six near copies of a pattern that says nothing of the label."""
     for patient in patients:

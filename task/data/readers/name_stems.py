@@ -7,7 +7,7 @@ because what recurs in them is the class or the camera.
 import re
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 
 import numpy as np
@@ -27,19 +27,21 @@ _PART = re.compile(rf"{_DATE}(?:{_TIME})?(?![^\W_])|{_WORD}")
 _JOINED = re.compile(r"([^\W\d_]*\d+)([^\W\d_]+\d*)")  # Such as p001slice3, or 16left.
 
 
-def groups_by_stem(names: Sequence[str], classes: Sequence[str]) -> Tensor | None:
+def groups_by_stem(
+    names: Sequence[str], classes: Sequence[str], is_test: Sequence[bool] = ()
+) -> Tensor | None:
     """Number each file's group, or return `None` if no stem recurs.
 
     Args:
         names: Each file's path below its class's folder.
         classes: Each file's class.
+        is_test: Whether each file is in a test folder, if there is one.
     """
     parts, labels = _parts_of(names, classes), _Classes(classes)
-    groups = _groups(parts, labels)
-    if not labels.follow(groups):
-        # A name may begin with the slice and end with the patient, whom the label then follows.
-        from_end = _groups([own[::-1] for own in parts], labels)
-        groups = from_end if labels.follow(from_end) else groups
+    groups = _from_either_end(parts, labels, words=True)
+    if any(is_test) and any(len({is_test[row] for row in group}) > 1 for group in groups):
+        # A word that a given test set shares is a breed or a subtype, far more often than a name.
+        groups = _from_either_end(parts, labels, words=False)
     if not groups:
         return None
     first_rows = np.arange(len(names))
@@ -60,11 +62,11 @@ class _Classes:
         within = sum(len(group) * _mixing(self._counts(group)) for group in groups)
         return bool(groups) and within <= _MOST_MIXING * total * _mixing(self._sizes)
 
-    def are_as_coarse_as(self, groups: Iterable[Group]) -> bool:
-        """Tell whether the typical file's group holds more than half of the file's class."""
+    def typical_share(self, groups: Iterable[Group]) -> float:
+        """Return the share of a file's class that is in the file's group, on average."""
         counts = [item for group in groups for item in self._counts(group).items()]
         shares = sum(count * count / self._sizes[name] for name, count in counts)
-        return shares > sum(count for _, count in counts) / 2
+        return shares / sum(count for _, count in counts)
 
     def _counts(self, group: Group) -> Counter[str]:
         return Counter(self._classes[row] for row in group)
@@ -76,7 +78,16 @@ def _mixing(counts: Counter[str]) -> float:
     return 1 - sum(n * (n - 1) for n in counts.values()) / max(total * (total - 1), 1)
 
 
-def _groups(parts: Sequence[Parts], labels: _Classes) -> list[Group]:
+def _from_either_end(parts: Sequence[Parts], labels: _Classes, *, words: bool) -> list[Group]:
+    """A name may begin with the slice and end with the patient, whom the label then follows."""
+    groups = _groups(parts, labels, words)
+    if labels.follow(groups):
+        return groups
+    from_end = _groups([own[::-1] for own in parts], labels, words)
+    return from_end if labels.follow(from_end) else groups
+
+
+def _groups(parts: Sequence[Parts], labels: _Classes, words: bool) -> list[Group]:
     """Group the files by the shortest beginning of their names that tells many of them apart."""
     groups: list[Group] = []
     waiting = [(list(range(len(parts))), 0)]
@@ -88,13 +99,24 @@ def _groups(parts: Sequence[Parts], labels: _Classes) -> list[Group]:
                 by_part[parts[row][depth]].append(row)
         # Equal names in different folders only show that each folder counts from 1.
         shared = [own for own in by_part.values() if any(parts[r] != parts[own[0]] for r in own)]
-        are_numbered = len(by_part) > 1 and all(re.search(r"\d", part) for part in by_part)
-        are_stems = len(by_part) >= _FEWEST_STEMS or (are_numbered and labels.follow(shared))
-        if are_stems and shared and not labels.are_as_coarse_as(by_part.values()):
+        if shared and _are_stems(by_part, shared, labels, words):
             groups += shared
         else:
             waiting += ((own, depth + 1) for own in shared)
     return groups
+
+
+def _are_stems(
+    by_part: Mapping[str, Group], shared: Sequence[Group], labels: _Classes, words: bool
+) -> bool:
+    """Tell whether the values in one place of the names stand for people: numbers, or `words`."""
+    sizes = {part: len(own) for part, own in by_part.items()}
+    total, are_many = sum(sizes.values()), len(sizes) >= _FEWEST_STEMS
+    if sum(size for part, size in sizes.items() if re.search(r"\d", part)) > 0.9 * total:
+        are_enough = are_many or (len(sizes) > 1 and labels.follow(shared))
+        return are_enough and labels.typical_share(by_part.values()) <= 1 / 2
+    are_small = max(sizes.values()) <= total / 4
+    return words and are_many and are_small and labels.typical_share(by_part.values()) <= 1 / 3
 
 
 def _parts_of(names: Sequence[str], classes: Sequence[str]) -> list[Parts]:

@@ -144,7 +144,7 @@ def _read_images(folder: Path, files: Sequence[str], options: ReadOptions) -> Im
     if options.revision > 1 and not options.splits_by_row:
         images.copies = pictures.copies()
     if options.finds_groups:
-        images.groups = groups_by_stem(list(map(_below_top, below_split)), labels)
+        images.groups = groups_by_stem(list(map(_below_top, below_split)), labels, is_test)
         images.group_name = "" if images.groups is None else "the stem of the files' names"
     return images
 
