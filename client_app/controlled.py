@@ -23,7 +23,7 @@ from strategies.settings.training import TrainingSettings
 from task.common import write_atomically
 from task.common.plugins import is_reference
 from task.data.holdout import Division
-from task.data.samples import Samples
+from task.data.samples import REVISION, Samples
 from task.task import Task
 
 _SINGLE_UPDATES = (
@@ -52,6 +52,18 @@ class ControlledSite(SiteNode):
             if self._prepared:
                 raise PolicyError("allowed-columns", "its data is not a table, but encoded already")
         check_named_columns(self._options)
+        if message.metadata.message_type != DESCRIBE and not self._began_in_earlier_release():
+            self._options = self._options.model_copy(update={"revision": REVISION})
+
+    def _began_in_earlier_release(self) -> bool:
+        """Tell whether the site holds this run from an earlier release, and mark it if it is new.
+
+        Only such a run may count rows in place of people. The server's word is not enough for that.
+        """
+        marker = self._encoded.with_name("revision")
+        if not marker.parent.exists():
+            write_atomically(marker, str(REVISION).encode())
+        return not marker.exists()
 
     def folder(self, run: str) -> Path:
         if not re.fullmatch(RUN_ID, run):  # Any other name could be one of the site's own files.

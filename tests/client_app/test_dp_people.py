@@ -28,11 +28,11 @@ def write_visits(path, seed, people=30):
 
 @pytest.fixture
 def clipped(monkeypatch):
-    """Collect the heights in each unit that is clipped as one."""
+    """Collect the heights, which follow the doses, in each unit that is clipped as one."""
     units, usual = [], OneByOne.add_clipped
 
     def add_clipped(self, sums, samples, rows, clip):
-        units.extend(batch_of(samples, np.atleast_1d(unit))[1][:, 0].tolist() for unit in rows)
+        units.extend(batch_of(samples, np.atleast_1d(unit))[1][:, 1].tolist() for unit in rows)
         usual(self, sums, samples, rows, clip)
 
     monkeypatch.setattr(OneByOne, "add_clipped", add_clipped)
@@ -64,4 +64,29 @@ def test_a_site_clips_whole_people_whatever_the_server_says(column, clipped, tmp
     ignored = {"ignore_columns": "record_id"} if column == "none" else {}
     directory = sites.run(**JOB, **ignored, public_data=public, group_column=column)
     assert rows_of(directory.path)[0]["aggregated"] == ["a", "b"]
+    if column == "none":  # Some of a person's rows are held out, and the rest are one unit.
+        assert {len(set(heights)) for heights in clipped} == {1}
+        assert max(map(len, clipped)) == VISITS
+        assert len(set(map(tuple, clipped))) == len({heights[0] for heights in clipped})
+    else:
+        assert_whole_people(clipped)
+
+
+def test_a_server_cannot_pass_a_new_run_off_as_one_that_counts_rows(clipped, tmp_path):
+    sites = Sites(tmp_path, "ab")
+    for seed, name in enumerate("ab"):
+        write_visits(tmp_path / name / "data/table.csv", seed)
+    sites.allow("height", "dose", "ill")
+    changed = []
+
+    def claim_first_revision(request):
+        for record in request.content.config_records.values():
+            if '"revision":2' in (text := record.get("json", "")):
+                record["json"] = text.replace('"revision":2', '"revision":1')
+                changed.append(request)
+
+    sites.tamper = claim_first_revision
+    public = write_visits(tmp_path / "public.csv", 9)
+    sites.run(**JOB, public_data=public, ignore_columns="record_id")
+    assert changed
     assert_whole_people(clipped)
