@@ -10,7 +10,7 @@ from pathlib import Path
 from flwr.cli.constant import ACCESS_TOKEN_STORE_KEY, AUTHN_TYPE_STORE_KEY, REFRESH_TOKEN_STORE_KEY
 from flwr.common.constant import ACCESS_TOKEN_KEY, AuthnType
 from flwr.supercore.auth.typing import AccountInfo
-from flwr.supercore.credential_store import FileCredentialStore
+from flwr.supercore.credential_store.file_credential_store import FileCredentialStore
 from flwr.superlink.auth_plugin import NoOpControlAuthnPlugin
 
 from task.common import write_atomically

@@ -44,7 +44,9 @@ def upgrade_site(kit: SiteKit, invitation: Invitation | None) -> Request | None:
     if config.policy is None:
         is_new = not stored_runs(kit.state_dir)
         table = policy_table(own_columns(kit) if is_new else None, requires_sum=is_new)
-    request = invitation and write_credentials(kit.folder, invitation, _own_key(kit, invitation))
+    request = None
+    if invitation:
+        request = write_credentials(kit.folder, invitation, _own_key(kit, invitation))
     write_start_script(kit.folder, "site")
     with editing_site_file(kit, appended=table) as document:
         document.pop("insecure", None)

@@ -56,7 +56,7 @@ class ImageFiles:
         sizes = np.fromiter(((self._folder / n).stat().st_size for n in self._names), np.int64)
         _, places, counts = np.unique(sizes, return_inverse=True, return_counts=True)
         digests = np.zeros((len(sizes), 2), np.int64)
-        for row in np.flatnonzero(counts[places] > 1):
+        for row in np.flatnonzero(counts[places] > 1).tolist():
             content = (self._folder / self._names[row]).read_bytes()
             digests[row] = np.frombuffer(lazy_images.digest(content), np.int64)
         return copies_of_arrays(np.column_stack([sizes, digests]))
