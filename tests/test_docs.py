@@ -9,7 +9,7 @@ from strategies.settings.job import JobSettings, MachineSettings, ReadingSetting
 from strategies.settings.training import TrainingSettings
 from tests.support.processes import REPOSITORY
 
-PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+PAGES = [*sorted(REPOSITORY.glob("*.md")), *sorted(REPOSITORY.glob("docs/*.md"))]
 SETTINGS, MARKER = REPOSITORY / "docs/settings.md", "<!-- reference -->\n"
 
 
