@@ -206,6 +206,10 @@ class Job:
             log.info("%s", spec.sentence())
         model = job.model if job.model.startswith("hf:") else Path(job.task or job.model).name
         log.info("%s with %s on %s, %s.", Path(job.algorithm).name, model, data, span)
+        if self._settings.training.sums_securely:
+            log.info("The server gets updates and histograms only as secure sums.")
+        elif not split:
+            log.info("This run has no secure sums, so the server reads each site's update.")
         if self._settings.training.local_seconds:
             log.info("With local-seconds, steps depend on the clock: this run is not repeatable.")
         then, now = self._directory.info().versions, installed_versions()

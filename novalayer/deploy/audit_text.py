@@ -41,9 +41,12 @@ def audit_lines(entries: Iterable[Entry], *, full: bool) -> Iterator[str]:
             yield from outline(given, indent=2)
         for entry in run:
             asked = _ASKED.get(entry.asked, entry.asked)
+            sums_scores = (entry.sum_of or "").endswith("scores")
             if entry.sum_of or (entry.header or {}).get("answer"):
-                asked = "secure sum"
-            when = f", round {entry.round}" if entry.round and asked != "score" else ""
+                asked = "secure sum of scores" if sums_scores else "secure sum"
+            # Scores travel under the number of the round after theirs.
+            has_round = entry.round and not sums_scores and asked != "score"
+            when = f", round {entry.round}" if has_round else ""
             yield f"  {entry.time:%Y-%m-%d %H:%M:%S} UTC  {asked}{when}: {_outcome(entry)}"
             if full:
                 yield from outline({**(entry.header or {}), "tensors": entry.tensors}, indent=6)
