@@ -61,8 +61,10 @@ class MetricStates:
 
     def to_vector(self) -> tuple[Tensor, str]:
         """Return all the entries, and the form that says what they are."""
-        arrays = [state[key] for metric, state in self.states.values() for key in metric.shapes()]
-        metrics = {name: metric for name, (metric, _) in self.states.items()}
+        # Clients may add their models in any order. A model's metrics keep theirs.
+        ordered = sorted(self.states.items(), key=lambda item: item[0].partition("/")[0])
+        arrays = [state[key] for _, (metric, state) in ordered for key in metric.shapes()]
+        metrics = {name: metric for name, (metric, _) in ordered}
         return np.concatenate(arrays, axis=None), _FORM.dump_json(metrics).decode()
 
     @classmethod

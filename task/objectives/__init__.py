@@ -38,6 +38,7 @@ class Objective:
         return self.metric is not None
 
     def metric_for(self, outputs: Tensor, targets: Tensor) -> PredictionMetric | None:
+        """Return the objective's metric for arrays of these shapes, if it has one."""
         if self.metric is None or not 0 < outputs.ndim <= 2 or not 0 < targets.ndim <= 2:
             return None
         return self.metric(math.prod(outputs.shape[1:]), math.prod(targets.shape[1:]))

@@ -151,10 +151,12 @@ def add_column(table, name, values):
 
 def test_a_column_outside_the_policy_changes_nothing_that_leaves(sites):
     sites.allow("Age", "dose", "ill")
-    without = sites.run(label_column="ill")
+    job = {"label_column": "ill", "combine": "mean"}  # A secure sum's keys differ in every run.
+    sites.rule("share-histograms = false", "share-histograms = true")
+    without = sites.run(**job)
     said, sites.said = sites.said, []
     add_column(sites.table, "serostatus", ["reactive", "nonreactive"])
-    run = sites.run(label_column="ill")
+    run = sites.run(**job)
 
     assert [column.name for column in run.info().spec.columns] == ["age", "dose"]
     assert run.model.read_bytes() == without.model.read_bytes()
@@ -252,12 +254,15 @@ def test_too_few_samples_give_no_score_no_update_and_no_count(sites):
     sites.rule("share-label-counts = false", "share-label-counts = true")
     sites.rule("fewest-samples = 5", "fewest-samples = 31", "a")
     run = sites.run(test_fraction=0.25, **job)
-    assert rows_of(run.path)[0]["evaluated"] == ["b"]
-    clients = run.info().clients
+    row, clients = rows_of(run.path)[0], run.info().clients
+    assert (row["evaluated"], row["test_samples"]) == (["a", "b"], 60)  # It is in the sum.
+    scores = [value for name, value in row["clients"]["a"].items() if name.startswith("global")]
+    assert scores == [None] * 3
     assert (clients["a"].test_samples, clients["a"].label_counts) == (0, None)
     assert sum(clients["b"].label_counts) == 90
 
-    dropped = rows_of(sites.run(local_steps=1, batch_size=8, **job).path)[0]["dropped"]
+    short = sites.run(local_steps=1, batch_size=8, combine="mean", **job)
+    dropped = rows_of(short.path)[0]["dropped"]
     assert list(dropped) == ["a"]
     assert "the rule `fewest-samples`" in dropped["a"]
     assert "fewer than 31 training samples" in sites.refusal(test_fraction=0.8, **job)
@@ -267,7 +272,8 @@ def test_sites_with_a_policy_give_the_simulations_model(sites, tmp_path):
     for seed, name in enumerate("ab"):
         write_table(tmp_path / f"tables/{name}.csv", 120, seed)
     job = {"algorithm": "fednova", "rounds": 2, **settings_for("classes")}
-    simulated = run_job(tmp_path / "simulated", 2, dataset=str(tmp_path / "tables"), **job)
+    tables = {"dataset": str(tmp_path / "tables"), "combine": "secure-sum"}
+    simulated = run_job(tmp_path / "simulated", 2, **tables, **job)
     assert sites.run(**job).model.read_bytes() == simulated.model.read_bytes()
     assert not list(simulated.clients.glob("*/update-*"))
 
@@ -287,6 +293,6 @@ def test_a_resume_knows_a_sites_data_by_its_checksum(sites):
 def test_the_checksum_cannot_be_worked_out_without_the_sites_key(sites):
     sites.run(**settings_for("classes"))
     (sites.folder / "a/site.key").write_bytes((sites.folder / "b/site.key").read_bytes())
-    sites.run(**settings_for("classes"))
+    sites.run(combine="mean", **settings_for("classes"))  # A sum takes no key twice.
     sums = [json.loads(text)["checksum"] for text in sites.said if '"checksum"' in text]
     assert len({text.partition(":")[2] for text in sums}) == len(sums) == 2

@@ -15,7 +15,7 @@ from task.data.client_data import ClientData
         ("--model resnet", "Did you mean resnet18?"),
         ("--algorithm fedavg --flayer-gain 2", "flayer-gain would be ignored"),
         ("--secure-scores --rounds 3", "secure-scores would be ignored: combine is mean"),
-        ("--combine secure-sum --clients 2 --secure-scores", "takes 3 to 200 clients"),
+        ("--combine secure-sum --clients 1 --secure-scores", "takes at least 2 clients"),
         ("--device cuda:99", "not available"),
         ("--clients 5000", "at most 898"),
         ("--clients 3 --clients-per-round 4", "there are 3 clients"),

@@ -20,7 +20,14 @@ from task.data.samples import ReadOptions
 from task.models import mlp
 from task.objectives.catalog import objective_named
 from tests.server_app.test_resume import assert_same_run, stop_after
-from tests.support.hospitals import LABELS, run_at_sites, settings_for, write_hospitals, write_table
+from tests.support.hospitals import (
+    LABELS,
+    assert_as_simulated,
+    run_at_sites,
+    settings_for,
+    write_hospitals,
+    write_table,
+)
 from tests.support.jobs import (
     FEDERATED,
     flower_config,
@@ -43,6 +50,7 @@ def hospitals(tmp_path_factory):
 @pytest.fixture(scope="module", params=LABELS)
 def trained(request, hospitals, tmp_path_factory):
     job = settings_for(request.param) | {"rounds": 4, "optimizer": "adam", "lr": 0.003}
+    job |= {"combine": "secure-sum"}  # As across sites.
     job |= {"class_weights": "balanced"} if request.param in ("classes", "multi-label") else {}
     run = run_job(tmp_path_factory.mktemp("run"), 3, dataset=str(hospitals), **job)
     return request.param, job, run
@@ -104,7 +112,12 @@ def test_the_metrics_are_those_of_the_exported_models(trained, hospitals, kind):
     assert pooled[HEADLINES[objective]] > 0.7
     assert (row[f"{kind}_accuracy"] is None) == (objective in ("regression", "survival"))
     if objective != "survival":  # Its pooled figure leaves out the pairs across sites.
-        for metric, value in reference(objective, spec, paths, np.concatenate(outputs)).items():
+        expected = reference(objective, spec, paths, np.concatenate(outputs))
+        if kind == "personal":  # AUC and R² are within sites, which here have equal sizes.
+            own = [row["clients"][name]["personal_metrics"] for name in "abc"]
+            within = {"auc", "r2"} & expected.keys()
+            expected |= {metric: np.mean([site[metric] for site in own]) for metric in within}
+        for metric, value in expected.items():
             assert pooled[metric] == pytest.approx(value, abs=1e-3), metric
     assert all(0 < own["mixing_weight"] <= 1 for own in row["clients"].values())
 
@@ -113,7 +126,7 @@ def test_sites_give_the_simulations_models_and_metrics(trained, hospitals, tmp_p
     _, job, simulated = trained
     run = run_at_sites(tmp_path / "run", hospitals, **job)
     assert run.model.read_bytes() == simulated.model.read_bytes()
-    assert untimed_rows(run.path) == untimed_rows(simulated.path)
+    assert_as_simulated(untimed_rows(run.path), untimed_rows(simulated.path))
     at_site, expected = open_model(tmp_path / "state/b", "b"), open_model(simulated.path, "b")
     assert same_bytes(at_site.weights, expected.weights)
     assert at_site.card == expected.card

@@ -14,7 +14,7 @@ from novalayer.trained.export import open_model
 from task.common.plugins import bundled_module, load_reference
 from task.own_task import Client
 from tests.server_app.test_resume import assert_same_run, stop_after
-from tests.support.hospitals import run_at_sites
+from tests.support.hospitals import assert_as_simulated, run_at_sites
 from tests.support.jobs import FEDERATED, for_few_rounds, resume_job, rows_of, run_job, untimed_rows
 from tests.support.processes import REPOSITORY
 from tests.support.toys import same_bytes
@@ -111,6 +111,7 @@ def scans(tmp_path_factory):
 @pytest.fixture(scope="module")
 def segmented(scans, tmp_path_factory):
     job = JOB | {"dataset": str(scans), "partition": "natural", "local_epochs": 4}
+    job |= {"combine": "secure-sum"}  # As across sites.
     return job, run_job(tmp_path_factory.mktemp("run"), 2, **job)
 
 
@@ -128,7 +129,7 @@ def test_sites_and_a_resume_give_the_same(segmented, scans, tmp_path):
     load_reference(SEGMENTATION)
     assert bundled_module(EXAMPLE) in sys.modules  # As the app bundle provides it.
     run = run_at_sites(tmp_path / "run", scans, **JOB, local_epochs=4)
-    assert untimed_rows(run.path) == untimed_rows(simulated.path)
+    assert_as_simulated(untimed_rows(run.path), untimed_rows(simulated.path))
     assert same_bytes(
         open_model(tmp_path / "state/b", "b").weights, open_model(simulated.path, "b").weights
     )

@@ -78,7 +78,7 @@ def test_starting_weights_reach_each_client_once(tmp_path):
     ).clients():
         share.save(tmp_path / "data" / client)
     own = {"model": "tests.support.odd_models:wide_base", "init_weights": start, "rounds": 3}
-    at_sites = run_at_sites(tmp_path / "sites", tmp_path / "data", **own)
+    at_sites = run_at_sites(tmp_path / "sites", tmp_path / "data", combine="mean", **own)
     assert at_sites.model.read_bytes() == hosted.model.read_bytes()
     assert same_bytes(
         open_model(tmp_path / "state/1", "1").weights, open_model(hosted.path, "1").weights

@@ -7,7 +7,13 @@ import pytest
 from novalayer import FedAvg, SettingsError
 from novalayer.trained.export import open_model
 from tests.server_app.test_resume import assert_same_run, stop_after
-from tests.support.hospitals import run_at_sites, settings_for, write_hospitals, write_table
+from tests.support.hospitals import (
+    assert_as_simulated,
+    run_at_sites,
+    settings_for,
+    write_hospitals,
+    write_table,
+)
 from tests.support.jobs import resume_job, rows_of, run_job, weights_files
 from tests.support.toys import (
     as_record,
@@ -62,9 +68,10 @@ def test_a_killed_or_extended_run_ends_the_same(stopped, tmp_path):
 
 
 def test_sites_keep_the_same_round(stopped, hospitals, tmp_path):
-    job, simulated, result = stopped
+    job = stopped[0]
+    simulated = run_job(tmp_path / "simulated", 3, **job, combine="secure-sum")
     run = run_at_sites(tmp_path / "run", hospitals, **JOB, algorithm=job["algorithm"])
-    assert json.loads(run.result.read_text()) == result
+    assert_as_simulated(*(json.loads(own.result.read_text()) for own in (run, simulated)))
     at_site, expected = open_model(tmp_path / "state/c", "c"), open_model(simulated.path, "c")
     assert same_bytes(at_site.weights, expected.weights)
 

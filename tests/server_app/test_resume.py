@@ -9,7 +9,7 @@ import pytest
 from novalayer import NovalayerError, SettingsError
 from novalayer.launch.runs import reopen
 from novalayer.trained.export import open_model
-from server_app.run.directory import RunDirectory
+from server_app.run.directory import FORMAT, RunDirectory
 from task.common.errors import DamagedFileError
 from tests.support.grid import lost, round_of
 from tests.support.jobs import FEDERATED, resume_job, rows_of, run_job, untimed_rows, weights_files
@@ -168,7 +168,8 @@ def test_what_was_learned_cannot_be_changed_on_resuming(unbroken, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [(json.dumps({"format": 2}), "Upgrade novalayer"), ("{", "damaged")]
+    ("content", "message"),
+    [(json.dumps({"format": FORMAT + 1}), "Upgrade novalayer"), ("{", "damaged")],
 )
 def test_a_run_json_that_cannot_be_read_is_named(content, message, tmp_path):
     (tmp_path / "run.json").write_text(content)

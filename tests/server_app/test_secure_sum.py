@@ -26,11 +26,13 @@ class Killed(BaseException):
     pass
 
 
-def step_of(request):
+def step_of(request, purpose="updates"):
     if not request.metadata.message_type.startswith("train"):
         return None
     instruction = wire.unpack_header(request.content, Instruction)
-    return instruction.step.name if instruction.step else instruction.exchange
+    if instruction.step:
+        return instruction.step.name if instruction.step.purpose == purpose else None
+    return instruction.exchange
 
 
 def losing(clients, step, round=2):
@@ -149,12 +151,12 @@ def test_with_too_many_lost_the_round_is_skipped(step, job, tmp_path):
     assert ((2, "unmasking") in asked) == (step == "unmasking")
 
 
-def kill_at(step, out, job, round=2):
+def kill_at(step, out, job, round=2, purpose="updates"):
     seen = []
 
     def network(client, request, deliver):
         reply = deliver()
-        seen.extend([client] * (step_of(request) == step and round_of(request) == round))
+        seen.extend([client] * (step_of(request, purpose) == step and round_of(request) == round))
         if len(seen) == 4:
             raise Killed
         return reply
@@ -163,9 +165,11 @@ def kill_at(step, out, job, round=2):
         run_job(out, 5, network=network, **job)
 
 
-@pytest.mark.parametrize("step", STEPS)
-def test_a_kill_at_any_step_resumes_to_the_same_bytes(step, job, unbroken, tmp_path):
-    kill_at(step, tmp_path, job)
+@pytest.mark.parametrize(
+    ("purpose", "step"), [*(("updates", s) for s in STEPS), *(("scores", s) for s in STEPS[1:])]
+)
+def test_a_kill_at_any_step_resumes_to_the_same_bytes(purpose, step, job, unbroken, tmp_path):
+    kill_at(step, tmp_path, job, purpose=purpose)
     resume_job(tmp_path, 5)
     assert weights_files(tmp_path) == weights_files(unbroken.path)
     same = [[row | {"bytes_down": 0} for row in untimed_rows(p)] for p in (tmp_path, unbroken.path)]

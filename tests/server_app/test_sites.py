@@ -174,15 +174,10 @@ def test_sites_with_different_tables_agree_as_the_simulation_does(tables, tmp_pa
             Path(tables[client]["data"]).unlink()  # From here on, it is never decoded again.
         return reply
 
-    simulated = run_job(
-        tmp_path / "simulated",
-        3,
-        dataset=str(tmp_path / "tables"),
-        **SECURE,
-        rounds=2,
-        local_steps=2,
-    )
-    run = submit(tmp_path / "run", LocalGrid(app, tables.values(), network))
+    job = {"accept_checks": "colour,size", "rounds": 2, "local_steps": 2}
+    folder = str(tmp_path / "tables")
+    simulated = run_job(tmp_path / "simulated", 3, dataset=folder, **SECURE, **job)
+    run = submit(tmp_path / "run", LocalGrid(app, tables.values(), network), **job)
 
     spec = run.info().spec
     assert spec.classes == ("cat", "dog", "emu")

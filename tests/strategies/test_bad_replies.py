@@ -9,6 +9,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRec
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from strategies.protocol.messages import PROTOCOL
 from strategies.registry import ALGORITHMS
 from tests.support.grid import lost, round_of
 from tests.support.toys import batch_norm_mlp, blob_tasks, edit_header, same_bytes, train
@@ -38,7 +39,7 @@ DAMAGE = st.one_of(
     st.tuples(st.just("mask"), NAMES, st.integers(0, 3)),
     st.tuples(st.just("record"), st.sampled_from(["values", "novalayer"]), st.integers(0, 3)),
     st.tuples(st.just("json"), st.text(max_size=20) | st.just("[" * 5000) | st.just(" " * 2**24)),
-    st.tuples(st.just("protocol"), st.sampled_from([0, 1, 3, "2"])),
+    st.tuples(st.just("protocol"), st.sampled_from([0, PROTOCOL - 1, PROTOCOL + 1, str(PROTOCOL)])),
     st.tuples(st.just("header"), st.sampled_from(["stamp", "client", "training", "extra"]), JUNK),
     st.tuples(st.just("stamp"), st.sampled_from(["round", "attempt"]), st.sampled_from([0, 3])),
     st.tuples(st.just("training"), TRAINING_FIELDS, JUNK),

@@ -13,7 +13,6 @@ from novalayer import (
     FedALA,
     FedBN,
     FedDBE,
-    FedDyn,
     FedPer,
     FedRep,
     Local,
@@ -128,9 +127,7 @@ def test_a_lost_reply_leaves_no_trace(algorithm, tmp_path):
         return train(algorithm(), TASKS, tmp_path, 4, network=network)
 
     outcome = losing(trains_first=True)
-    # By their definitions, c_i and g_i move all the same. The reference vectors show how.
-    leaves_none = algorithm not in (Scaffold, FedDyn)
-    assert same_bytes(outcome.learned, losing(trains_first=False).learned) == leaves_none
+    assert same_bytes(outcome.learned, losing(trains_first=False).learned)
     assert outcome.rows[1].aggregated == ["0", "2", "3"]
 
 

@@ -55,3 +55,18 @@ def run_at_sites(out, folder, network=None, **settings):
     config = {"out": str(out), "expected_sites": ",".join(site["name"] for site in sites)}
     grid = LocalGrid(app, [site | {"device": "cpu"} for site in sites], network)
     return serve(Network(grid), flower_config(config | settings), lambda directory: None)
+
+
+def assert_as_simulated(told, simulated, is_own=False):
+    """Compare rows or results, which are equal but that a site tells less of its own."""
+    if isinstance(told, list) and any(isinstance(item, dict) for item in told):
+        for pair in zip(told, simulated, strict=True):
+            assert_as_simulated(*pair)
+    elif isinstance(told, dict):
+        assert told.keys() == simulated.keys() or (is_own and told)
+        for name, value in told.items():
+            if name == "clients":
+                assert value.keys() == simulated[name].keys()
+            assert_as_simulated(value, simulated[name], is_own or name == "clients")
+    else:
+        assert told == simulated
