@@ -190,7 +190,8 @@ class SiteNode(DataNode):
     def check(self, learner: "Learner") -> None:
         from task.training.trial import try_step
 
-        if self.spec.kind == "task" and learner.samples:  # The server has no batch of it to try.
+        # The server has no batch of a task to try. An earlier release's run has passed its trial.
+        if self.spec.kind == "task" and learner.samples and self.task.reading.revision > 1:
             try_step(learner)
 
     def checksum(self, task: Task) -> str:

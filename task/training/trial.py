@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from task.common import RefusalError, derive_rng, log
+from task.common import RefusalError, derive_rng
 from task.objectives.classes import cross_entropy
 from task.task import subset
 from task.training.device_model import seeded_torch
@@ -37,7 +37,7 @@ def try_step(learner: Learner, outputs: int | None = None) -> None:
             if rows > 1 or not is_training:  # BatchNorm cannot train on one sample.
                 found, last = _forward(learner.model, batch[1:])
                 _check(learner, found, rows, outputs, is_training)
-        _warn_if_squashed(learner, found, last)
+        _refuse_probabilities(learner, found, last)
     learner.fit(Plan(lr=1e-6, batch_size=rows, steps=1), rng)
     few = subset(learner.task.train, np.arange(rows))
     learner.for_task(replace(learner.task, test=few)).score(rng)
@@ -84,7 +84,7 @@ def _place_of(model: nn.Module) -> str:
     return f" ({Path(code.co_filename).name}, line {code.co_firstlineno})"
 
 
-def _warn_if_squashed(learner: Learner, found: Any, layer: str) -> None:
+def _refuse_probabilities(learner: Learner, found: Any, layer: str) -> None:
     has_own_loss = learner.task.loss is not cross_entropy
     if learner.objective.name not in ("classes", "multi-label") or has_own_loss:
         return
@@ -92,29 +92,7 @@ def _warn_if_squashed(learner: Learner, found: Any, layer: str) -> None:
     if not layer and is_table and (found >= 0).all() and (found.sum(1) - 1).abs().max() < 1e-5:
         layer = "a softmax"
     if layer:
-        log.warning(
-            "The model ends in %s, and the loss applies that again, so it will barely learn. "
-            "Take it out: the model must return logits.",
-            layer,
+        raise RefusalError(
+            f"it ends in {layer}, which the loss and the predictions would apply again. "
+            "Take it out: the model must return logits"
         )
-
-
-def takes_ids(build: Callable[[], nn.Module], shape: tuple[int, ...]) -> bool:
-    """Tell whether the model can take whole numbers, and looks them up in an embedding."""
-    seen: list[list[Any]] = []
-
-    def note(_: nn.Module, args: tuple[torch.Tensor, ...]) -> None:
-        seen[-1].append(args[0].tolist())
-
-    try:
-        model = build()
-        embeddings = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
-        for embedding in embeddings:
-            embedding.register_forward_pre_hook(note)
-        for value in (0, 1) if embeddings else ():
-            seen.append([])
-            with torch.no_grad():
-                model.eval()(torch.full((TRIAL_ROWS, *shape), value))
-    except Exception:  # It needs real numbers. Any other fault shows in the trial step.
-        return False
-    return bool(seen) and seen[0] != seen[1]

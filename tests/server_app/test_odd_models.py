@@ -131,11 +131,9 @@ def test_a_resume_is_not_advised_where_the_code_will_fail_again(tmp_path):
     assert "novalayer resume" not in str(raised.value)
 
 
-def test_a_last_softmax_is_named(tmp_path, caplog):
-    run_job(tmp_path / "plain", 2, **job("wide_base", rounds=1))
-    assert "ends in" not in caplog.text
-    run_job(tmp_path / "run", 2, **job("with_softmax", rounds=1))
-    assert "ends in the layer 2 (Softmax)" in caplog.text
+def test_a_last_softmax_is_refused(tmp_path):
+    with pytest.raises(SettingsError, match=r"ends in the layer 2 \(Softmax\).*return logits"):
+        run_job(tmp_path, 2, **job("with_softmax", rounds=1))
 
 
 def test_two_classes_may_have_one_logit(tmp_path):
