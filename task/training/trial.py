@@ -1,6 +1,5 @@
 """Tries a model on one batch, so that its faults are found before a run starts."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
