@@ -24,6 +24,9 @@ from task.data.named.catalog import DATASETS
 from task.data.samples import Samples
 from task.data.spec import DataSpec
 
+_GROUPS_EACH = 4
+"""Enough for a client to hold a quarter out."""
+
 
 @dataclass(frozen=True)
 class SplitData:
@@ -63,6 +66,8 @@ class SplitData:
             is_own = split_of(settings).dataset not in DATASETS
             if is_own and revision > 1 and not is_given(values, "alpha"):
                 values = _filled(values, {"partition": "iid"})
+            if revision > 1:
+                values = _with_enough_groups(values, found, split_of(settings).clients)
             own_test = is_own and found.is_test is not None
             values = _filled(values, {"test-set": "central"} if own_test else {})
             shares, moved = dealt_shares(found, RunSettings.resolve(values))
@@ -138,6 +143,19 @@ def _real_names(holders: Mapping[str, Samples]) -> dict[str, str]:
     names = [own.owners.names if own.owners else [own.owner] for own in holders.values()]
     known = [name for some in names for name in some if name]
     return {client_id(name): name for name in known if client_id(name) != name}
+
+
+def _with_enough_groups(
+    values: dict[str, object], samples: Samples, clients: int
+) -> dict[str, object]:
+    """Invent fewer clients by default, where too few people would leave one without any."""
+    if samples.groups is None:
+        return values
+    trained = samples.groups if samples.is_test is None else samples.groups[~samples.is_test]
+    count = len(np.unique(trained))
+    if count >= 2 * clients:
+        return values
+    return _filled(values, {"clients": max(count // _GROUPS_EACH, 1)})
 
 
 def _as_natural(values: dict[str, object], clients: int) -> dict[str, object]:

@@ -163,6 +163,11 @@ def _table_inputs(summaries: Mapping[str, Summary], model: str | None) -> dict[s
     columns = _columns(summaries)
     if not columns:
         advice = "A site's free text is an input only if text-columns names it."
+        if all(summary.people_by and not summary.rows for summary in summaries.values()):
+            advice = (
+                "Too few people are left to train on. If the column that groups the rows does not "
+                "stand for people, set group-column to none."
+            )
         raise DataError(f"The table has no column to learn from. {advice}")
     kinds = {column.kind for column in columns}
     reads_words = is_pretrained(model or "") or "numeric" not in kinds

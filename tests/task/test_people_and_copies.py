@@ -5,7 +5,7 @@ import pytest
 
 from server_app.data_source import DataSource
 from server_app.split_data import SplitData
-from task.common import DataError
+from task.common import DataError, SettingsError
 from task.data.readers.own import read_one
 from task.data.samples import ReadOptions
 from tests.support.patients import load, patients, visits, warnings_of, write
@@ -135,3 +135,67 @@ def test_a_comparison_that_began_under_the_first_rules_keeps_them(tmp_path):
     old = SplitData.load({"dataset": str(table)}, DataSource(revision=1))
     assert old.checksum == load(table, partition="dirichlet", group_column="none").checksum
     assert old.spec.revision == 1
+
+
+def noisy_visits(people=80, each=5, *, one_label=True):
+    """Return whose each row is, and measures that differ much between a person's visits."""
+    rng = np.random.default_rng(0)
+    whose = np.arange(people).repeat(each)
+    signs = rng.normal(size=(6, people))[:, whose] + rng.normal(0, 0.7, (6, len(whose)))
+    labels = rng.integers(2, size=len(whose))
+    columns = {f"sign{i}": sign.round(2) for i, sign in enumerate(signs)}
+    return whose, columns | {"label": labels[whose] if one_label else labels}
+
+
+def groups_in(columns, tmp_path):
+    groups = read_one(str(write(tmp_path / "t.csv", columns)), ReadOptions()).groups
+    return None if groups is None else groups.tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "shape"),
+    [
+        ("Fallnr", "{p}0", {}),
+        ("pseudonym", "k{p}", {"one_label": False}),
+        ("Patientennummer", "{p}", {"one_label": False}),
+        ("subject", "S{p}", {"people": 6, "each": 60, "one_label": False}),
+        ("sample_id", "P{p:03}_V{row}", {}),
+        ("patient_id", "P{p:03}-{row}", {"one_label": False}),
+    ],
+)
+def test_people_are_found_where_their_visits_differ(name, form, shape, tmp_path):
+    whose, columns = noisy_visits(**shape)
+    columns[name] = [form.format(p=p, row=row) for row, p in enumerate(whose)]
+    assert groups_in(columns, tmp_path) == whose.tolist()
+
+
+def test_months_clotting_times_texts_and_the_parts_of_random_codes_are_no_people(tmp_path):
+    rng = np.random.default_rng(0)
+    month, phrase = rng.integers(12, size=2000), rng.integers(300, size=2000)
+    columns = patients(2000) | {"month": [f"m{i}" for i in month], "label": phrase % 2}
+    columns |= {name: rng.normal(size=12)[month].round(3) for name in ("prices", "interest")}
+    columns |= {"PT": rng.integers(40, 130, 2000), "note": [f"seen for case {i}" for i in phrase]}
+    columns |= {"code": [f"{rng.integers(500)}-X{row}" for row in range(2000)]}
+    assert groups_in(columns, tmp_path) is None
+
+
+def test_few_people_are_dealt_to_fewer_clients_unless_their_number_is_set(tmp_path):
+    table = write(tmp_path / "t.csv", visits(12, 20))
+    data = load(table)
+    assert [len(share.test[1]) for _, share in data.clients()] == [20] * 3
+    assert data.settings.split.clients == 3
+    with pytest.raises(SettingsError, match="12 groups are too few for 10 clients"):
+        load(table, clients=10)
+
+
+@pytest.mark.parametrize("form", ["{}", "X{}"])
+def test_copies_are_found_beside_a_record_number_of_any_name(form, tmp_path):
+    columns = {name: np.tile(values, 2) for name, values in patients().items()}
+    columns["lfd"] = list(map(form.format, np.random.default_rng(0).permutation(400)))
+    copies = read_one(str(write(tmp_path / "t.csv", columns)), ReadOptions()).copies
+    assert copies.tolist() == [*range(200)] * 2
+
+
+def test_a_table_of_too_few_people_says_so(tmp_path):
+    with pytest.raises(DataError, match=r"Too few people.*group-column to none"):
+        load(write(tmp_path / "t.csv", visits(3, 20)))

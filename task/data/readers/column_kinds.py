@@ -18,7 +18,8 @@ _WHOSE = r"u?subj(ect)?|pat(ient)?|pt|participant|person|case|record|chart|custo
 _RECORD_NAME = re.compile(
     rf"(.* )?({_WHOSE}|user|account|hospital|nhs|study|sample|specimen|accession|encounter) ?"
     r"(id|identifier|key|code|no|nr|nbr|num|number|#)\.?"
-    rf"|{_WHOSE}|(visit|admission|stay|row) ?id|(.* )?(mrn|ssn)( .*)?|[pe]id"
+    # Alone, PT is a clotting time or a tumour's stage.
+    rf"|(?!pt$)({_WHOSE})|(visit|admission|stay|row) ?id|(.* )?(mrn|ssn)( .*)?|[pe]id"
 )
 _MANY_RECORDS = 20
 _ROW_NAME = re.compile(r"index( level \d)?|idx|row( number)?|unnamed: 0|nr|no\.?|#")

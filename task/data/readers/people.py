@@ -9,28 +9,31 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from task.common import Tensor
-from task.data.readers.column_kinds import guess_kind, in_words, is_personal_name
-from task.data.readers.column_values import cell_values, ranks_of
+from task.data.readers.column_kinds import count_distinct, guess_kind, in_words, is_personal_name
+from task.data.readers.likeness import Likeness, likeness
 from task.data.readers.numbers import MISSING
 from task.data.readers.rows import Rows
 from task.data.readers.ties import group_key
 from task.data.samples import numbered
 
-_PERSON = re.compile(
-    r"(.* )?(u?subj(ect)?|pat(ient)?|pt|participant|person|individual|customer|member|user|"
-    r"student|donor|mrn|ssn|nhs)( ?(id|identifier|key|code|no|nr|nbr|num|number|#)\.?)?|[pe]id"
+_WHO = (
+    r"u?subj(ect)?|pat(ient(en|in)?)?|pa[cz]i?ente?|pacjenta?|proband(en)?|participante?|"
+    r"volunteer|respondent|person|individual|customer|member|user|student|donor|mrn|ssn|nhs"
 )
+_NUMBER = r"id|identifier|key|code|no|nr|nbr|num|number|nummer|#"
+_PERSON = re.compile(rf"(.* )?({_WHO})( ?({_NUMBER})\.?)?|(.* )?pt ?({_NUMBER})\.?|[pe]id")
+_OWN_NAME = re.compile(rf"(({_NUMBER}) )?({_WHO})( ?({_NUMBER})\.?)?")
+_WITH_STEM = r"^\S*\d\S*[-_./][^-_./\s]+$"
+_LAST_PART = re.compile(r"[-_./][^-_./]*$")
 _NO_PERSON = re.compile(
     r"\b(site|cent(er|re)|hospital|clinic|ward|unit|department|region|country|study|trial|arm|"
-    r"doctor|physician|surgeon|provider|type|category|class|source|diagnosis|drug|product)\b"
+    r"doctor|physician|surgeon|provider|type|category|class|source|diagnosis|drug|product|"
+    r"year|quarter|season|month|week|day|city|county|state|species|breed|brand|make|model)\b"
 )
 _FIRST_NAME = re.compile(r"first|given|fore|middle|vor|prénom")
-_FEWEST_PEOPLE = 8
+_FEWEST_NAMED, _FEWEST_PEOPLE, _MANY_PEOPLE = 5, 8, 20
 _MOST_ROWS_EACH = 50
-_FEWEST_PAIRS, _MOST_PAIRS = 20, 5000
-_MOST_CANDIDATES, _MOST_COMPARED = 8, 40
-# How much of a column's variation may be left among one person's rows.
-_RANK_VARIANCE, _CLASS_CHANGES = 0.2, 0.05
+_MOST_CANDIDATES = 8
 
 
 class People(NamedTuple):
@@ -43,14 +46,15 @@ def find_people(
     rows: Rows,
     candidates: Sequence[str],
     inputs: Collection[str],
+    labels: Collection[str],
     parts: Tensor | None,
     row_hashes: Tensor | None,
 ) -> People | None:
     """Return the one of `candidates` whose values stand for people, if some recur.
 
     A column's name decides where it can, and else whether rows that share a value are alike.
-    `inputs` are known to hold no people, unless their name says so. `parts` numbers each row's
-    file or client, and `row_hashes` are equal for rows that are copies of each other.
+    `inputs` are known to hold no people, unless their name says so. `labels` are the columns of
+    targets. `parts` numbers each row's file or client, and `row_hashes` are equal for copies.
     """
     file = rows.train
     ids = [name for name in candidates if guess_kind(file, name) == "id"]
@@ -60,30 +64,52 @@ def find_people(
         return sorted((own for own in found if _recurs(own.numbers, parts)), key=_count)
 
     persons = [name for name in ids if _PERSON.fullmatch(in_words(file, name))]
-    found = [own for own in recurring(persons) if _count(own) > 1]
-    if found or any(_count(People(name, _numbers(rows, name))) > 1 for name in persons):
-        return next(iter(found), None)
+    persons += [name for name in candidates if name not in ids and _numbers_people(rows, name)]
+    named = [own for own in (People(n, _numbers(rows, n)) for n in persons) if _count(own) > 1]
+    if found := [own for own in named if _recurs(own.numbers, parts)]:
+        return min(found, key=_count)
+    if named:
+        return _with_alike_rows(rows, list(_stems(rows, persons)), labels, row_hashes)
     names = [name for name in ids if is_personal_name(file, name) and not _FIRST_NAME.search(name)]
     if found := [own for own in recurring(names) if _count(own) > 1]:
         return found[-1]
     others = _varied(rows, [name for name in candidates if name in ids or name not in inputs])
-    possible = [own for own in recurring(others) if _could_be_people(own)]
-    if found := _with_alike_rows(rows, possible, row_hashes):
-        return found[0]
+    if alike := _with_alike_rows(rows, recurring(others), labels, row_hashes):
+        return alike
     unnamed = [name for name in ids if name not in persons and not is_personal_name(file, name)]
     for own in reversed(recurring(unnamed)):
         name = in_words(file, own.column)
         is_small = name == "id" or len(rows) <= _MOST_ROWS_EACH * _count(own)
         if is_small and _count(own) >= _FEWEST_PEOPLE and not _NO_PERSON.search(name):
             return own
-    return None
+    return _with_alike_rows(rows, list(_stems(rows, others)), labels, row_hashes)
 
 
-def _numbers(rows: Rows, name: str) -> Tensor:
+def _numbers_people(rows: Rows, name: str) -> bool:
+    """Whether a column is called after a person, and numbers a few, as `subject` does 1 to 6."""
+    file = rows.train
+    if not _OWN_NAME.fullmatch(in_words(file, name)) or file.facts(name).has_fractions:
+        return False
+    return _mostly(rows, name, r"^\S*\d\S* *$") and count_distinct(file, name) >= _FEWEST_NAMED
+
+
+def _stems(rows: Rows, names: Sequence[str]) -> Iterator[People]:
+    """Yield codes such as P017_V2 without their last part, which may count a person's visits."""
+    for name in names:
+        if not rows.train.facts(name).looks_numeric and _mostly(rows, name, _WITH_STEM):
+            yield People(name, _numbers(rows, name, stems=True))
+
+
+def _mostly(rows: Rows, name: str, pattern: str) -> bool:
+    cells = next(rows.train.text_chunks(name))
+    return bool(pc.sum(pc.match_substring_regex(cells, pattern)).as_py() > 0.9 * len(cells))
+
+
+def _numbers(rows: Rows, name: str, *, stems: bool = False) -> Tensor:
     """Number the column's values. A row without one counts as a person of its own."""
 
     def hashed(text: str) -> int:
-        key = group_key(text)
+        key = group_key(_LAST_PART.sub("", text) if stems else text)
         return 0 if key in MISSING else hash(key) | 1
 
     hashes = rows.recoded(name, hashed, pa.int64()).to_numpy()
@@ -104,14 +130,14 @@ def _recurs(numbers: Tensor, parts: Tensor | None) -> bool:
 
 
 def _varied(rows: Rows, names: Sequence[str]) -> list[str]:
-    """Return the columns of words or whole numbers with the most values in the first rows."""
+    """Return the columns of words or whole numbers with the most values, and the first two."""
     file, counts = rows.train, {}
     for name in names:
         if guess_kind(file, name) not in ("date", "empty") and not file.facts(name).has_fractions:
             counts[name] = pc.count_distinct(next(file.text_chunks(name))).as_py()
     varied = [name for name in counts if counts[name] >= _FEWEST_PEOPLE]
     most = set(sorted(varied, key=lambda name: -counts[name])[:_MOST_CANDIDATES])
-    return [name for name in varied if name in most]
+    return [name for name in varied if name in most or name in varied[:2]]
 
 
 def _could_be_people(people: People) -> bool:
@@ -121,76 +147,21 @@ def _could_be_people(people: People) -> bool:
     return bool(is_spread and recur and np.count_nonzero(sizes > 1) >= _FEWEST_PEOPLE)
 
 
-class _Pairs(NamedTuple):
-    """Pairs of rows that share a candidate's value, and for numbers, that have adjacent values."""
-
-    same: Tensor
-    adjacent: Tensor | None
-
-
 def _with_alike_rows(
-    rows: Rows, candidates: Sequence[People], row_hashes: Tensor | None
-) -> list[People]:
-    """Keep the candidates that settle two other columns, of which one is a measure or a date."""
-    distinct = np.arange(len(rows))
-    if row_hashes is not None:  # Copies of a row are alike in every column.
-        distinct = np.sort(np.unique(row_hashes, return_index=True)[1])
-    pairs = {own.column: _pairs(rows, own, distinct) for own in candidates}
-    pairs = {name: own for name, own in pairs.items() if own.same.shape[1] >= _FEWEST_PAIRS}
-    settled: dict[str, list[bool]] = {name: [] for name in pairs}
-    for other, values, is_measure, is_date in _compared(rows) if pairs else ():
-        for name, own in pairs.items():
-            if name != other and _settles(own, values, is_measure):
-                settled[name].append(is_measure or is_date)
-    found = [name for name, columns in settled.items() if len(columns) > 1 and any(columns)]
-    return [own for own in candidates if own.column in found]
+    rows: Rows, candidates: Sequence[People], labels: Collection[str], row_hashes: Tensor | None
+) -> People | None:
+    """Return the first of the candidates whose rows are as alike as a person's."""
+    possible = [own for own in candidates if _could_be_people(own)]
+    found = likeness(rows, {own.column: own.numbers for own in possible}, labels, row_hashes)
+    return next((own for own in possible if _are_people(rows, own, found[own.column])), None)
 
 
-def _pairs(rows: Rows, people: People, distinct: Tensor) -> _Pairs:
-    is_numeric = rows.train.facts(people.column).looks_numeric
-    keys = cell_values(rows, people.column) if is_numeric else people.numbers
-    order = distinct[np.argsort(keys[distinct], kind="stable")]
-    pairs = np.stack([order[:-1], order[1:]])
-    is_same = people.numbers[pairs[0]] == people.numbers[pairs[1]]
-    same, adjacent = (
-        own[:, :: own.shape[1] // _MOST_PAIRS + 1]
-        for own in (pairs[:, is_same], pairs[:, ~is_same])
-    )
-    return _Pairs(same, adjacent if is_numeric else None)
-
-
-def _compared(rows: Rows) -> Iterator[tuple[str, Tensor, bool, bool]]:
-    """Yield columns as ranks if they are measures, and else as codes. Missing numbers are NaN."""
-    for name in rows.shared_names()[:_MOST_COMPARED]:
-        kind = guess_kind(rows.train, name)
-        values = cell_values(rows, name)
-        if kind == "numeric" and np.count_nonzero(np.isfinite(np.unique(values))) >= _FEWEST_PEOPLE:
-            # Rows that count up are alike whenever they are neighbours.
-            if not (np.diff(values) >= 0).all() or (np.diff(values) == 0).any():
-                yield name, np.where(np.isnan(values), np.nan, ranks_of(values)), True, False
-        elif kind != "empty":
-            yield name, numbered(values.view(np.int64)), False, kind == "date"
-
-
-def _settles(pairs: _Pairs, values: Tensor, is_measure: bool) -> bool:
-    """Whether a column hardly varies within a value, but does from one value to the next.
-
-    The second part tells a record number from a measure, which others follow smoothly.
-    """
-
-    def variation(of: Tensor) -> float:
-        first, second = values[of]
-        gaps = np.square(first - second) / 2 if is_measure else (first != second) * 1.0
-        known = gaps[~np.isnan(gaps)]
-        return float(known.mean()) if len(known) > len(gaps) / 2 else np.nan
-
-    paired = values[pairs.same[0]]
-    if is_measure:
-        known = paired[~np.isnan(paired)]
-        by_chance, share = float(known.var()) if len(known) else 0.0, _RANK_VARIANCE
-    else:
-        by_chance, share = 1 - np.square(np.bincount(paired) / len(paired)).sum(), _CLASS_CHANGES
-        if by_chance * len(paired) < _FEWEST_PAIRS / 2:
-            return False
-    is_rough = pairs.adjacent is None or variation(pairs.adjacent) > by_chance / 2
-    return bool(variation(pairs.same) < share * by_chance and is_rough)
+def _are_people(rows: Rows, candidate: People, alike: Likeness) -> bool:
+    count, kind = _count(candidate), guess_kind(rows.train, candidate.column)
+    is_of_things = bool(_NO_PERSON.search(in_words(rows.train, candidate.column)))
+    if count < _MANY_PEOPLE or len(rows) > _MOST_ROWS_EACH * count:
+        # A month or a ward settles the columns that describe it, and is an input like them.
+        return alike.closely and not is_of_things
+    # A column of people is no input, so texts and kinds of things need the stronger evidence.
+    is_dispensable = kind == "id" or not (kind == "text" or is_of_things)
+    return alike.closely or (is_dispensable and (alike.label or alike.loosely))

@@ -15,7 +15,7 @@ from task.data.missing_codes import missing_codes
 from task.data.readers.cells import plain_allocator
 from task.data.readers.column_kinds import guess_kind, in_words
 from task.data.readers.column_summary import Limits, ReadColumn, read_column
-from task.data.readers.column_values import cell_values, counts_up
+from task.data.readers.column_values import cell_values
 from task.data.readers.header import target_columns
 from task.data.readers.label_columns import names_in, read_targets
 from task.data.readers.leaks import LeakFinder
@@ -39,6 +39,7 @@ from task.data.tokens import WORD_FEATURES, token_ids, words
 
 # For a row's target, its place in the split, and the one column that is being worked on.
 _BYTES_PER_ROW = 100
+_FEW_ROWS = 20
 
 
 class Table(Samples):
@@ -94,7 +95,9 @@ class Table(Samples):
         candidates = [name for name in self._rows.shared_names() if name not in taken]
         parts = self.owners.codes if self.owners else self.is_test
         parts = None if parts is None else parts.astype(np.int64)
-        return find_people(self._rows, candidates, inputs, parts, self._row_hashes)
+        return find_people(
+            self._rows, candidates, inputs, self.goal.columns, parts, self._row_hashes
+        )
 
     @cached_property
     def groups(self) -> Tensor | None:  # type: ignore[override]
@@ -130,12 +133,19 @@ class Table(Samples):
             kind = self._options.kinds.get(name) or guess_kind(self._train, name)
             if kind in ("numeric", "categorical", "text"):
                 values = cell_values(self._rows, name)
-                if kind != "numeric" or not counts_up(values[: len(self._train.lines)]):
+                if not self._tells_rows_apart(name, kind, values[: len(self._train.lines)]):
                     yield values
         for answer in self.goal.answers(np.arange(len(self._rows))):
             yield answer.astype(np.float64)
         if self.times is not None:
             yield self.times
+
+    def _tells_rows_apart(self, name: str, kind: str, values: Tensor) -> bool:
+        """Whether it may be a record number, which a copy gets anew, under an unknown name."""
+        is_code = kind == "categorical" or (
+            kind == "numeric" and not self._train.facts(name).has_fractions
+        )
+        return is_code and len(values) > _FEW_ROWS and len(np.unique(values)) == len(values)
 
     def _told(self, name: str) -> str:
         return "a column that stays at the site" if name in self._train.withheld else name
