@@ -43,6 +43,12 @@ def assert_one_group_each(groups, patients):
         "slice{i}_P{p}",
         "{n:05}_P{p}",
         "{surname}_{i}",
+        "{surname}{i}",
+        "eye{half}_P{p}_{i}",
+        "Patient{p}Slice{i}Axial",
+        "Patient{p}Slice{i}_ax",
+        "{n:05}_P{p}_z{i}",
+        "2024010{half}_P{p}_{n}",
         "{hex}_{i}",
     ],
 )

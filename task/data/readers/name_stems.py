@@ -25,6 +25,7 @@ _DATE = r"(?:19|20)\d\d[-_.]?[01]\d[-_.]?[0-3]\d"
 _TIME = r"(?:[-_ t]| at )?[0-2]?\d[-_.:]?[0-5]\d[-_.:]?[0-5]\d"
 _PART = re.compile(rf"{_DATE}(?:{_TIME})?(?![^\W_])|{_WORD}")
 _JOINED = re.compile(r"([^\W\d_]*\d+)([^\W\d_]+\d*)")  # Such as p001slice3, or 16left.
+_NUMBERED = re.compile(r"[^\W\d_]{3,}\d{1,2}")  # Such as smith3.
 
 
 def groups_by_stem(
@@ -79,12 +80,18 @@ def _mixing(counts: Counter[str]) -> float:
 
 
 def _from_either_end(parts: Sequence[Parts], labels: _Classes, *, words: bool) -> list[Group]:
-    """A name may begin with the slice and end with the patient, whom the label then follows."""
+    """A name may begin with a slice or a count. The patient is then what the label follows."""
     groups = _groups(parts, labels, words)
     if labels.follow(groups):
-        return groups
-    from_end = _groups([own[::-1] for own in parts], labels, words)
-    return from_end if labels.follow(from_end) else groups
+        # A view or a visit, as in pre_P001_3 and post_P001_3, would cut a patient in two.
+        wider = _groups([own[1:] for own in parts], labels, words=False)
+        joins_more = sum(len(own) - 1 for own in wider) > sum(len(own) - 1 for own in groups)
+        return wider if joins_more and labels.follow(wider) else groups
+    for way in (slice(None, None, -1), slice(1, None), slice(2, None)):
+        others = _groups([own[way] for own in parts], labels, words)
+        if labels.follow(others):
+            return others
+    return groups
 
 
 def _groups(parts: Sequence[Parts], labels: _Classes, words: bool) -> list[Group]:
@@ -134,7 +141,21 @@ def _parts_of(names: Sequence[str], classes: Sequence[str]) -> list[Parts]:
     # Some random hexadecimal names look joined too, so it has to be the rule.
     if sum(bool(own and _JOINED.fullmatch(own[-1])) for own in found) > 0.9 * len(found):
         return list(map(_with_last_split, found))
-    return found
+    if all(len(own) == 1 and _NUMBERED.fullmatch(own[0]) for own in found):
+        return [tuple(re.findall(r"\D+|\d+", own[0])) for own in found]
+    return _with_usual_split(found)
+
+
+def _with_usual_split(found: Sequence[Parts]) -> list[Parts]:
+    """Split words such as patient7slice3axial after their numbers, if many are built that way."""
+    shapes = {word: re.sub(r"\d+", "0", word) for own in found for word in own}
+    counts = Counter(shapes[word] for own in found for word in own)
+    pieces = {
+        word: re.findall(r"\D*\d+|\D+", word)
+        for word, shape in shapes.items()
+        if counts[shape] > len(found) / 2 and re.search(r"0[^\W\d_]{2}", shape)
+    }
+    return [tuple(piece for word in own for piece in pieces.get(word, [word])) for own in found]
 
 
 def _with_last_split(parts: Parts) -> Parts:
