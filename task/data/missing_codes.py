@@ -9,9 +9,14 @@ import numpy as np
 from task.common import Tensor
 
 _MOST_AT_ONE_END = 3
-_USUAL_CODE = re.compile(r"-\d|-?(9+[6-9]?|8{2,}|7{2,})(\.9+)?|-1+|-10+")
+_USUAL_CODE = re.compile(
+    r"-\d|-?(9+[6-9]?|8{2,}|7{2,})(\.9+)?|-1+|-10+"
+    r"|-?3276[78]|65535|-?214748364[78]"  # The ends of the integer types.
+)
 _CAN_BE_ZERO = re.compile(
-    r"\b(doses?|dosage|mg(?! ?(/|dl\b|l\b|per\b))|counts?|n|num|number|amounts?|balances?|volume|"
+    r"\b(\w*dos(es?|is|age|ering)|(mg|mcg|ml|iu|gy)(?! ?(/|dl\b|l\b|ml\b|min\b|per\b))|"
+    r"daily|weekly|per (day|week|month|year)|cigarettes|cigs|drinks|"
+    r"\w*(saldo|anzahl|betrag|kosten)|solde|montant|importe|counts?|n|num|number|amounts?|balances?|volume|"
     r"salary|wages?|income|revenue|sales|pay(ments?)?|paid|costs?|charges?|fees?|price|spend(ing)?|"
     r"spent|loan|debt|credit|deposit|savings|gain|loss|duration|minutes|hours|days|weeks|months|"
     r"years(?! old)|visits|steps|units|quantity|qty)\b"
@@ -63,7 +68,10 @@ class _Rest:
         if value == 0:
             return repeats >= fewest and self._excludes_zero(repeats)
         if not _USUAL_CODE.fullmatch(f"{value:.12g}"):
-            return repeats >= fewest and is_varied and self._is_most and gap >= 2 * span
+            # Amounts come in round lumps, such as a double dose. A measurement does not.
+            is_measured = len(values) >= 20 and not self._may_be_zero and repeats >= 2 * fewest
+            is_far = gap >= span * (1 if is_measured else 2)
+            return repeats >= fewest and is_varied and self._is_most and is_far
         if abs(value) >= 999 and gap >= 5 * span:
             return True
         if repeats < (2 if abs(value) >= 99 or (value < 0 and is_varied) else fewest):
@@ -71,7 +79,9 @@ class _Rest:
         if gap >= span * (1 if len(values) > 2 else 3):
             return True
         # Below amounts, a negative number need not be far to be impossible.
-        is_impossible = value < 0 < values[0] and gap > 3 * np.median(np.diff(values[:10]))
+        is_impossible = value < 0 <= values[0] and gap > 3 * np.median(np.diff(values[:10]))
+        if is_impossible and repeats >= fewest:
+            return is_varied
         return is_varied and gap >= self._deviation() * (0.5 if is_impossible else 3)
 
     def _excludes_zero(self, repeats: int) -> bool:

@@ -31,6 +31,10 @@ def found(name, rest, extra, units=None):
         (RNG.integers(2, size=300), [9] * 12),
         (RNG.integers(1, 6, 300), [99] * 2),
         (RNG.lognormal(3, 1, 300), [-99] * 5),
+        (np.geomspace(0.1, 300, 300).round(1), [-1] * 20),
+        (AGE, [150] * 10),
+        (PRESSURE, [-32768] * 2),
+        (PRESSURE, [32767] * 400),
     ],
 )
 def test_a_repeated_value_far_outside_the_rest_is_a_code(rest, extra):
@@ -46,6 +50,10 @@ def test_a_repeated_value_far_outside_the_rest_is_a_code(rest, extra):
         ("x", RNG.normal(0, 3000, 300).round(), [0] * 80),
         ("daily dose", RNG.normal(500, 50, 300), [0] * 80),
         ("balance", RNG.normal(5000, 700, 300), [0] * 80),
+        ("tagesdosis", PRESSURE, [0] * 80),
+        ("radiation gy", AGE / 3 + 40, [0] * 80),
+        ("dose", AGE, [150] * 10),
+        ("x", np.arange(300) % 40, [-1] * 10),
         ("x", AGE, [99] * 3),
         ("x", AGE, [400]),
         ("x", RNG.integers(2, size=300), [-1] * 100),
