@@ -28,6 +28,11 @@ STOPS = {
         "male” at c.*values",
     ),
     "a code": (lambda c: {"age": [-99] * 9 + [*c["age"][9:]]}, "age", "age=-99 to missing-values"),
+    "one class": (
+        lambda c: {"label": np.where(c["label"] == "yes", "ill", "no")},
+        "label",
+        "ill, no at c, but no, yes at a.*label-map",
+    ),
     "classes": (
         lambda c: {"label": np.where(c["label"] == "yes", "ja", "nein")},
         "label",
@@ -188,12 +193,12 @@ def test_one_file_is_split_evenly_unless_a_skew_is_asked_for(tmp_path):
 
 def test_record_numbers_are_left_out_by_name_and_measures_are_kept(tmp_path, caplog):
     rng = np.random.default_rng(0)
-    names = ["MRN", "patientid", "PatientNumber", "SUBJID"]
+    names = ["MRN", "patientid", "PatientNumber", "SUBJID", "rownames"]
     columns = patients() | {name: rng.permutation(200) * 7 + 10_000 for name in names}
     columns |= {"lipid": rng.permutation(200), "PID": rng.integers(2, size=200)}
     spec = load(write(tmp_path / "t.csv", columns), clients=1).spec
     assert {column.name for column in spec.columns} == {*patients(), "lipid", "pid"} - {"label"}
-    assert "identifiers: mrn, patientid, patientnumber, subjid." in caplog.text
+    assert "identifiers: mrn, patientid, patientnumber, rownames, subjid." in caplog.text
 
 
 def test_words_against_numbers_are_refused_with_a_remedy_that_keeps_two_categories(tmp_path):
@@ -221,3 +226,29 @@ def test_nothing_that_the_checks_add_to_a_summary_tells_of_one_or_two_rows(tmp_p
         return json.dumps([added, found.rows, found.scorable, found.has_copies], sort_keys=True)
 
     assert summary(0) == summary(1) == summary(2) != summary(12)
+
+
+def test_pounds_stop_the_run_though_they_overlap_with_kilograms_and_the_remedy_works(tmp_path):
+    for seed, (site, factor) in enumerate({"a": 1, "b": 1, "c": 2.2046}.items()):
+        weights = np.random.default_rng(seed).normal(80, 24, 200).clip(35) * factor
+        write(tmp_path / f"{site}.csv", patients(seed=seed) | {"Weight (kg)": weights.round(1)})
+    with pytest.raises(DataError, match=r"at c, but.*TABLE\.columns\.toml") as error:
+        load(tmp_path)
+    [heading] = re.findall(r"\[columns.*\]", str(error.value))
+    (tmp_path / "c.columns.toml").write_text(f"{heading}\nmultiply = 0.4536\n")
+    assert load(tmp_path).spec.columns[-1].mean == pytest.approx(80, abs=3)
+
+
+def test_labels_of_1_and_2_beside_0_and_1_stop_the_run(tmp_path):
+    for first, site in enumerate("ab"):
+        write(tmp_path / f"{site}.csv", patients() | {"label": first + np.arange(200) % 2})
+    with pytest.raises(DataError, match="1, 2 at b, but 0, 1 at a"):
+        load(tmp_path)
+    (tmp_path / "b.columns.toml").write_text("[columns.label]\nvalues = { 1 = 0, 2 = 1 }\n")
+    assert load(tmp_path).spec.classes == ("0", "1")
+
+
+def test_a_column_that_names_each_site_raises_no_alarm(tmp_path):
+    for seed, site in enumerate("abc"):
+        write(tmp_path / f"{site}.csv", patients(seed=seed) | {"hospital": [site] * 200})
+    assert warnings_of(load(tmp_path)) == []

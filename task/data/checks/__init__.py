@@ -65,7 +65,7 @@ def _label_name(options: ReadOptions) -> str:
 
 
 def _other_classes(holders: Mapping[str, Summary], options: ReadOptions) -> Iterator[Finding]:
-    """Yield a stop if a table has several classes, and shares none with the usual ones."""
+    """Yield a stop if a table has several classes, and seems to spell them in its own way."""
     classes = {
         site: frozenset(map(value_key, summary.classes))
         for site, summary in holders.items()
@@ -73,14 +73,31 @@ def _other_classes(holders: Mapping[str, Summary], options: ReadOptions) -> Iter
     }
     counts = Counter(name for own in classes.values() for name in own)
     apart = [site for site, own in classes.items() if all(counts[name] == 1 for name in own)]
+    apart = apart or _respelled(classes, holders)
     if apart and len(classes) > 1:
-        odd, other = apart[-1], next(site for site in classes if site != apart[-1])
+        odd, other = apart[-1], next(s for s in classes if classes[s] != classes[apart[-1]])
         text = (
             f"The classes are {list_few(holders[odd].classes)} at {odd}, but "
             f"{list_few(holders[other].classes)} at {other}. If these mean the same, merge them "
-            "with label-map."
+            "with label-map, or translate one site's with `values` under its [columns.NAME]."
         )
         yield Finding(topic="classes", column=_label_name(options), text=text, level="stop")
+
+
+def _respelled(classes: Mapping[str, frozenset[str]], holders: Mapping[str, Summary]) -> list[str]:
+    """Name the tables that have a common class in place of one that all the others have."""
+    ways = Counter(classes.values()).most_common()
+    if len(ways) != 2:
+        return []
+    (usual, count), (other, _) = ways
+    is_shifted = {usual, other} == {frozenset("01"), frozenset("12")}
+    if len(usual) != len(other) or not (count > 1 or is_shifted):
+        return []
+    return [
+        site
+        for site, own in classes.items()
+        if (own - usual) & set(map(value_key, holders[site].scorable or ()))
+    ]
 
 
 def _rare_classes(spec: DataSpec, sites: Mapping[str, Summary]) -> Iterator[Finding]:

@@ -1,6 +1,8 @@
 """Compares each column of a table among the sites."""
 
+import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from statistics import mode
 from typing import Literal
@@ -15,7 +17,6 @@ Parts = Mapping[str, ColumnSummary]
 _MOSTLY = 0.5
 # Nothing is read into fewer rows than this, nor into the lack of fewer than this were expected.
 _ENOUGH = 10
-_MAP = "in that site's [columns]"
 
 
 def column_findings(spec: DataSpec, sites: Mapping[str, Summary]) -> Iterator[Finding]:
@@ -52,9 +53,14 @@ def encoding_findings(spec: DataSpec, sites: Mapping[str, Summary]) -> Iterator[
             if own:
                 text = (
                     f"{name} is {own} at {site}, but {theirs} in the run's encoding. Convert it "
-                    f"with `multiply` or `values` {_MAP}."
+                    f"with `multiply` or `values` {_in_map(name)}."
                 )
                 yield Finding(topic="encoding", column=name, text=text, level="stop")
+
+
+def _in_map(name: str) -> str:
+    key = name if re.fullmatch(r"[a-z0-9]+", name) else json.dumps(name, ensure_ascii=False)
+    return f"under [columns.{key}] in its site.toml, or in TABLE.columns.toml beside its table"
 
 
 def _misfits(part: ColumnSummary, usual: ColumnSummary) -> bool:
@@ -125,7 +131,8 @@ def _constant_numbers(name: str, parts: Parts, sites: Mapping[str, Summary]) -> 
             places = list_few([f"{_spread(part)} in every row at {s}" for s, part in odd.items()])
             text = (
                 f"{name} is {places}, but {_spread(usual)} at {_typical(varying)}. If that stands "
-                f'for not measured, add it to missing-values, or map it to "" with `values` {_MAP}.'
+                'for not measured, add it to missing-values, or map it to "" with `values` '
+                f"{_in_map(name)}."
             )
             is_flag = all(_is_flag_value(part, usual) for part in odd.values())
             level: Literal["detail", "stop"] = "detail" if is_flag else "stop"
@@ -152,7 +159,7 @@ def _scales(name: str, parts: Parts) -> Iterator[Finding]:
         places = list_few([f"{_spread(parts[site])} at {site}" for site in odd])
         text = (
             f"{name} is {places}, but {_spread(parts[typical])} at {typical}. If the unit or the "
-            f"coding differs, convert it with `multiply` or `values` {_MAP}."
+            f"coding differs, convert it with `multiply` or `values` {_in_map(name)}."
         )
         yield Finding(topic="scale", column=name, text=text, level="stop")
 
@@ -171,7 +178,10 @@ def _disagree(one: ColumnSummary, other: ColumnSummary) -> bool:
     small, large = sorted((abs(one.mean), abs(other.mean)))
     error = math.sqrt(one.variance / one.count + other.variance / other.count)
     is_scaled = wide > 5 * narrow and large > 5 * small and gap > 4 * error
-    return is_scaled or (wide > 50 * narrow and large > 5 * small)
+    # A small factor, as from kilograms to pounds, shows in being the same for both.
+    is_in_step = 1 / 1.4 * large * narrow < small * wide < 1.4 * large * narrow
+    is_doubled = is_in_step and large > 1.9 * small and gap > max(narrow + wide, 6 * error)
+    return is_scaled or is_doubled or (wide > 50 * narrow and large > 5 * small)
 
 
 def _lower_code(part: ColumnSummary) -> int | None:
@@ -182,7 +192,8 @@ def _lower_code(part: ColumnSummary) -> int | None:
 
 
 def _categories(name: str, parts: Parts, rows: Mapping[str, int]) -> Iterator[Finding]:
-    if len(parts) < 2:
+    # A column with one value at every site describes the site, as its name or its type does.
+    if len(parts) < 2 or all(len(part.categories) == 1 for part in parts.values()):
         return
     by_size = sorted(parts, key=lambda site: -rows[site])
     usual = mode(parts[site].categories for site in by_size)
@@ -200,7 +211,7 @@ def _categories(name: str, parts: Parts, rows: Mapping[str, int]) -> Iterator[Fi
         places = list_few([f"{_quoted(lacked(typical, site))} at {site}" for site in spelled])
         text = (
             f"{name} is {places}, but {_quoted(lacked(spelled[0], typical))} at {typical}. If "
-            f"these mean the same, translate them with `values` {_MAP}."
+            f"these mean the same, translate them with `values` {_in_map(name)}."
         )
         yield Finding(topic="categories", column=name, text=text, level="stop")
     varied = max(by_size, key=lambda site: len(parts[site].common))

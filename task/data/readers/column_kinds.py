@@ -22,7 +22,7 @@ _RECORD_NAME = re.compile(
     rf"|(?!pt$)({_WHOSE})|(visit|admission|stay|row) ?id|(.* )?(mrn|ssn)( .*)?|[pe]id"
 )
 _MANY_RECORDS = 20
-_ROW_NAME = re.compile(r"index( level \d)?|idx|row( number)?|unnamed: 0|nr|no\.?|#")
+_ROW_NAME = re.compile(r"index( level \d)?|idx|row( ?(number|names?))?|unnamed: 0|nr|no\.?|#")
 _PERSONAL_NAME = re.compile(
     r"(.* )?(sur|last|family|first|given|fore|middle|maiden|full|patient|person|subject|customer|"
     r"participant|member|user|vor|nach|familien)s? ?name|initials|"
