@@ -151,7 +151,7 @@ def _columns(summaries: Mapping[str, Summary]) -> tuple[Column, ...]:
     for left_out, message in (
         (ids, "Left out as identifiers: %s. numeric-, categorical- or text-columns keeps one."),
         (many, _MANY_VALUES),
-        (dates, "Left out as dates: %s. To use one, turn it into a number."),
+        (dates, "Left out as dates: %s. numeric-columns keeps one that is written as a number."),
         (empty, "Left out, because they are empty or their values do not recur: %s."),
     ):
         if left_out:

@@ -1,7 +1,10 @@
 """Encodings, totals, missing headers, dates and times are read rightly, or refused."""
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
+from sklearn.datasets import load_diabetes
 
 from task.common import DataError, SettingsError
 from task.data.readers.dates import are_dates
@@ -70,6 +73,7 @@ SUMS = np.sum([row[1:] for row in costs()], axis=0).tolist()
         [["", "", "", SUMS[2]]],
         [["Grand total:", "", "", 1]],
         [["Average", 55.2, 110.7, 550.1], ["Kokku", *SUMS], ["(40 rows affected)"]],
+        [["Durchschnitt", 55.2, 110.7, 550.1]],
     ],
 )
 def test_totals_and_footers_are_left_out_and_named(extra, tmp_path, caplog):
@@ -80,6 +84,20 @@ def test_totals_and_footers_are_left_out_and_named(extra, tmp_path, caplog):
 def test_totals_at_the_top_and_subtotals_between_are_left_out(tmp_path):
     rows = [["All", *SUMS], *costs()[:20], ["Subtotal north", 1, 2, 3], *costs()[20:]]
     assert {*map(str, range(2, 44))} - {*lines_read(tmp_path, rows)} == {"2", "23"}
+
+
+def test_a_block_of_statistics_is_left_out_and_a_patient_called_max_is_not(tmp_path):
+    block = [[name, 20, 40, 200] for name in ("Mean", "Std. dev.", "Min", "Max", "N")]
+    assert len(lines_read(tmp_path, costs() + block)) == 40
+    assert len(lines_read(tmp_path, [*costs(), ["Max", 20, 40, 200]])) == 41
+
+
+def test_totals_are_left_out_of_a_parquet_file(tmp_path):
+    names, rows = ["who", "age", "weight", "label"], [*costs(), ["All", *SUMS]]
+    table = pa.table(list(map(list, zip(*rows, strict=True))), names)
+    pyarrow.parquet.write_table(table, tmp_path / "t.parquet")
+    samples = read_one(str(tmp_path / "t.parquet"), ReadOptions())
+    assert samples.goal.values.tolist() == [row[3] for row in costs()]
 
 
 def test_total_and_average_can_be_a_rows_own_values(tmp_path):
@@ -122,6 +140,12 @@ def test_numbers_can_name_columns(names, tmp_path):
         ("aufnahmedatum", 45000, 3, True),
         ("discharged", 45000.5, 3, True),
         ("created at", 1.7e9, 9000, True),
+        ("randdt", 45000, 3, True),
+        ("入院日期", 45000, 3, True),
+        ("date to", 45000, 3, True),
+        ("last contact", 45000, 3, True),
+        ("ts", 1.7e12, 9e6, True),
+        ("sales to date", 45000, 30, False),
         ("salary", 45000, 30, False),
         ("visit cost", 45000, 30, False),
         ("days since start date", 4000, 30, False),
@@ -141,3 +165,19 @@ def test_survival_times_stay_comparable_between_clients(tmp_path):
     for seed, (_, share) in enumerate(load(tmp_path, time_column="days").clients()):
         times = np.r_[share.train[1][:, 0], share.test[1][:, 0]]
         assert sorted(times) == list(np.arange(200) * 5**seed + 0.5)
+
+
+@pytest.mark.parametrize(
+    ("labels", "objective"),
+    [
+        (load_diabetes().target, "regression"),
+        (np.arange(400) % 40 / 4, "regression"),
+        (np.arange(400) % 5 / 2, "classes"),
+        (np.r_[np.arange(150), np.arange(400) % 50], "classes"),
+        (np.arange(600) % 150 * 7, "classes"),
+    ],
+)
+def test_amounts_that_recur_are_no_classes(labels, objective, tmp_path):
+    table = str(write(tmp_path / "t.csv", patients(len(labels)) | {"label": labels}))
+    assert read_one(table, ReadOptions()).goal.objective == objective
+    assert read_one(table, ReadOptions(revision=1)).goal.objective == "classes"

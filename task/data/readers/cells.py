@@ -79,6 +79,14 @@ class FilteredColumn:
             start += len(chunk)
 
 
+def filtered(
+    column: PackedColumn | pa.ChunkedArray, is_kept: Tensor
+) -> FilteredColumn | pa.ChunkedArray:
+    if isinstance(column, pa.ChunkedArray):
+        return column.filter(is_kept)
+    return FilteredColumn(column, is_kept)
+
+
 class Cells(NamedTuple):
     header: list[str]
     columns: Sequence[PackedColumn | pa.ChunkedArray]

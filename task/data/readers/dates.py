@@ -14,13 +14,15 @@ DATE = re.compile(
     re.IGNORECASE,
 )
 _DATE_NAME = re.compile(
-    r"\b(dt|do[bd]|born|birthday|(time)?stamp|datetime|fecha|datum|data)\b|datum\b|"
+    r"\b(dt|do[bd]|born|birthday|(time)?stamp|datetime|fecha|datum|data|dato|pvm|tarihi?|дата)\b|"
+    r"datum\b|日期|日付|年月日|날짜|일자|"
     r"(\b|birth|death|visit|start|end|adm|admit)date|(?<=ed )(at|on)$"
 )
-_SPAN_NAME = re.compile(r"\b(days|since|until|between|to|age|count|number)\b")
+_SPAN_NAME = re.compile(r"\b(days|since|until|between|age|count|number)\b|\bto\b.")
 _EVENT_NAME = re.compile(
     r"((admi(t|tted|ssion)|discharged?|visit|enroll?(ed|ment)|diagnos(ed|is)|surgery|birth|death|"
-    r"died|seen|onset|start|end|entry|exit|first|last|follow ?up|of|day|time|when) ?)+"
+    r"died|seen|onset|start|end|entry|exit|first|last|follow ?up|of|day|time|when|contact|ts) ?)+"
+    r"|[a-z]+dt"  # As trials name them.
 )
 # A spreadsheet counts days from 1899-12-30.
 _SERIAL_1910, _SERIAL_1970, _SERIAL_2060 = 3654, 25569, 58441
@@ -47,7 +49,12 @@ def are_dates(name: str, numbers: Tensor) -> bool:
             return within(_SERIAL_1970, _SERIAL_2060)
         return within(_SERIAL_1910, np.inf)  # Also 31012024, 202401 and seconds since 1970.
     is_event = bool(_EVENT_NAME.fullmatch(name))
-    return is_event and (within(_SERIAL_1970, _SERIAL_2060) or within(6e8, 3e9))
+    spans = (
+        (_SERIAL_1970, _SERIAL_2060),
+        (6e8, 3e9),
+        (6e11, 3e12),
+    )  # Days, seconds and milliseconds.
+    return is_event and any(within(*span) for span in spans)
 
 
 def _is_day(numbers: Tensor) -> Tensor:

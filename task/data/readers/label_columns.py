@@ -16,7 +16,7 @@ from task.data.samples import Labels, ReadOptions, check_fits_in_memory, distinc
 from task.data.spec import MAX_CLASSES
 
 _YES, _NO = ("1", "true", "yes", "y", "t"), ("0", "false", "no", "n", "f")
-_FEW_CLASSES = 10
+_FEW_CLASSES, _MANY_CLASSES = 10, 100
 
 
 def read_targets(rows: Rows, options: ReadOptions, *, may_be_rare: bool = False) -> Targets:
@@ -77,7 +77,9 @@ def _classes_or_numbers(rows: Rows, name: str, options: ReadOptions, may_be_rare
     is_numeric = rows.train.facts(name).looks_numeric
     # Names take far more time and memory than numbers, of which there may be one for each row.
     count = rows.train.count_numbers(name) if is_numeric else 0
-    if count <= most or options.label_map:
+    may_be_amounts = guessing and not may_be_rare and options.revision > 1
+    is_amount = may_be_amounts and _FEW_CLASSES < count <= most and _are_amounts(rows, name)
+    if (count <= most and not is_amount) or options.label_map:
         labels = names_in(rows, name, options.label_map)
         count = len(labels.names)
         if count <= most:
@@ -97,6 +99,16 @@ def _classes_or_numbers(rows: Rows, name: str, options: ReadOptions, may_be_rare
     raise DataError(
         f"{found}, so it does not hold classes. Check label-column, or set objective to {other}."
     )
+
+
+def _are_amounts(rows: Rows, name: str) -> bool:
+    """Whether numbers that recur are measured all the same, and neither number nor code classes."""
+    numbers = rows.train.readable_numbers(name)
+    found, counts = np.unique(numbers[np.isfinite(numbers)], return_counts=True)
+    if (found % 1).any():
+        return True
+    has_gaps = found[-1] - found[0] >= len(found)
+    return bool(len(found) > _MANY_CLASSES and has_gaps and (counts == 1).mean() >= 0.25)
 
 
 def _check_lone_labels(rows: Rows, labels: Labels) -> None:

@@ -20,9 +20,9 @@ from task.data.column_map import ColumnRule, column_map_beside, encoding_beside
 from task.data.readers import sheets
 from task.data.readers.cells import (
     Cells,
-    FilteredColumn,
     PackedColumn,
     check_width,
+    filtered,
     plain_allocator,
 )
 from task.data.readers.delimited import read_delimited
@@ -121,7 +121,7 @@ class TableFile:
         is_kept[rows] = False
         self.lines = array("I", compress(self.lines, is_kept))
         for columns in (self.columns, self.withheld):
-            columns |= {name: FilteredColumn(column, is_kept) for name, column in columns.items()}
+            columns |= {name: filtered(column, is_kept) for name, column in columns.items()}
         self._facts.clear()
         self.guessed_kinds.clear()
 
@@ -146,7 +146,9 @@ class TableFile:
             return cls(str(path), read_delimited(path, options.in_own_names()), options)
         if options.column_names and not options.unlabelled:
             log.warning("column-names is ignored for %s, which names its own columns.", path)
-        return cls.of_arrow(str(path), _read_parquet(path), options)
+        file = cls.of_arrow(str(path), _read_parquet(path), options)
+        file.may_have_totals = True  # It may have been made from a spreadsheet.
+        return file
 
     @classmethod
     def of_arrow(

@@ -15,11 +15,12 @@ _WORDS = (
     r"(grand |overall |column )?(totals?|sums?|means?|averages?|avg|medians?)|overall"
     r"|sub[ -]?totals?\b.*|\S+ total|total (général|general|geral|patients|rows)"
     r"|(gesamt|zwischen)?summe|(ins)?gesamt|mittelwert|somme|moyenne|totale|totaal|totalt|summa"
-    r"|suma|razem|celkem|összesen|toplam|итого|всего|合计|总计|合計|総計|합계"
+    r"|durchschnitt|media|promedio|średnia|suma|razem|celkem|összesen|toplam|итого|всего|合计|总计|合計|総計|합계"
 )
-_HEADING = rf"^\s*({_WORDS})\s*[:.]?\s*(\(.*\))?\s*$"
+# Max is also a name, so these count only among the last rows, beside one of the words above.
+_STATISTICS = r"sd|se|st(an)?d(ard)?\.? ?(dev(iation)?)?|stdev|variance|(min|max)(imum)?|count|n"
 _COLUMNS_SEARCHED = 3
-_LAST_ROWS = 5
+_LAST_ROWS, _MOST_STATISTICS = 5, 10
 
 
 def leave_out_totals(file: TableFile) -> None:
@@ -36,9 +37,7 @@ def leave_out_totals(file: TableFile) -> None:
 def _headed_rows(file: TableFile) -> list[int]:
     rows: set[int] = set()
     for name in file.every_name()[:_COLUMNS_SEARCHED]:
-        chunks = file.text_chunks(name)
-        marks = [pc.match_substring_regex(chunk, _HEADING, ignore_case=True) for chunk in chunks]
-        found = np.flatnonzero(pa.chunked_array(marks).to_numpy()).tolist()
+        found = _headed_by(file, name, _WORDS)
         if not found or len(found) > len(file.lines) / 2:
             continue
         kind = guess_kind(file, name)
@@ -46,9 +45,19 @@ def _headed_rows(file: TableFile) -> list[int]:
         # Among categories or texts, "total" or "average" can be a row's own value.
         if kind in ("id", "numeric", "date") or names_rows:
             rows.update(found)
+            block = len(file.lines) - _MOST_STATISTICS
+            if found[-1] >= block:
+                rows.update(row for row in _headed_by(file, name, _STATISTICS) if row >= block)
         elif kind == "categorical" and found[0] >= len(file.lines) - _LAST_ROWS:
             rows.update(row for row in found if _has_odd_cell(file, row))
     return sorted(rows)
+
+
+def _headed_by(file: TableFile, name: str, words: str) -> list[int]:
+    heading = rf"^\s*({words})\s*[:.]?\s*(\(.*\))?\s*$"
+    chunks = file.text_chunks(name)
+    marks = [pc.match_substring_regex(chunk, heading, ignore_case=True) for chunk in chunks]
+    return [int(row) for row in np.flatnonzero(pa.chunked_array(marks).to_numpy())]
 
 
 def _has_odd_cell(file: TableFile, row: int) -> bool:
