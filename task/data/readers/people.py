@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -59,13 +60,17 @@ def find_people(
     file = rows.train
     ids = [name for name in candidates if guess_kind(file, name) == "id"]
 
+    @cache
+    def people_by(name: str) -> People:
+        return People(name, _numbers(rows, name))
+
     def recurring(names: Sequence[str]) -> list[People]:
-        found = (People(name, _numbers(rows, name)) for name in names)
+        found = map(people_by, names)
         return sorted((own for own in found if _recurs(own.numbers, parts)), key=_count)
 
     persons = [name for name in ids if _PERSON.fullmatch(in_words(file, name))]
     persons += [name for name in candidates if name not in ids and _numbers_people(rows, name)]
-    named = [own for own in (People(n, _numbers(rows, n)) for n in persons) if _count(own) > 1]
+    named = [own for own in map(people_by, persons) if _count(own) > 1]
     if found := [own for own in named if _recurs(own.numbers, parts)]:
         return min(found, key=_count)
     if named:
