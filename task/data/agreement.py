@@ -1,7 +1,6 @@
 """Derives one `DataSpec` from each site's summary of its own data."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping
 from statistics import mode
 from typing import Any
@@ -122,11 +121,6 @@ def _classes(summaries: Mapping[str, Summary], fewest: int) -> tuple[str, ...]:
     if not fewest <= len(classes) <= MAX_CLASSES:
         found = f"the data has {len(classes)}: {list_few(classes)}"
         raise DataError(f"A run needs from {fewest} to {MAX_CLASSES} classes, but {found}.")
-    holders = Counter(map(value_key, spellings))
-    apart = [n for n, s in summaries.items() if all(holders[value_key(c)] == 1 for c in s.classes)]
-    if apart and len(summaries) > 1 and not any(s.kind == "table" for s in summaries.values()):
-        message = "No other client has any class of %s. Do they name them alike?"
-        log.warning(message, list_few(apart))
     return tuple(classes)
 
 

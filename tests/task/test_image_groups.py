@@ -179,3 +179,14 @@ def test_identical_files_stay_on_one_side_whatever_their_names(tmp_path):
             )
     assert not patients_on_both_sides(load(tmp_path, clients=2))
     assert patients_on_both_sides(load(tmp_path, clients=2, group_column="none"))
+
+
+def test_sites_that_name_their_image_classes_differently_stop_the_run(tmp_path):
+    for site in range(3):
+        write_slices(tmp_path / f"site{site}", range(12 * site, 12 * site + 12))
+    for number, name in enumerate(CLASSES):
+        (tmp_path / "site2" / name).rename(tmp_path / "site2" / str(number))
+    with pytest.raises(DataError, match="The classes are 0, 1 at site2, but benign, malignant"):
+        load(tmp_path)
+    assert load(tmp_path, label_map="0=benign,1=malignant").spec.classes == CLASSES
+    assert len(load(tmp_path, accept_checks="label").spec.classes) == 4

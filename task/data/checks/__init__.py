@@ -65,11 +65,11 @@ def _label_name(options: ReadOptions) -> str:
 
 
 def _other_classes(holders: Mapping[str, Summary], options: ReadOptions) -> Iterator[Finding]:
-    """Yield a stop if a table has several classes, and seems to spell them in its own way."""
+    """Yield a stop if a holder has several classes, and seems to spell them in its own way."""
     classes = {
         site: frozenset(map(value_key, summary.classes))
         for site, summary in holders.items()
-        if summary.kind == "table" and summary.objective == "classes" and len(summary.classes) > 1
+        if summary.objective == "classes" and len(summary.classes) > 1
     }
     counts = Counter(name for own in classes.values() for name in own)
     apart = [site for site, own in classes.items() if all(counts[name] == 1 for name in own)]
@@ -79,13 +79,13 @@ def _other_classes(holders: Mapping[str, Summary], options: ReadOptions) -> Iter
         text = (
             f"The classes are {list_few(holders[odd].classes)} at {odd}, but "
             f"{list_few(holders[other].classes)} at {other}. If these mean the same, merge them "
-            "with label-map, or translate one site's with `values` under its [columns.NAME]."
+            "with label-map, or translate a table's with `values` under its [columns.NAME]."
         )
         yield Finding(topic="classes", column=_label_name(options), text=text, level="stop")
 
 
 def _respelled(classes: Mapping[str, frozenset[str]], holders: Mapping[str, Summary]) -> list[str]:
-    """Name the tables that have a common class in place of one that all the others have."""
+    """Name the holders that have a common class in place of one that all the others have."""
     ways = Counter(classes.values()).most_common()
     if len(ways) != 2:
         return []
