@@ -60,7 +60,7 @@ def tuning_table(tuning: Tuning) -> Table:
             one_line(trial.line),
             one_line(" ".join(f"{name}={value}" for name, value in trial.values.items())),
             "failed" if trial.problem else metric.text(trial.score),
-            "chosen" if best.get(trial.line) is trial else "",
+            "chosen" if best.get(trial.line) is trial else "unstable" * tuning.is_unstable(trial),
         ]
         for trial in tuning.trials
     ]
@@ -71,6 +71,8 @@ def tuning_table(tuning: Tuning) -> Table:
         f"Tuning: {len(rows) // len(lines)} trials{length} for each, on validation samples, with "
         f"{seeds}."
     ]
+    if any(map(tuning.is_unstable, tuning.trials)):
+        note.append("A rate is unstable, and passed over, if it or the next higher one diverged.")
     if ends := tuning.at_an_end():
         advice = "--tune lr=A,B,... tries others" if tuning.rounds else "add more"
         note.append(f"The best {list_few(ends)} is at an end of the values tried: {advice}.")

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from novalayer.comparison.design import MOST_RUNS, Design
 from novalayer.comparison.schedule import Cell
+from novalayer.launch.display import without_log
 from novalayer.report.metric import Metric
 from server_app import simulated_data
 from server_app.data_source import DataSource
@@ -53,10 +54,24 @@ class Tuning(BaseModel):
                 best[trial.line] = max(best.get(trial.line, trial), trial, key=self._rank)
         return best
 
-    def _rank(self, trial: Trial) -> tuple[float, float]:
+    def _rank(self, trial: Trial) -> tuple[bool, float, float]:
         sign = Metric(self.metric, self.direction).sign
         score = -math.inf if trial.score is None else sign * trial.score
-        return score, -math.inf if trial.loss is None else -trial.loss
+        loss = math.inf if trial.loss is None else trial.loss
+        return not self.is_unstable(trial), score, -loss
+
+    def is_unstable(self, trial: Trial) -> bool:
+        """Whether the default search's trial diverged, or the one with the next higher rate did.
+
+        A rate just under one that diverges can win a short trial, and then collapse in a longer
+        run or with another seed. The lowest rate's loss is the measure of the others'.
+        """
+        lowest, *others = (own for own in self.trials if own.line == trial.line)
+        if not self.rounds or lowest.loss is None or trial not in others:
+            return False
+        most = lowest.loss + abs(lowest.loss)
+        place = others.index(trial)
+        return any(own.loss is None or own.loss > most for own in others[place : place + 2])
 
     @property
     def chosen(self) -> dict[str, dict[str, Any]]:
@@ -106,7 +121,8 @@ def rate_trials(cells: Sequence[Cell], rounds: int) -> list[Cell]:
     source, trials = DataSource(), []
     for cell in cells:
         # The default rate depends on the model, and the default model on the data.
-        training = simulated_data.load(cell.settings, source).settings.training
+        with without_log():  # The first trial shows the notes on the data.
+            training = simulated_data.load(cell.settings, source).settings.training
         short = cell if training.patience else cell.with_settings({"eval-every": 0})
         rates = (float(f"{factor * training.lr:.2g}") for factor in _RATE_FACTORS)
         trials += [short.with_tuned({"lr": rate, "rounds": rounds}) for rate in rates]

@@ -51,6 +51,16 @@ def showing_log(*, on_stderr: bool = False) -> Iterator[None]:
         log.handlers, log.propagate = before
 
 
+@contextmanager
+def without_log() -> Iterator[None]:
+    """Hold back our own log."""
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = was_disabled
+
+
 class Display:
     def __init__(self) -> None:
         console = Console()

@@ -10,8 +10,9 @@ from novalayer import load_run
 from novalayer.comparison import runner
 from novalayer.comparison.design import Design
 from novalayer.comparison.directory import ComparisonDirectory
-from novalayer.comparison.tuning import Trial, Tuning, design_of_trials, trial_cells
+from novalayer.comparison.tuning import Trial, Tuning, design_of_trials, rate_trials, trial_cells
 from novalayer.launch import simulation
+from novalayer.launch.display import showing_log
 from novalayer.report import comparison_page
 from tests.support.jobs import run_job
 from tests.support.patients import patients, write
@@ -220,3 +221,30 @@ def test_the_loss_decides_between_equal_or_undefined_scores():
 def test_a_ready_configuration_keeps_the_rates_that_it_was_measured_with(config):
     values = tomllib.loads(config.read_text())
     assert not Design().overridden(values, config.parent).without_a_rate
+
+
+def test_planning_the_default_trials_repeats_no_note_on_the_data(tmp_path, capsys):
+    given = {"algorithms": "fedavg", "dataset": str(write(tmp_path / "t.csv", patients()))}
+    with showing_log():
+        assert len(rate_trials(Design().overridden(given).cells, 10)) == 5
+    assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("losses", "chosen"),
+    [
+        ((0.5, 0.3, 0.2, 0.1, None), 3),
+        ((0.5, 0.3, 0.2, 0.1, 1.1), 3),
+        ((0.5, 0.3, 0.2, 0.1, 0.9), 4),
+        ((0.5, None, None, None, None), 1),
+        ((None, 0.3, 0.2, 0.1, 0.4), 4),
+        ((-0.5, -0.6, -0.7, -0.8, -0.4), 4),
+    ],
+)
+def test_the_default_search_passes_over_a_rate_just_under_one_that_diverges(losses, chosen):
+    trials = [
+        Trial(line="a", values={"lr": lr}, score=loss, loss=loss)
+        for lr, loss in enumerate(losses, start=1)
+    ]
+    tuning = Tuning(metric="loss", seeds=[0], trials=trials, rounds=10)
+    assert tuning.chosen == {"a": {"lr": chosen}}
