@@ -1,5 +1,6 @@
 """What a report says first: how sure its headline is, and who gained against training alone."""
 
+import math
 from collections.abc import Iterable, Iterator
 
 from novalayer.comparison import held_out
@@ -15,6 +16,7 @@ from novalayer.report.metric import (
     scored_count,
     untrained,
 )
+from novalayer.report.wording import defined_for
 from novalayer.results import Run, final_row
 from task.common import SettingsError, list_few
 
@@ -26,7 +28,8 @@ def interval_of(run: Run, metric: Metric, kind: str) -> str:
     score = metric.of(run, kind)
     if score is None or metric != ACCURACY or run.grouped:
         return ""
-    low, high = wilson(score, scored_count(run, kind))
+    defined = final_row(run).get(f"{kind}_counts", {}).get(metric.name, math.inf)
+    low, high = wilson(score, min(defined, scored_count(run, kind)))
     return f"95% interval {metric.text(low)} to {metric.text(high)}"
 
 
@@ -43,8 +46,7 @@ def details(run: Run) -> Iterator[str]:
         if recalls := listed((own, own.of(run, kind)) for own in metrics if own.is_recall):
             yield f"{_MODELS[kind]}: {recalls}."
         for name, count in row.get(f"{kind}_counts", {}).items():
-            share = f"{count:,} samples, of {scored_count(run, kind):,},"
-            yield f"{_MODELS[kind]}: {name} is the mean over the {share} for which it is defined."
+            yield f"{_MODELS[kind]}: {defined_for(name, count, scored_count(run, kind))}."
     within = row.get("global_within_clients", {})
     scores = listed((own, within.get(own.name)) for own in leading(metrics))
     if scores and "personal" in kinds and len(run.clients) > 1:

@@ -99,6 +99,13 @@ def meaning(metric: Metric, metrics: list[Metric], spec: DataSpec | None) -> str
     return _built_in(metrics, spec).get(metric.name, own) if metric.direction is None else own
 
 
+def defined_for(name: str, count: int, total: int) -> str:
+    """Say how many of `total` samples a task's metric rests on."""
+    if not count:
+        return f"{name} is defined for none of the {total:,} samples"
+    return f"{name} is the mean over the {count:,} samples, of {total:,}, for which it is defined"
+
+
 def _built_in(metrics: list[Metric], spec: DataSpec | None) -> dict[str, str]:
     """Explain the objective's metrics. A task may have none, and use their names for its own."""
     if spec is None or (spec.kind == "task" and not _has_objective(metrics, spec)):

@@ -44,10 +44,25 @@ def read_options(
 
 def read_labelled(data: str, options: ReadOptions, card: ModelCard) -> Samples:
     """Read one holder's samples, grouped by the run's group-column if the table has it."""
-    from task.data.readers.own import read_one  # Their libraries are slow to import.
+    from task.data.readers.own import read_one  # Its libraries are slow to import.
+
+    return _grouped(read_one(data, options), data, options, card)
+
+
+def read_holders(data: str, options: ReadOptions, card: ModelCard) -> list[Samples]:
+    """Like `read_labelled`, where `data` may also have a file or a folder for each client."""
+    from task.data.readers.own import read_own
+
+    found = read_own(data, options)
+    if isinstance(found, dict):
+        return [_grouped(samples, client, options, card) for client, samples in found.items()]
+    return [_grouped(found, data, options, card)]
+
+
+def _grouped(samples: Samples, data: str, options: ReadOptions, card: ModelCard) -> Samples:
     from task.data.readers.ties import read_ties
 
-    samples, name = read_one(data, options), card.group_column
+    name = card.group_column
     if not name or options.group_column or options.splits_by_row:
         return samples
     if samples.rows is not None and name in samples.rows.train.columns:

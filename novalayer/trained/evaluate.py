@@ -10,7 +10,7 @@ import numpy as np
 
 from novalayer.comparison.intervals import Interval
 from novalayer.trained.bootstrap import FEWEST_RESAMPLES, Scale, bootstrap, default_resamples
-from novalayer.trained.cohort import encode, model_outputs, read_labelled
+from novalayer.trained.cohort import encode, model_outputs, read_holders
 from novalayer.trained.flags import flag_rows
 from novalayer.trained.held_out import Selection, held_out_datasets, unseen_rows
 from novalayer.trained.model_file import TrainedModel
@@ -43,6 +43,8 @@ class Evaluation:
         held_out_by: Where the data is the run's own, the clients whose held-out samples these are.
         left_out: How many samples were not scored, because the model may have seen them.
         rows: Where some were left out, the line or the file of each sample that was scored.
+        counts: For a task's metric that is defined for only some samples, their number.
+        may_include_training: Whether nothing says what the model was trained on, as for an export.
     """
 
     samples: int
@@ -57,6 +59,8 @@ class Evaluation:
     held_out_by: tuple[str, ...] = ()
     left_out: int = 0
     rows: tuple[str, ...] = field(default=(), repr=False)
+    counts: dict[str, int] = field(default_factory=dict)
+    may_include_training: bool = False
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,11 @@ class Scored:
     @cached_property
     def metrics(self) -> Metrics:
         return self.measure(np.arange(len(self.units)))
+
+    def counts(self) -> dict[str, int]:
+        """Count the samples of each of a task's metrics that some samples lack."""
+        found = {n: len(np.unique(self.units[np.isfinite(v)])) for n, v in self.values.items()}
+        return {name: count for name, count in found.items() if count <= self.units.max()}
 
     def trivial(self) -> Metrics:
         found = self.objective.baseline_metrics(*self.pairs) if self.pairs else {}
@@ -154,7 +163,8 @@ def evaluate_model(
 ) -> Evaluation:
     if resamples is not None and resamples < FEWEST_RESAMPLES:
         raise SettingsError(f"resamples must be at least {FEWEST_RESAMPLES}; got {resamples}.")
-    if trained.card.spec.kind != "task":
+    origin, is_task = trained.origin, trained.card.spec.kind == "task"
+    if not is_task:
         cohort = _read_cohort(trained, data, code, device, options, all_rows)
     elif options.group_column:
         raise SettingsError("group-column needs a table, and your own task reads its data itself.")
@@ -184,6 +194,8 @@ def evaluate_model(
         held_out_by=cohort.held_out_by,
         left_out=cohort.left_out,
         rows=cohort.rows,
+        counts=scored.counts(),
+        may_include_training=origin is None or (is_task and not origin.paths),
     )
 
 
@@ -196,24 +208,34 @@ def _read_cohort(
     all_rows: bool,
 ) -> Cohort:
     spec, learner = trained.spec(code), trained.learner(code, device)
-    samples = read_labelled(data, options, trained.card)
+    holders = read_holders(data, options, trained.card)
     try:
-        stored, targets = encode(samples, spec), samples.targets(spec)
+        parts = [(encode(samples, spec), samples.targets(spec)) for samples in holders]
     except RefusalError as error:
         raise DataError(f"Cannot score the model on {data}: {error}.") from None
-    everything = Selection(np.arange(len(targets)))
-    chosen = everything if all_rows else unseen_rows(trained, data, stored, targets)
-    rows, left_out = chosen.rows, len(targets) - len(chosen.rows)
-    units = np.unique(rows if samples.groups is None else samples.groups[rows], return_inverse=True)
-    pairs = model_outputs(learner, spec, stored[rows] if left_out else stored), targets[rows]
+    targets = np.concatenate([own for _, own in parts])
+    chosen = Selection(np.arange(len(targets))) if all_rows else unseen_rows(trained, data, parts)
+    left_out, start, flagged = len(targets) - len(chosen.rows), 0, 0
+    outputs, people, names = [], [], []
+    for samples, (stored, _) in zip(holders, parts, strict=True):
+        rows = chosen.rows[(chosen.rows >= start) & (chosen.rows < start + len(stored))] - start
+        if len(rows):
+            outputs.append(model_outputs(learner, spec, stored[rows] if left_out else stored))
+            groups = rows if samples.groups is None else samples.groups[rows]
+            people.append(start + np.unique(groups, return_inverse=True)[1])
+            flagged += len(np.intersect1d(flag_rows(samples, spec).rows, rows))
+            owner = f"{samples.owner}:" if len(holders) > 1 else ""
+            names += [owner + name for name in np.array(samples.describe_rows(), object)[rows]]
+        start += len(stored)
+    units = np.unique(np.concatenate(people), return_inverse=True)[1]
     return Cohort(
-        Scored(objective_for(spec), units[1], pairs),
-        samples=len(rows),
-        is_grouped=samples.groups is not None,
-        flagged=len(np.intersect1d(flag_rows(samples, spec).rows, rows)),
+        Scored(objective_for(spec), units, (np.concatenate(outputs), targets[chosen.rows])),
+        samples=len(chosen.rows),
+        is_grouped=any(samples.groups is not None for samples in holders),
+        flagged=flagged,
         held_out_by=chosen.held_out_by,
         left_out=left_out,
-        rows=tuple(np.array(samples.describe_rows(), object)[rows]) if left_out else (),
+        rows=tuple(names) if left_out else (),
     )
 
 

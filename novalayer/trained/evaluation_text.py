@@ -6,6 +6,7 @@ from tabulate import tabulate
 
 from novalayer.launch.display import one_line
 from novalayer.report.metric import Metric
+from novalayer.report.wording import defined_for
 from novalayer.trained.evaluate import Evaluation
 from novalayer.trained.model_file import ModelCard
 from task.common import list_few
@@ -28,6 +29,8 @@ def as_json(evaluation: Evaluation, card: ModelCard, data: str) -> str:
         low, high = evaluation.intervals[name] or (None, None)
         trivial = evaluation.trivial.get(name)
         metrics[name] = {"value": value, "low": low, "high": high, "trivial": trivial}
+        if name in evaluation.counts:
+            metrics[name]["samples"] = evaluation.counts[name]
     content = {
         "format": FORMAT,
         "model": {"name": card.model, "client": card.client, "round": card.round},
@@ -61,7 +64,9 @@ def as_table(evaluation: Evaluation, spec: DataSpec) -> str:
 
 
 def _notes(evaluation: Evaluation, spec: DataSpec) -> list[str]:
-    notes = [_which_samples(evaluation), _which_intervals(evaluation)]
+    notes = [_which_samples(evaluation)]
+    notes += [f"{defined_for(*own, evaluation.samples)}." for own in evaluation.counts.items()]
+    notes.append(_which_intervals(evaluation))
     if spec.positive is not None:
         notes.append(f"The positive class is {spec.classes[spec.positive]}.")
     if evaluation.flagged:
@@ -87,6 +92,11 @@ def _which_samples(evaluation: Evaluation) -> str:
         return f"{sentence} The other {others}." if evaluation.left_out else sentence
     if evaluation.left_out:
         return f"Scored {who}. Another {others}, as equal to training samples."
+    if evaluation.may_include_training:
+        return (
+            f"Scored all {who}. If the model was trained on some of them, these scores are too "
+            "good. Only a run directory or a site's folder can tell, and only for its dataset."
+        )
     return f"Scored all {who}."
 
 

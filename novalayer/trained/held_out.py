@@ -1,23 +1,23 @@
 """Keeps the samples that a model was trained on out of its evaluation."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from novalayer.trained.model_file import Origin, TrainedModel
+from novalayer.launch.display import without_log
+from novalayer.trained.model_file import Origin, Rows, TrainedModel
 from server_app import simulated_data
 from server_app.run.directory import RunDirectory
 from server_app.split_data import SplitData
 from server_app.task_data import TaskData
 from strategies.settings.paths import is_path
-from task.common import DataError, NovalayerError, Tensor, log
+from task.common import DataError, NovalayerError, Tensor
 from task.common.names import client_id
-from task.data.lazy import Inputs
 from task.data.split_record import SPLIT_RECORD, SplitRecord, sample_digests
 from task.own_task import Client
 
@@ -35,16 +35,20 @@ class Selection:
     """The clients whose held-out samples they are. An outside cohort has none."""
 
 
-def unseen_rows(trained: TrainedModel, data: str, inputs: Inputs, targets: Tensor) -> Selection:
-    """Choose the held-out rows of the run's own data, and the new rows of any other."""
-    origin, everything = trained.origin, Selection(np.arange(len(targets)))
+def unseen_rows(trained: TrainedModel, data: str, parts: Sequence[Rows]) -> Selection:
+    """Choose the held-out rows of the run's own data, and the new rows of any other.
+
+    The rows are numbered through all the `parts`.
+    """
+    sizes = [len(targets) for _, targets in parts]
+    origin, everything = trained.origin, Selection(np.arange(sum(sizes)))
     if origin is None:
         return everything
     records = _records(origin, data)
     if not records:
-        _refuse_if_own(origin, data, len(targets))
+        _refuse_if_own(origin, data, sizes)
         return everything
-    digests = sample_digests(inputs, targets)
+    digests = np.concatenate([sample_digests(*part) for part in parts])
     selection = select_rows(digests, records, origin.holds(data), trained.card.client)
     if not len(selection.rows):
         raise DataError(f"{data} has none of the rows that the run held out. {_ALL_ROWS}")
@@ -117,14 +121,14 @@ def _records(origin: Origin, data: str) -> dict[str, SplitRecord]:
     if not is_path(dataset) and dataset != data:
         return {}
     for place in dict.fromkeys([dataset, data]):  # The data may have moved since.
-        with suppress(NovalayerError), _quietly():
+        with suppress(NovalayerError), without_log():  # The run has shown the notes on its data.
             loaded = SplitData.load(config | {"dataset": place}, spec=directory.info().spec)
             simulated_data.check_unchanged(directory, loaded)
             return {client: SplitRecord.of(own) for client, own in loaded.clients()}
     return {}
 
 
-def _refuse_if_own(origin: Origin, data: str, count: int) -> None:
+def _refuse_if_own(origin: Origin, data: str, sizes: Sequence[int]) -> None:
     if origin.holds(data):
         raise _unknown_split(data)
     if not origin.is_run:
@@ -133,7 +137,7 @@ def _refuse_if_own(origin: Origin, data: str, count: int) -> None:
     if not directory.config().get("expected-sites"):
         return
     for facts in directory.info().clients.values():
-        if facts.samples + facts.test_samples == count:
+        if facts.samples + facts.test_samples in sizes:
             raise DataError(
                 f"{data} has as many rows as the site {facts.name}, which alone knows the rows "
                 f"that it held out. There, run `novalayer evaluate SITE-DIR DATA`. {_ALL_ROWS}"
@@ -145,13 +149,3 @@ def _unknown_split(data: str) -> DataError:
         f"The model was trained on {data}, and its held-out rows cannot be found: the data has "
         f"changed since, or the run did not record them. {_ALL_ROWS}"
     )
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Hold back the notes about the run's data, which the run has shown."""
-    was_disabled, log.disabled = log.disabled, True
-    try:
-        yield
-    finally:
-        log.disabled = was_disabled

@@ -11,6 +11,7 @@ from task.objectives.headline import label
 
 INVENTED = "invented clients"
 """The topic of the finding that gives `invented_clients_note`."""
+_CHANCE = {"auc": 0.5, "c_index": 0.5, "r2": 0.0}
 
 
 def has_invented_clients(config: Mapping[str, Any]) -> bool:
@@ -26,6 +27,8 @@ def invented_clients_note(config: Mapping[str, Any]) -> str:
     """Return nothing where the clients brought their own data."""
     if not has_invented_clients(config):
         return ""
+    if config.get("task"):
+        return "The clients are invented: the task's own code gave each its samples."
     data = PurePath(config.get("dataset") or "the data").name
     opening = f"The clients are invented: {data} was dealt out to {config['clients']} of them"
     if not is_skewed(config):
@@ -53,9 +56,13 @@ def worse_than_chance_note(row: Mapping[str, Any], names: Mapping[str, str]) -> 
     sites = []
     for client in worse_than_chance(row):
         metrics = row["clients"][client]["global_metrics"] or {}
-        known = [name for name in ("auc", "c_index", "r2") if metrics.get(name) is not None]
-        score = f" ({label(known[0])} {metrics[known[0]]:.2f})" if known else ""
-        sites.append(f"{names.get(client, client)}{score}")
+        name = next((name for name in _CHANCE if metrics.get(name) is not None), None)
+        detail = ""
+        if name and metrics[name] < _CHANCE[name]:
+            detail = f" ({label(name)} {metrics[name]:.2f})"
+        elif name == "auc":
+            detail = " (for some classes or labels)"
+        sites.append(f"{names.get(client, client)}{detail}")
     if not sites:
         return ""
     return (

@@ -78,6 +78,8 @@ class HeldOutSums:
                 "printable characters"
             )
         for name, given in values.items():
+            if given is None:
+                raise RefusalError(f"the metric {name} is None: give NaN where it is undefined")
             value = torch.as_tensor(given)
             if value.numel() not in (1, samples, rows):
                 raise RefusalError(

@@ -135,3 +135,29 @@ def test_an_own_task_is_scored_on_what_it_held_out(tmp_path):
     assert scores(evaluate(tmp_path / "state/b", folder / "b.npy", code=code)) == scores_at(
         run, "b"
     )
+
+
+def test_a_runs_folder_of_clients_gives_the_runs_own_scores(simulated):
+    run, folder = simulated / "run", simulated / "sites"
+    found, reported = evaluate(run, folder), load_run(run).global_metrics
+    assert (found.samples, found.left_out, found.held_out_by) == (150, 450, ("a", "b", "c"))
+    assert found.metrics == pytest.approx(reported, abs=1e-3)
+    assert found.rows[50:100] == tuple(f"b:{row}" for row in evaluate(run, folder / "b.csv").rows)
+    assert scores(evaluate(run, folder, client="c")) == scores_at(run, "c", "personal")
+    assert evaluate(run, folder, all_rows=True).samples == 600
+
+
+def test_patients_of_two_files_are_not_taken_for_each_other(simulated, tmp_path):
+    for seed, name in enumerate("xy", start=7):
+        visits = patients(40, seed) | {"patient_id": np.arange(10).repeat(4)}
+        write(tmp_path / f"cohort/{name}.csv", visits)
+    found = evaluate(simulated / "run", tmp_path / "cohort", group_column="patient_id")
+    assert (found.samples, found.groups) == (80, 20)
+
+
+def test_an_export_says_that_it_cannot_leave_training_rows_out(simulated, cli, tmp_path):
+    cli("export", simulated / "run", "--out", "model.safetensors")
+    doubt = "If the model was trained on some of them"
+    assert doubt in cli("evaluate", "model.safetensors", simulated / "sites/b.csv")
+    outside = write(tmp_path / "new.csv", patients(70, seed=9))
+    assert doubt not in cli("evaluate", simulated / "run", outside)
