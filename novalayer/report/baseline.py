@@ -1,15 +1,26 @@
 """Sets each of a run's scores beside the trivial baseline that has the same knowledge."""
 
+import math
 from collections.abc import Iterator
 
-from novalayer.report.metric import Metric, kinds_of, leading, metrics_of, weighted_by_samples
+from novalayer.report.metric import (
+    Metric,
+    kinds_of,
+    leading,
+    metrics_of,
+    scored_count,
+    untrained,
+    weighted_by_samples,
+)
 from novalayer.results import Run, final_row
+from server_app.run.caveats import worse_than_chance
 from task.common import list_few
 from task.data.spec import DataSpec
 from task.objectives.baseline import RULES, SHARED_RULES
 from task.objectives.headline import recalls
 
 _HARDLY_ANY = 0.05
+_LARGE_LEAD = 0.2
 _MODELS = {"global": "the global model", "personal": "the personal models"}
 
 
@@ -67,7 +78,30 @@ def shortfalls(run: Run, spec: DataSpec | None) -> Iterator[str]:
         ]
         if behind:
             yield f"At {list_few(behind)}, no model beats the baseline's {metric.label}."
+    yield from _disagreement(run)
     yield from _missed_classes(run, spec)
+
+
+def _disagreement(run: Run) -> Iterator[str]:
+    """Clients that code the outcome in opposite ways can cancel out in the global model.
+
+    It is then worse than chance nowhere, and only the personal models' lead shows the fault.
+    """
+    row = final_row(run)
+    if run.invented_clients or not row or untrained(run) or worse_than_chance(row):
+        return
+    shared = run.global_metrics | row.get("global_within_clients", dict.fromkeys(["auc"]))
+    for metric in metrics_of(run):
+        if metric.direction is not None or metric.name not in ("auc", "c_index"):
+            continue
+        theirs, own = shared.get(metric.name), metric.of(run)
+        least = max(_LARGE_LEAD, 2 / math.sqrt(scored_count(run)))  # Few samples need more.
+        if theirs is not None and own is not None and own - theirs > least:
+            yield (
+                f"Within clients, the global model's {metric.label} is {theirs:.2f}, and the "
+                f"personal models' is {own:.2f}. The clients disagree on what predicts the "
+                "outcome: check that they all code it the same way."
+            )
 
 
 def _missed_classes(run: Run, spec: DataSpec | None) -> Iterator[str]:

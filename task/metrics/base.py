@@ -83,7 +83,7 @@ class PredictionMetric(Metric):
 
     @abstractmethod
     def chance_scores(self, outputs: Tensor, targets: Tensor) -> list[float]:
-        """Return by how many standard errors each class's ranking is better than chance."""
+        """Return by how many standard errors the ranking beats chance, for each test of it."""
 
     def subsets(self, targets: Tensor) -> Iterator[Tensor]:
         """Yield a mask of each part of the rows, such as a class, on which a metric rests."""

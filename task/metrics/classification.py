@@ -1,6 +1,7 @@
 """The metrics of classes and of multi-label: rates from counts, AUC, and calibration."""
 
 from collections.abc import Iterator
+from itertools import combinations
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -57,6 +58,25 @@ class _Rows(NamedTuple):
             parts.append(np.array(ranking.pair_counts(*self.of(present[part]))))
         pairs, halves = np.hstack(parts)
         return pairs, halves
+
+    def swap_scores(self) -> Iterator[float]:
+        """Test how each two classes are ranked, if the model takes each for the other. Else 0.
+
+        Against the rest, two swapped classes still look better than chance among the others.
+        """
+        assert self.odds is not None
+        size, logits = self.logits.shape[1], self.logits.astype(np.float64)
+        confusion = count(self.targets * size + self.odds.predicted, size**2).reshape(size, size)
+        is_taken_for = confusion > confusion.diagonal()[:, None]
+        for one, other in combinations(np.unique(self.targets), 2):
+            if not (is_taken_for[one, other] and is_taken_for[other, one]):
+                yield 0.0
+                continue
+            own = np.isin(self.targets, (one, other))
+            odds, truth = logits[own, one] - logits[own, other], self.targets[own] == one
+            yield from ranking.mann_whitney(
+                *ranking.pair_counts(odds[None], truth[None]), len(odds)
+            )
 
 
 class Classification(PredictionMetric):
@@ -291,12 +311,18 @@ class Classification(PredictionMetric):
                 yield {"class": index, **points, "auc": min(float(auc / weight), 1.0)}
 
     def chance_scores(self, outputs: Tensor, targets: Tensor) -> list[float]:
-        """These are the normal approximation of the Mann-Whitney test."""
+        """Test each class or label against the rest, and of several classes each pair too."""
         rows = self._read(outputs, targets)
-        pairs, halves = rows.pair_counts(self._ranked) if rows else np.zeros((2, 0))
-        pairs, halves = pairs[pairs > 0], halves[pairs > 0]
-        scores: list[float] = ((halves - pairs) / np.sqrt(pairs * (len(targets) + 1) / 3)).tolist()
-        return scores
+        if rows is None:
+            return []
+        pairs, halves = rows.pair_counts(self._ranked)
+        scores = ranking.mann_whitney(pairs, halves, len(targets))
+        if self.kind == "multi-label" or self.size == 2:
+            return scores
+        # A model that has learned little ranks some of many classes badly, however they are coded.
+        is_below_chance = (_mean_ratio(halves, 2 * pairs) or 0) < 0.5
+        scores = scores if is_below_chance else [0.0] * len(scores)
+        return scores + (list(rows.swap_scores()) if self.size <= MAX_CONFUSED else [])
 
     def subsets(self, targets: Tensor) -> Iterator[Tensor]:
         table = targets.reshape(len(targets), -1)

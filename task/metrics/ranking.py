@@ -28,6 +28,13 @@ def pair_counts(scores: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
     return pairs, halves - (pairs > 0) * positives**2
 
 
+def mann_whitney(pairs: Tensor, halves: Tensor, samples: int) -> list[float]:
+    """Return the test's normal approximation for each of the `pair_counts` that has a pair."""
+    pairs, halves = pairs[pairs > 0], halves[pairs > 0]
+    scores: list[float] = ((halves - pairs) / np.sqrt(pairs * (samples + 1) / 3)).tolist()
+    return scores
+
+
 def ties_in(histogram: Tensor, halves: Tensor) -> Tensor:
     """Return one client's pairs that share a bin, and their part of `halves`, for each class."""
     ordered, tied = _binned_pairs(histogram)
