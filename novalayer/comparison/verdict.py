@@ -100,11 +100,12 @@ def _sentence(contests: list[Contest], summary: Summary) -> str:
         return f"Training alone was shown to be beaten by {names}: {found}."
     subject = _name(best) if len(paired) == 1 else f"the best, {_name(best)},"
     found = f"{subject} {'leads' if lead > 0 else 'trails'} by {amount}"
-    if not lead:
+    is_level = not _amount(abs(lead), metric).strip("0.")
+    if is_level:
         found = f"{subject} is level with it in {metric.label}"
     if best.gain.obstacle:
         return f"{_NONE}: {found}, and {_OBSTACLES[best.gain.obstacle]}."
-    chance = ", which chance can explain" if lead > 0 else ""
+    chance = ", which chance can explain" if lead > 0 and not is_level else ""
     return f"{_NONE}: {found}{chance} ({_interval(best, metric, len(contests))})."
 
 

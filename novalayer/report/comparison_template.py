@@ -34,9 +34,9 @@ over {{ score.count }} runs.{% endif %} {{ meaning }}</small></div></div>{% endi
 {% for run, problem in summary.problems.items() %}<p>{{ run }}: {{ problem }}</p>{% endfor %}
 </div>{% endif %}
 {{ figures(findings.table) }}
-{% if findings.tuning %}<h2>Tuning</h2>{{ figures(findings.tuning) }}{% endif %}
 {% if sites %}<h2>At each client</h2>{% endif %}
 {% for table in sites %}{{ figures(table) }}{% endfor %}
+{% if findings.tuning %}<h2>Tuning</h2>{{ figures(findings.tuning) }}{% endif %}
 {% endblock %}
 
 {% block bottom %}<h2>Runs</h2>

@@ -35,7 +35,10 @@ sharing the data would give.{% endif %}
 {{ kind }} {{ "validation" if held_out == "validation" }} {{ metric.label }}
 {% if interval(metric, kind) %}<small>{{ interval(metric, kind) }}</small>{% endif %}
 {% if metric.is_within_clients and kinds != ["global"] %}
-<small>{{ "within clients" if kind == "personal" else "over all samples" }}</small>{% endif %}
+{% set within = scored.get("global_within_clients", {}).get(metric.name) %}
+<small>{{ "within clients" if kind == "personal" else "over all samples" }}</small>
+{% if kind == "global" and within is not none %}
+<small>{{ metric.text(within) }} within clients</small>{% endif %}{% endif %}
 {% if untrained and kind == "personal" %}<small>at the clients that trained</small>{% endif %}
 {% if baseline(metric, kind) is not none %}
 <small>baseline {{ metric.text(baseline(metric, kind)) }}</small>{% endif %}</div>

@@ -8,7 +8,10 @@ import pytest
 from novalayer import load_run
 from novalayer.comparison.design import Design
 from novalayer.comparison.directory import ComparisonDirectory
+from novalayer.comparison.gain import Gain
 from novalayer.comparison.intervals import wilson
+from novalayer.comparison.summary import summarise
+from novalayer.comparison.verdict import Contest, _sentence
 from tests.support.jobs import run_job
 from tests.support.patients import patients, write, write_sites
 
@@ -80,3 +83,11 @@ def test_what_cannot_be_told_is_said_and_so_are_invented_clients(given, sentence
 def test_folds_that_cannot_be_are_refused(arguments, message, cli, tmp_path):
     write(tmp_path / "t.csv", patients())
     assert message in cli("compare", "--algorithms", "local", *arguments.split(), expect=2)
+
+
+def test_a_lead_that_rounds_to_nothing_is_called_level(tmp_path):
+    out = compared(tmp_path / "out", 3, dataset=str(write_sites(tmp_path / "sites")))
+    summary = summarise(ComparisonDirectory.open(out))
+    alone, shared = summary.lines
+    sentence = _sentence([Contest(shared, alone, Gain(5, -0.00002, 0.024))], summary)
+    assert "fedavg is level with it in accuracy (95% interval of its lead -2.4 to 2.4)" in sentence
