@@ -169,7 +169,8 @@ class HeldOut:
             return None
         chance = {"auc": 0.5, "c_index": 0.5, "r2": 0.0}
         values = {name: shared.metrics.get(name) for name in chance}
-        if not any(value is not None and value < chance[name] for name, value in values.items()):
+        is_low = any(value is not None and value < chance[name] for name, value in values.items())
+        if not (is_low or self.is_final):  # A good mean can hide one label, or two swapped classes.
             return None
         metric, outputs, targets = self.shared.predictions
         scores = metric.chance_scores(outputs, targets) or [0.0]
