@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from novalayer.client import build_client_app as build_client_app
     from novalayer.notebook import *  # noqa: F403
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Imported on first use: in a deployment, every message starts a new process.
 __getattr__, __dir__, __all__ = lazy_loader.attach(

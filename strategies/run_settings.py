@@ -20,12 +20,12 @@ from task.data.spec import DataSpec
 
 _GENERAL: tuple[type[Section], ...] = (JobSettings, SplitSettings, ReadingSettings, MachineSettings)
 _TABLE_ONLY = (
-    *("decimal", "absent-columns", "missing-values", "accept-checks"),
+    *("decimal", "absent-columns", "missing-values"),
     *(f"{kind}-columns" for kind in ("ignore", "numeric", "categorical", "text")),
 )
 _OWN_FILES_ONLY = (
     *("label-column", "time-column", "label-map", "objective", "column-names", "sheet"),
-    *("group-column", "order-column", "encoding"),
+    *("group-column", "order-column", "encoding", "accept-checks"),
 )
 _NOT_FOR_A_TASK = (
     *("model", "freeze", "lora-rank", "class-weights", "augment", "max-samples", "data-dir"),

@@ -54,8 +54,10 @@ def test_it_loads_and_starts(config, data_dir, tmp_path):
         "data-dir": str(data_dir),
     }
     settings = overlaid(first_run(config), small)
+    if settings.get("combine") == "secure-sum":
+        settings |= {"clients": 2, "partition": "iid"}
     stand_in = STAND_INS.get(settings.get("model", "").partition(":")[0])
     if stand_in:
         settings["model"], _ = pretrained.make(stand_in, data_dir)
-    [row] = run_job(tmp_path, 1, **settings).rows()
-    assert row["aggregated"] == row["evaluated"] == ["0"]
+    [row] = run_job(tmp_path, settings["clients"], **settings).rows()
+    assert row["aggregated"] == row["evaluated"] == ["0", "1"][: settings["clients"]]

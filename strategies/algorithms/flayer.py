@@ -57,7 +57,7 @@ class FlayerSettings(TrainingSettings):
     flayer_mask: Literal["kernels", "all", "none"] = setting(
         "kernels",
         "What is masked: kernels and vectors, every tensor but the head's, or nothing.",
-        auto="none if combine is trimmed-mean or median, else kernels.",
+        auto="kernels if combine is mean, else none.",
     )
     flayer_prior: float = setting(
         0.0,
@@ -67,9 +67,10 @@ class FlayerSettings(TrainingSettings):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_masks_for_robust_combiners(cls, values: Any) -> Any:
-        is_robust = values.get("combine") in ("trimmed-mean", "median")
-        return {"flayer-mask": "none"} | values if is_robust else values
+    def _masks_only_for_the_mean(cls, values: Any) -> Any:
+        """Robust combiners take no masks, and in a secure sum they cost accuracy."""
+        is_mean = values.get("combine") not in ("trimmed-mean", "median", "secure-sum")
+        return values if is_mean else {"flayer-mask": "none"} | values
 
     @model_validator(mode="after")
     def _steers_by_noised_values(self) -> Self:

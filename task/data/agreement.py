@@ -133,14 +133,16 @@ def _columns(summaries: Mapping[str, Summary]) -> tuple[Column, ...]:
     counters = {name for name in kinds if all(part.counts_rows for part in by_name[name].values())}
     ids = [name for name in kinds if "id" in kinds[name] or name in counters]
     dates = [name for name in kinds if "date" in kinds[name]]
-    # Identifiers and dates are left out anyway, so a site need not have them.
-    used = by_name.keys() - {*ids, *dates}
+    withheld = {name for name in kinds if all(part.is_withheld for part in by_name[name].values())}
+    # These are left out anyway, so a site need not have them.
+    used = by_name.keys() - {*ids, *dates, *withheld}
     names = {site: frozenset(n for n in used if site in by_name[n]) for site in summaries}
     usual = mode(names.values())
     _refuse({site: _column_difference(own, usual) for site, own in names.items()})
 
     merged = {name: _merge(name, by_name[name]) for name in sorted(usual)}
-    many = [n for n in merged if any(part.is_withheld for part in by_name[n].values())]
+    in_part = {n for n in merged if any(part.is_withheld for part in by_name[n].values())}
+    many = sorted(withheld | in_part)
     empty = [name for name, column in merged.items() if column is None and name not in many]
     for left_out, message in (
         (ids, "Left out as identifiers: %s. numeric-, categorical- or text-columns keeps one."),

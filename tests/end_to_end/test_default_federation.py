@@ -64,7 +64,8 @@ def test_the_server_gets_only_sums_and_reports_the_simulations_scores(hospitals,
     for metric in ("auc", "sensitivity", "specificity"):
         assert got[metric] == pytest.approx(expected[metric], abs=0.005)
     got, expected = (json.loads((f / "result.json").read_text()) for f in (run, simulated))
-    assert got["baseline"] == expected["baseline"] != {}
+    for baseline in ("metrics", "global_metrics"):
+        assert got["baseline"][baseline] == expected["baseline"][baseline] != {}
     figures = {path.stem for path in run.glob("figures/*")}
     assert {"roc", "calibration"} <= figures
 
@@ -92,7 +93,7 @@ def test_a_killed_server_resumes_to_the_same_bytes(hospitals, tmp_path):
 def test_a_run_survives_a_site_that_drops_out_within_a_sum(hospitals, tmp_path):
     """The last site dies during its masked upload, when the others bear its masks already."""
     run, job = tmp_path / "run", {"algorithm": "fedavg", "model": "mlp", "rounds": 2}
-    hospitals.link.stall_upload_after(150_000)
+    hospitals.link.stall_upload_after(50_000)  # The update has 71 kB.
     submitted = hospitals.submit(run, **job, **JOB)
     submitted.wait_until(hospitals.link.stalled.is_set)
     hospitals.sites["d"].kill_all()

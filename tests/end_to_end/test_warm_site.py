@@ -119,7 +119,7 @@ def test_one_process_serves_all_runs_and_a_forbidden_column_leaves_in_no_form(se
     monkeypatch.setattr(setup.link.store, "put", lambda k, v: received.append(v) or put(k, v))
     trainers = wait_until(setup.trainers)
     runs = [setup.job(algorithm=algorithm, rounds=2) for algorithm in ("flayer", "fednova")]
-    assert "the rule `allowed-columns`" in setup.refusal(group_column="stay")
+    assert "the rule `allowed-columns`" in setup.refusal(numeric_columns="stay")
     assert setup.trainers() == trainers
 
     files = [path.read_bytes() for run in runs for path in run.path.rglob("*") if path.is_file()]

@@ -54,7 +54,7 @@ def distance(one, other):
 
 
 def without_masks(job):
-    """In a sum a masked entry counts as unchanged, and in the plain mean as absent."""
+    """The plain mean has FLAYER's masks by default, and a sum has none."""
     return job | ({"flayer_mask": "none"} if job["algorithm"].startswith("flayer") else {})
 
 
@@ -83,6 +83,12 @@ def job():
 @pytest.fixture(scope="module")
 def unbroken(job, tmp_path_factory):
     return run_job(tmp_path_factory.mktemp("unbroken"), 5, **job)
+
+
+def test_flayer_masks_by_default_only_outside_a_sum():
+    assert FLAYER().settings.flayer_mask == "kernels"
+    assert FLAYER(**SECURE).settings.flayer_mask == "none"
+    assert FLAYER(expected_sites="a,b").settings.flayer_mask == "none"
 
 
 def test_in_a_sum_an_entry_that_flayer_masks_counts_as_unchanged(tmp_path):

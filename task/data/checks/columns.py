@@ -253,7 +253,7 @@ def _missing(columns: Mapping[str, Parts], sites: Mapping[str, Summary]) -> Iter
                 for site, share in mostly
                 if share >= _MOSTLY
             ]
-            text = f"{name} is missing in {list_few(places)}. ignore-columns leaves it out."
+            text = f"{name} is missing in {list_few(places)}. To leave it out, use ignore-columns."
             yield Finding(topic="missing", column=name, text=text)
         elif worst[name] or any(part.has_missing for part in columns[name].values()):
             some.append(f"{name} ({percent(worst[name])})")
