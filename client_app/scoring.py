@@ -91,7 +91,7 @@ def _disclosed(held_out: HeldOut, fewest: int, *, headlines_only: bool) -> Score
 
     def told(metrics: Metrics, rare: Collection[str]) -> Metrics:
         names = {*shown(metrics), "accuracy", "auc"} if headlines_only else metrics.keys()
-        return {n: None if n in rare else value for n, value in metrics.items() if n in names}
+        return {n: value for n, value in metrics.items() if n in names and n not in rare}
 
     def told_of(model: ModelScores | None, score: Any) -> ModelScores | None:
         if model is None:

@@ -149,7 +149,7 @@ def pooling_note(
     if not metric.is_within_clients:
         return ""
     if metric.name == "auc" and spec.positive is None and len(spec.classes) > MAX_RANKED:
-        return "The AUC over all clients is the mean of theirs, weighted by samples."
+        return "The AUC over all clients is a weighted mean of theirs."
     pooled = f"The global model's {metric.label} is over all clients' samples together"
     pooled += ", from histograms of their scores." if metric.name == "auc" else "."
     within = (

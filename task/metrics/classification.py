@@ -164,7 +164,8 @@ class Classification(PredictionMetric):
         else:
             pairs, halves = rows.pair_counts(self._ranked)
         if (auc := _mean_ratio(halves, 2 * pairs)) is not None:
-            state["auc"][:] = samples, round(auc * samples * _ONE)
+            weight = _auc_weight(pairs.sum(), samples)
+            state["auc"][:] = weight, round(auc * weight)
         return state
 
     def _rank(
@@ -176,7 +177,7 @@ class Classification(PredictionMetric):
             for row in np.flatnonzero(pairs):
                 curve = ranking.own_curve(scores[row], truth[row])
                 shares = np.hstack([1, halves[row] / (2 * pairs[row]), curve])
-                state["curves"][row] = np.rint(shares * (truth.shape[1] * _ONE))
+                state["curves"][row] = np.rint(shares * _auc_weight(pairs[row], truth.shape[1]))
             return pairs, halves
         places, bins = self._grid.index(scores), self._grid.bins
         cells = (2 * np.arange(len(scores))[:, None] + truth) * bins + places
@@ -235,7 +236,7 @@ class Classification(PredictionMetric):
         if self.kind == "classes":
             require(actual.sum() == predicted.sum() == rows, "its counts miss rows")
         weight, total = state["auc"].tolist()
-        require(total <= weight * _ONE <= rows * _ONE, "its AUC is no share")
+        require(total <= weight <= rows * _ONE, "its AUC is no share")
         if "histogram" in state:
             sides = np.column_stack([rows - actual, actual])[self._ranked]
             held = state["histogram"].sum(axis=2, dtype=np.float64)
@@ -256,7 +257,7 @@ class Classification(PredictionMetric):
             balanced = _mean_ratio(recalls, np.sign(actual) + np.sign(others))
             metrics = {"f1": f1, "accuracy": accuracy, "balanced_accuracy": balanced}
         weight, total = state["auc"].tolist()
-        metrics["auc"] = total / (weight * _ONE) if weight else None
+        metrics["auc"] = total / weight if weight else None
         if self.positive is not None or self.kind == "multi-label":
             metrics["sensitivity"] = _mean_ratio(hits[judged], actual[judged])
             metrics["specificity"] = _mean_ratio(rejections[judged], others[judged])
@@ -328,6 +329,15 @@ class Classification(PredictionMetric):
         table = targets.reshape(len(targets), -1)
         for column in table.T:
             yield from (column == value for value in np.unique(column))
+
+
+def _auc_weight(pairs: int, samples: int) -> int:
+    """Return what a client's AUC counts for in the mean over clients, as in van Elteren's test.
+
+    That is its number of samples if the classes are even, and little if one has nearly all.
+    """
+    weight = min(4 * float(pairs) / samples, samples)
+    return 2 * round(weight * _ONE / 2)  # It is even, so that a constant's AUC is exactly a half.
 
 
 def _mean_ratio(parts: Tensor, wholes: Tensor) -> float | None:

@@ -115,8 +115,12 @@ def test_the_metrics_are_those_of_the_exported_models(trained, hospitals, kind):
         expected = reference(objective, spec, paths, np.concatenate(outputs))
         if kind == "personal":  # AUC and R² are within sites, which here have equal sizes.
             own = [row["clients"][name]["personal_metrics"] for name in "abc"]
-            within = {"auc", "r2"} & expected.keys()
-            expected |= {metric: np.mean([site[metric] for site in own]) for metric in within}
+            weights = [(column(path, "ill") == "yes").var() for path in paths]
+            for metric in {"auc", "r2"} & expected.keys():
+                values = [site[metric] for site in own]
+                expected[metric] = np.average(
+                    values, 0, weights if objective == "classes" else None
+                )
         for metric, value in expected.items():
             assert pooled[metric] == pytest.approx(value, abs=1e-3), metric
     assert all(0 < own["mixing_weight"] <= 1 for own in row["clients"].values())

@@ -169,14 +169,16 @@ def test_personal_scores_and_baselines_know_each_site_and_global_ones_do_not(alg
     run = simulate(tmp_path, write_sites(tmp_path / "data", outcomes), algorithm=algorithm)
     row, baseline = final_row(run), run.baseline
     own = [client["personal_metrics"]["auc"] for client in row["clients"].values()]
-    assert run.personal_metrics["auc"] == pytest.approx(np.mean(own))
+    shares = np.array([baseline.clients[client]["accuracy"] for client in row["clients"]])
+    within = np.average(own, weights=shares * (1 - shares))
+    assert run.personal_metrics["auc"] == pytest.approx(within)
     assert row.get("has_personal_models", False) == (algorithm == "fedper")
     assert baseline.metrics["accuracy"] > 0.75
     assert baseline.metrics["auc"] == 0.5
     text = "  ".join(RoundMetrics.model_validate(row).headlines())
     if algorithm == "fedper":
         assert baseline.global_metrics is None
-        assert f"personal AUC {np.mean(own):.4f} within clients" in text
+        assert f"personal AUC {within:.4f} within clients" in text
         return
     assert row["global_within_clients"] == {"auc": run.personal_metrics["auc"]}
     assert "personal" not in text

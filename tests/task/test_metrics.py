@@ -186,6 +186,15 @@ def test_scores_that_share_a_bin_are_ranked_as_they_are_within_sites(case, size)
     assert pooled_metrics(CLASSES, logits, labels)["auc"] == pytest.approx(exact, abs=0.01)
 
 
+def test_a_site_whose_auc_rests_on_one_patient_barely_moves_the_mean():
+    labels = np.array([0, 1] * 50 + [0] + [1] * 49)
+    outputs = np.concatenate([labels[:100], 1 - labels[100:]]) - 0.5  # AUC is 1, and then 0.
+    total = total_of(CLASSES, outputs, labels, [slice(0, 100), slice(100, 150)], plotted=True)
+    expected = pytest.approx(25 / (25 + 49 / 50))
+    assert total.summary("model").metrics["auc"] == expected
+    assert total.plots("model")["roc"][0]["auc"] == expected
+
+
 def test_within_sites_knowing_each_sites_usual_outcome_earns_nothing():
     rng, sites = np.random.default_rng(0), [slice(0, 300), slice(300, 400)]
     usual = np.repeat([0.1, 0.9], [300, 100])
@@ -193,7 +202,8 @@ def test_within_sites_knowing_each_sites_usual_outcome_earns_nothing():
     outputs = usual + 1e-2 * rng.normal(size=400)
     own = [auc(labels[site], outputs[site]) for site in sites]
     within = total_of(CLASSES, outputs, labels, sites).summary("model").metrics
-    assert within["auc"] == pytest.approx(np.average(own, weights=[3, 1]))
+    weights = [labels[site].var() * len(labels[site]) for site in sites]  # pq / (p + q)
+    assert within["auc"] == pytest.approx(np.average(own, weights=weights))
     assert within["auc"] < 0.6 < 0.8 < pooled_metrics(CLASSES, outputs, labels, sites)["auc"]
     means = np.concatenate([np.full(len(values[site]), values[site].mean()) for site in sites])
     assert total_of(REGRESSION, means, values, sites).summary("model").metrics["r2"] == (
