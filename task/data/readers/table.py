@@ -148,7 +148,7 @@ class Table(Samples):
         return is_code and len(values) > _FEW_ROWS and len(np.unique(values)) == len(values)
 
     def _told(self, name: str) -> str:
-        return "a column that stays at the site" if name in self._train.withheld else name
+        return "a withheld column" if name in self._train.withheld else name
 
     def describe_rows(self) -> list[str]:
         return [str(line) for file in self._files for line in file.lines]
