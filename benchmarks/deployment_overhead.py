@@ -83,6 +83,8 @@ def slow_link(folder: Path) -> list[bool]:
 def _start(federation: Federation, shape: tuple[int, ...], *, stock: bool = False) -> None:
     rng = np.random.default_rng(0)
     federation.allow_single_updates()
+    for name in federation.names:  # A plain run then has no sum of scores, as on stock SuperNodes.
+        edit(federation.site(name) / "site.toml", "[policy]", "[policy]\nshare-histograms = true")
     federation.start_server()
     for name in federation.names:
         data = federation.folder / f"{name}.npz"

@@ -42,13 +42,7 @@ def test_a_sites_memory_is_level_and_the_servers_returns(tmp_path):
 
         wait_until(has_ended, 900, submitted.output)
         submitted.wait()
-        print(before, [(n, round(min(s) / 1e6), round(max(s) / 1e6)) for n, s in samples.items()])
-        try:
-            wait_until(
-                lambda: memory(server) < before + 3 * MODEL_BYTES, 60, lambda: memory(server)
-            )
-        finally:
-            print(memory(server))
+        wait_until(lambda: memory(server) < before + 3 * MODEL_BYTES, 60, lambda: memory(server))
 
     assert (run / "model.safetensors").stat().st_size > MODEL_BYTES
     assert [row["aggregated"] for row in rows_of(run)] == [["0", "1"]] * ROUNDS
