@@ -1,5 +1,6 @@
 """Tries a model on one batch, so that its faults are found before a run starts."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -95,3 +96,24 @@ def _refuse_probabilities(learner: Learner, found: Any, layer: str) -> None:
             f"it ends in {layer}, which the loss and the predictions would apply again. "
             "Take it out: the model must return logits"
         )
+
+
+def takes_ids(build: Callable[[], nn.Module], shape: tuple[int, ...]) -> bool:
+    """Tell whether the model can take whole numbers, and looks them up in an embedding."""
+    seen: list[list[Any]] = []
+
+    def note(_: nn.Module, args: tuple[torch.Tensor, ...]) -> None:
+        seen[-1].append(args[0].tolist())
+
+    try:
+        model = build()
+        embeddings = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+        for embedding in embeddings:
+            embedding.register_forward_pre_hook(note)
+        for value in (0, 1) if embeddings else ():
+            seen.append([])
+            with torch.no_grad():
+                model.eval()(torch.full((TRIAL_ROWS, *shape), value))
+    except Exception:  # It needs real numbers. Any other fault shows in the trial step.
+        return False
+    return bool(seen) and seen[0] != seen[1]
