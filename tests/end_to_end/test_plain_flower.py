@@ -30,6 +30,7 @@ def flwr_run(tmp_path, *invocations):
     return (tmp_path / "log").read_text()
 
 
+@pytest.mark.slow
 def test_the_repository_is_a_flower_app(tmp_path):
     output = flwr_run(tmp_path, [REPOSITORY, "-c", "rounds=2"])
     [folder] = (tmp_path / "runs").iterdir()

@@ -18,6 +18,7 @@ def launch(tmp_path, **settings):
     return Background(tmp_path / "log", "novalayer", "run", *options, cwd=tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["flayer", pytest.param("fednova", marks=pytest.mark.long)])
 def test_workers_and_evaluation_do_not_change_the_weights(algorithm, tmp_path):
     one, two = tmp_path / "one", tmp_path / "two"

@@ -171,6 +171,7 @@ def test_export_predict_adapt_and_report(trained, cli, tmp_path):
     assert "<svg" in run.report.read_text() or "image/svg" in run.report.read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", FEDERATED)
 @pytest.mark.parametrize("objective", ["regression", "multi-label", "survival"])
 def test_every_algorithm_learns_it(objective, algorithm, hospitals, tmp_path):

@@ -124,6 +124,7 @@ def test_the_example_learns_and_reports_its_own_metrics(segmented):
     assert "dice" in run.report.read_text().lower()
 
 
+@pytest.mark.slow
 def test_sites_and_a_resume_give_the_same(segmented, scans, tmp_path):
     job, simulated = segmented
     load_reference(SEGMENTATION)

@@ -115,7 +115,10 @@ def test_knowing_a_sites_prevalence_wins_no_comparison(tmp_path):
         run_job(directory.run_path(cell, seed), 2, **cell.settings)
     summary, auc = summarise(directory), Metric("auc")
     alone, shared = (np.mean(list(auc.by_client(run).values())) for run in summary.counted)
-    assert summary.lines[0].score(auc).mean == pytest.approx(alone)
+    local = summary.counted[0]
+    shares = np.array([own["accuracy"] for own in local.baseline.clients.values()])
+    within = np.average(list(auc.by_client(local).values()), weights=shares * (1 - shares))
+    assert summary.lines[0].score(auc).mean == pytest.approx(within)
     assert verdict_of(summary).contests[0].gain.mean == pytest.approx(shared - alone)
     assert alone < 0.65
 

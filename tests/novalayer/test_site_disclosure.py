@@ -96,6 +96,7 @@ def audited(cli, folder, **settings):
     return cli("deploy", "audit", folder / "a")
 
 
+@pytest.mark.slow
 def test_the_audit_tells_plain_secure_and_private_runs_apart(cli, tmp_path):
     plain = audited(cli, tmp_path / "plain", combine="mean")
     assert "linear, updates in no secure sum\n" in plain

@@ -87,6 +87,7 @@ def test_predict_labels_images_and_imports_only_the_code_that_it_is_given(cli, t
     assert np.mean(np.array(labels, int) == digits.target[:20]) >= 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["flayer", "fednova"])
 def test_the_breast_cancer_table_reaches_93_percent_by_default(algorithm, tmp_path):
     write_cancer_table(tmp_path / "cancer.csv")

@@ -49,6 +49,7 @@ def test_folds_test_every_sample_once_and_sites_that_need_no_help_show_no_gain(c
     assert sorted(row["fold"] for row in sheet(out / "runs.csv")) == list("11223344")
 
 
+@pytest.mark.slow
 def test_sites_that_are_too_small_alone_are_shown_to_gain(cli, tmp_path):
     rng = np.random.default_rng(0)
     for site in range(10):

@@ -27,6 +27,7 @@ def charges_of(folder, client=0):
     return list(fits.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", sorted(FEDERATED.keys() - {"fedala", "feddbe"}))
 def test_every_fit_is_planned_so_the_run_ends_at_its_epsilon(algorithm, tmp_path):
     run = load_run(run_job(tmp_path, 2, algorithm=algorithm, **JOB).path)

@@ -27,6 +27,7 @@ def run_hosted(out, **settings):
     return directory, grid
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", FEDERATED)
 def test_one_node_for_all_gives_the_run_of_a_node_each(algorithm, tmp_path):
     job = {"algorithm": algorithm, "model": "mlp", "rounds": 3, "max_samples": 300}

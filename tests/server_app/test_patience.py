@@ -67,6 +67,7 @@ def test_a_killed_or_extended_run_ends_the_same(stopped, tmp_path):
         assert_same_run(folder, run.path)
 
 
+@pytest.mark.slow
 def test_sites_keep_the_same_round(stopped, hospitals, tmp_path):
     job = stopped[0]
     simulated = run_job(tmp_path / "simulated", 3, **job, combine="secure-sum")

@@ -65,6 +65,7 @@ def test_sites_tune_a_text_model_that_is_used_elsewhere(tmp_path, monkeypatch):
     assert changed == {name for name in before if "lora_" in name or "classifier" in name}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tuning", [{"freeze": "base"}, {"lora_rank": 2}])
 def test_flayer_resumes_on_an_image_model_and_leaves_its_base_alone(tuning, tmp_path):
     model, _ = tiny.make(tiny.timm_resnet, tmp_path)

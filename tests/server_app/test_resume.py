@@ -63,6 +63,7 @@ def test_a_moved_run_resumes_exactly(job, last_round, unbroken, tmp_path):
     assert len(list(moved.glob("checkpoints/*"))) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", sorted(FEDERATED.keys() - JOBS.keys()))
 def test_every_baseline_resumes_exactly(algorithm, tmp_path):
     job = COMMON | {"algorithm": algorithm, "rounds": 4, "max_samples": 200}

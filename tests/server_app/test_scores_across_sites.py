@@ -115,7 +115,7 @@ def test_a_metric_that_rests_on_a_rare_class_is_only_in_the_sum(tmp_path, caplog
     run = load_run(sites.run(**settings_for("classes")).path)
     assert_same_scores(run, usual)
     own = final_row(run)["clients"]["a"]["personal_metrics"]
-    assert own["auc"] is None
+    assert "auc" not in own
     assert own["accuracy"] > 0
     assert told(sites)[-1]["of_baseline"] is None
     assert caplog.text.count("a constant prediction: accuracy") == 6

@@ -58,6 +58,7 @@ def without_masks(job):
     return job | ({"flayer_mask": "none"} if job["algorithm"].startswith("flayer") else {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", sorted(FEDERATED.keys() - {"local"}))
 def test_the_model_is_the_plain_one_after_five_rounds(algorithm, tmp_path):
     job = without_masks(SMALL | {"algorithm": algorithm, "rounds": 5})
@@ -171,6 +172,7 @@ def kill_at(step, out, job, round=2, purpose="updates"):
         run_job(out, 5, network=network, **job)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("purpose", "step"), [*(("updates", s) for s in STEPS), *(("scores", s) for s in STEPS[1:])]
 )

@@ -57,6 +57,7 @@ def test_sites_give_the_simulations_model_and_keep_their_own(sites, tmp_path):
     assert [c.label_counts is not None for c in run.info().clients.values()] == [False, True, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", FEDERATED)
 def test_every_algorithm_gives_the_simulations_models_at_sites(algorithm, sites, tmp_path):
     submit(tmp_path / "run", LocalGrid(app, sites.values()), algorithm=algorithm)

@@ -90,6 +90,7 @@ def model_without_the_reply(algorithm, folder):
     return run_with(algorithm, folder, lambda request, _: lost(request)).model
 
 
+@pytest.mark.slow
 # The other algorithms' replies are FedAvg's, or part of it.
 @pytest.mark.parametrize("algorithm", ["fednova", "flayer", "fedavg"])
 @settings(max_examples=120)

@@ -67,6 +67,7 @@ def test_flowers_own_loop_gives_the_same_result(algorithm, tmp_path):
     assert ours.evaluate_metrics_clientapp == stock.evaluate_metrics_clientapp
 
 
+@pytest.mark.slow
 def test_weights_depend_on_the_seed_alone(algorithm, tmp_path):
     def weights(order=0, **settings):
         start = first_weights(batch_norm_mlp)
@@ -79,6 +80,7 @@ def test_weights_depend_on_the_seed_alone(algorithm, tmp_path):
     assert not same_bytes(weights(), weights(seed=1))
 
 
+@pytest.mark.slow
 def test_held_out_labels_do_not_steer_training(algorithm, tmp_path):
     relabelled = [Task(t.model, t.train, (t.test[0], (t.test[1] + 1) % 3)) for t in TASKS]
     one, other = (train(algorithm(), tasks, tmp_path, 3) for tasks in (TASKS, relabelled))
@@ -194,6 +196,7 @@ def test_divergence_stops_the_run_and_names_the_rate(algorithm, tmp_path):
         train(algorithm(lr=1e30, weight_decay=1), TASKS, tmp_path, 5)
 
 
+@pytest.mark.slow
 def test_unequal_work(algorithm, tmp_path):
     def steps(**work):
         rows = train(algorithm(**work), blob_tasks(), tmp_path, 6).rows
@@ -212,6 +215,7 @@ def test_a_list_of_work_that_misses_a_client_is_an_error(algorithm, tmp_path):
         train(algorithm(local_steps={0: 1, 1: 2}), blob_tasks(), tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("narrow", "share"), [("float16", 1 / 2), ("int8", 1 / 4 + 1 / 100)])
 def test_narrow_transfers_send_less_and_learn_nearly_the_same(algorithm, narrow, share, tmp_path):
     def wide():

@@ -75,6 +75,7 @@ def test_equal_steps_of_plain_sgd_give_fedavg(lr, tmp_path):
         np.testing.assert_allclose(nova.model[name], tensor, atol=2e-6)
 
 
+@pytest.mark.slow
 def test_fedavg_settles_away_from_the_optimum_and_fednova_near_it(tmp_path):
     rng = np.random.default_rng(0)
     matrices = [rng.normal(size=(12, 3)) for _ in range(4)]

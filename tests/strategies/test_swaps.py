@@ -47,6 +47,7 @@ def test_one_round_by_hand(algorithm, settings, expected, tmp_path):
     assert weight_after(algorithm(lr=0.5, **settings), tmp_path) == pytest.approx(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(FEDERATED.keys() - {"local"}))
 def test_each_swap_that_is_taken_changes_the_model(name, tmp_path):
     usual = {"local_steps": 2} | ({"flayer_mask": "none"} if "flayer" in name else {})
@@ -141,6 +142,7 @@ def test_top_k_of_everything_changes_nothing(tmp_path):
         np.testing.assert_allclose(every[name], tensor, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["fednova", "ditto"])
 def test_the_swaps_resume_exactly(algorithm, tmp_path):
     job = {"algorithm": algorithm, "model": "mlp", "rounds": 4, "max_samples": 200}
