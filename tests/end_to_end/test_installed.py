@@ -111,11 +111,10 @@ def test_the_compose_services_reach_a_finished_run(venv, tmp_path):
 
     [folder] = (tmp_path / "volumes/out").iterdir()
     assert [row["aggregated"] for row in rows_of(folder)] == [["0", "1", "2"]] * 2, output
-    assert (
-        (folder / "report.html").read_text().count("<svg")
-        == len(list(folder.glob("figures/*.svg")))
-        > 7
-    )
+    # FLAYER's block rates stay at the sites in a secure run, so they have no figure.
+    figures = ["accuracy", "calibration", "clients", "confusion", "labels", "loss", "roc"]
+    assert sorted(path.stem for path in folder.glob("figures/*.svg")) == figures
+    assert (folder / "report.html").read_text().count("<svg") == len(figures)
     assert "with TLS and keys" in (tmp_path / "superlink.log").read_text()
     files = [path for path in (tmp_path / "volumes").rglob("*") if path.is_file()]
     secrets = [
