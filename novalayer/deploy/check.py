@@ -74,7 +74,7 @@ def _policy(kit: SiteKit, policy: Policy) -> Iterator[Finding]:
 def _updates(policy: Policy) -> Finding:
     dp = ", and only with DP" * policy.needs_dp
     if policy.require_secure_sum or policy.require_secure_scores:
-        summed = "Its updates, training loss, metric states and histograms leave only in a secure"
+        summed = "Its updates, metric states and histograms leave only in a secure"
         return Finding("updates", "ok", f"{summed} sum of at least {policy.threshold} sites{dp}.")
     if policy.needs_dp:
         return Finding(
@@ -96,7 +96,7 @@ def _own_statistics(kit: SiteKit, policy: Policy) -> Finding:
         return Finding("statistics", "ok", f"The server learns {', '.join(told)} and the ε spent.")
     told += ["a keyed checksum of its data", "the summary below"]
     told += ["its label counts"] * kit.config.share_label_counts
-    told += ["its headline scores and test loss"] * (not policy.require_secure_scores)
+    told += ["its headline scores, training and test loss"] * (not policy.require_secure_scores)
     rule = f"Each statistic rests on at least {policy.fewest_samples} people."
     return Finding("statistics", "ok", f"The server learns {', '.join(told)}. {rule}")
 

@@ -42,6 +42,8 @@ def test_join_requires_sums_and_keeps_identifying_columns_at_the_site(cli, join)
     told = check(cli, "outcome")
     assert re.search("ok +updates .* only in a secure sum of at least 2 sites", told)
     assert re.search("ok +statistics .* headline scores.* at least 5 people", told)
+    assert re.search("ok +statistics .* training and test loss", told)
+    assert not re.search("ok +updates .*loss", told)
     assert re.search("ok +summary", told)
     assert not any(cell.lower() in told.lower() for cell in (*private, "family", "postal"))
 
