@@ -58,7 +58,7 @@ class ControlledSite(SiteNode):
     def _began_in_earlier_release(self) -> bool:
         """Tell whether the site holds this run from an earlier release, and mark it if it is new.
 
-        Only such a run may count rows in place of people. The server's word is not enough for that.
+        Such a run keeps counting rows in place of people. A server could claim that of any run.
         """
         marker = self._encoded.with_name("revision")
         if not marker.parent.exists():

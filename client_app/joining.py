@@ -15,6 +15,7 @@ from strategies.strategy import algorithm_of
 from task.common import NovalayerError, RefusalError, derive_rng
 from task.common.plugins import describe_error
 from task.data.client_data import ClientData
+from task.data.samples import REVISION
 from task.data.spec import DataSpec
 from task.task import Task, pooled
 
@@ -41,7 +42,7 @@ def introduce(
     device: str,
     clients: Iterable[tuple[str, ClientData | Task]],
     frozen_file: Path | None = None,
-    revision: int = 2,
+    revision: int = REVISION,
 ) -> Iterator[ClientInfo]:
     """Answer for all of a simulation's clients with one model, which spares a message each.
 

@@ -11,6 +11,7 @@ from strategies.parts.client_rules import ClientRule
 from strategies.protocol.scores import (
     BASELINE,
     CHANCE_LEVEL,
+    CHANCE_SCORES,
     GLOBAL,
     PERSONAL,
     PERSONAL_BASELINE,
@@ -155,7 +156,7 @@ class HeldOut:
 
     @cached_property
     def _baseline(self) -> tuple[Metric, Tensors] | None:
-        """A `Dataset` would have to be read whole for its targets."""
+        """The constant baseline's metric and state. A `Dataset` would have to be read whole."""
         if not self.used.predictions or is_dataset(self.task.train):
             return None
         metric, _, test = self.used.predictions
@@ -167,9 +168,8 @@ class HeldOut:
     def _p_below_chance(self, shared: ModelScores | None) -> float | None:
         if not (shared and self.shared and self.shared.predictions):
             return None
-        chance = {"auc": 0.5, "c_index": 0.5, "r2": 0.0}
-        values = {name: shared.metrics.get(name) for name in chance}
-        is_low = any(value is not None and value < chance[name] for name, value in values.items())
+        pairs = ((shared.metrics.get(name), chance) for name, chance in CHANCE_SCORES.items())
+        is_low = any(value is not None and value < chance for value, chance in pairs)
         if not (is_low or self.is_final):  # A good mean can hide one label, or two swapped classes.
             return None
         metric, outputs, targets = self.shared.predictions

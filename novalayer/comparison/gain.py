@@ -110,7 +110,10 @@ def _by_client(pair: Pair) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _difference(pair: Pair) -> float:
-    """A score over all clients would also reward knowing how common a class is at each."""
+    """Return the mean of the clients' differences, weighted by their samples.
+
+    A pooled score would also reward knowing how common a class is at each client.
+    """
     differences, samples = _by_client(pair)
     return float(np.average(differences, weights=samples))
 

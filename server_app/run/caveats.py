@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
-from strategies.protocol.scores import CHANCE_LEVEL
+from strategies.protocol.scores import CHANCE_LEVEL, CHANCE_SCORES
 from task.common import list_few
 from task.objectives.headline import label
 
 INVENTED = "invented clients"
 """The topic of the finding that gives `invented_clients_note`."""
-_CHANCE = {"auc": 0.5, "c_index": 0.5, "r2": 0.0}
 
 
 def has_invented_clients(config: Mapping[str, Any]) -> bool:
@@ -56,9 +55,9 @@ def worse_than_chance_note(row: Mapping[str, Any], names: Mapping[str, str]) -> 
     sites = []
     for client in worse_than_chance(row):
         metrics = row["clients"][client]["global_metrics"] or {}
-        name = next((name for name in _CHANCE if metrics.get(name) is not None), None)
+        name = next((name for name in CHANCE_SCORES if metrics.get(name) is not None), None)
         detail = ""
-        if name and metrics[name] < _CHANCE[name]:
+        if name and metrics[name] < CHANCE_SCORES[name]:
             detail = f" ({label(name)} {metrics[name]:.2f})"
         elif name == "auc":
             detail = " (for some classes or labels)"

@@ -19,7 +19,7 @@ from task.metrics.states import MOST_ENTRIES, MetricStates
 
 
 def scoring_for(federation: Federation, row: RoundMetrics | None, on_test: bool = False) -> Scoring:
-    """States are summed in a secure run, and in any run where a site requires it."""
+    """Return a round's scoring, which sums securely if the run or any site requires that."""
     clients = federation.state.progress.clients
     is_required = (not c.shares_histograms or c.has_few_test_samples for c in clients.values())
     if row and (federation.settings.sums_securely or any(is_required)):

@@ -15,6 +15,8 @@ BASELINE, PERSONAL_BASELINE = "baseline", "personal-baseline"
 """The names of a client's metric states. A model's private tensors are `UNTRAINED` until it has
 trained them. `PERSONAL_BASELINE` repeats `BASELINE` at the clients with a personal model."""
 
+CHANCE_SCORES = {"auc": 0.5, "c_index": 0.5, "r2": 0.0}
+"""What a model that knows nothing scores, for the metrics that are tested against chance."""
 CHANCE_LEVEL = 0.025
 """A client tells `p_below_chance` only if it is under this."""
 

@@ -1,4 +1,4 @@
-"""Words what each holder found in its own data."""
+"""Turns the groups, copies, missing-value codes and leaks in the summaries into findings."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
