@@ -14,7 +14,6 @@ from task.training.fast.kernels.cnn_convolutions import (
     SECOND,
     SIDE,
     WinogradConvolution,
-    first_backward,
     first_forward,
 )
 from task.training.fast.kernels.conv_pool import find_windows
@@ -59,7 +58,7 @@ class CompiledCnn:
             d_fc1: FactoredGradient = _SparseFactoredGradient(*factors)
             d_flat = self._scratch("d_flat", *flat.shape)
             d_flat.fill(0)
-            cnn_linear.large_backward(fc1, d_hidden, d_flat)
+            cnn_linear.add_sparse_product(d_flat, d_hidden, fc1, 1.0, 1.0)
         else:
             d_fc1 = FactoredGradient(*factors)
             d_flat = (from_numpy(d_hidden) @ from_numpy(fc1)).numpy()
@@ -83,7 +82,7 @@ class CompiledCnn:
         batch = hidden, np.arange(len(hidden)), labels.contiguous().numpy()
         loss = cnn_linear.classify(*batch, fc, fc_bias, logits, d_logits, *d_last)
         d_hidden = np.zeros_like(hidden)
-        cnn_linear.add_sparse_product(d_hidden, d_logits, fc, 1.0, *_row_scratch(len(fc)))
+        cnn_linear.add_sparse_product(d_hidden, d_logits, fc, 1.0, 1.0)
         named: dict[str, Gradient] = dict(
             zip(self._names[-2:], map(from_numpy, d_last), strict=True)
         )
@@ -135,26 +134,18 @@ class CompiledCnn:
         windows = find_windows(first.shape[1:], SIDE, SIDE, (1, 1), (0, 0), (tops, lefts))
         d_kernels, d_bias = windows.d_weight(d_second, second[1], first[0])
         d_first = windows.d_maps(d_second, second[1], self._kernels)
-        spread = cleared(3, 4 * lefts + 8, FIRST)
-        d_taps = np.zeros_like(self._taps)
-        first_backward(pictures, first[1], d_first, 2 * tops + 4, spread, d_taps)
+        images = pictures.transpose(0, 2, 3, 1)
+        # The windows of the margin lie outside the images, but have no gradient and are never read.
+        windows = find_windows(images.shape, SIDE, SIDE, (1, 1), (0, 0), first.shape[2:4])
+        d_taps, d_first_bias = windows.d_weight(d_first, first[1], windows.padded(images))
         d_conv1 = np.empty_like(self._weights[0])  # A step is fastest where the strides agree.
-        d_conv1[:] = d_taps.transpose(3, 0, 1, 2)
-        return [d_conv1, spread[2].sum(0), d_kernels.transpose(0, 3, 1, 2), d_bias]
+        d_conv1[:] = d_taps.transpose(0, 3, 1, 2)
+        return [d_conv1, d_first_bias, d_kernels.transpose(0, 3, 1, 2), d_bias]
 
 
 class _SparseFactoredGradient(FactoredGradient):
     """A gradient whose left factor is mostly zero, after ReLU."""
 
     def add_to(self, tensor: torch.Tensor, factor: float, kept: float) -> None:
-        if kept != 1:
-            super().add_to(tensor, factor, kept)
-        else:
-            left, right = np.ascontiguousarray(self.left.numpy()), self.right.numpy()
-            cnn_linear.add_sparse_product(
-                tensor.numpy(), left, right, float(factor), *_row_scratch(len(right))
-            )
-
-
-def _row_scratch(length: int) -> tuple[Tensor, Tensor]:
-    return np.empty(length, np.int64), np.empty(length, np.float32)
+        left, right = np.ascontiguousarray(self.left.numpy()), self.right.numpy()
+        cnn_linear.add_sparse_product(tensor.numpy(), left, right, float(factor), float(kept))

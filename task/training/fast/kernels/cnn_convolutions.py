@@ -2,8 +2,8 @@
 
 The first is computed directly. The second's forward pass is Winograd's F(4x4, 5x5) (Lavin and Gray,
 CVPR 2016): a tile d of 8x8 inputs and a kernel g give the 4x4 outputs A [(G g G') * (B d B')] A',
-which takes 64 products for each pair of channels in place of 400. Its backward pass is the general
-one of `conv_pool`.
+which takes 64 products for each pair of channels in place of 400. Both backward passes are the
+general one of `conv_pool`.
 """
 
 from typing import Any
@@ -21,15 +21,17 @@ from task.training.fast.kernels.simd import (
     load,
     pool,
     store,
-    unpool,
     zeros,
 )
 
 SIDE, FIRST, SECOND = 5, 32, 64
 """The side of a kernel, and the filters of the two convolutions."""
-STRIP = SIDE * FIRST
-_TILE, _PLACES, _GROUP = 8, 64, 8
-"""A tile's side and area, and how many tiles are multiplied at once."""
+_TILE, _PLACES = 8, 64
+"""A tile's side and area."""
+_GROUP, _ROWS = 18, 6
+"""How many tiles are transformed at once, and how many of those fit in the registers."""
+_INPUTS, _PRODUCTS = _GROUP * FIRST + 16, _PLACES * SECOND + 16
+"""The pitches of the scratch space. The extra cache line keeps its rows out of one cache set."""
 
 
 @compiled
@@ -60,38 +62,6 @@ def first_forward(
                     pool(sums, pooled, to, pooled.size // 2, 0.0)
 
 
-@compiled
-def first_backward(
-    pictures: Tensor, winners: Tensor, incoming: Tensor, tops: int, spread: Tensor, d_taps: Tensor
-) -> None:
-    """Add the gradient of the first convolution's weight to `d_taps`.
-
-    The bias's is added to `spread[2]`, by column. The other two rows of `spread` are scratch space.
-    """
-    count, channels, height, width = pictures.shape
-    _, rows, columns, _ = winners.shape
-    length = spread.shape[1]
-    square = (0, FIRST, length * FIRST, (length + 1) * FIRST)
-    for image in range(count):
-        for top in range(tops):
-            for i in range(0, length // 2 * FIRST, PAIR):
-                at = (image * rows + top) * columns * FIRST + i
-                corners = unpool(zeros(4, PAIR), incoming, at, 0, winners, at, 0)
-                store(corners, spread, i + i // FIRST * FIRST, square)
-            for x in range(length):
-                for f in range(FIRST):
-                    spread[2, x, f] += spread[0, x, f] + spread[1, x, f]
-            for line in range(channels * SIDE):
-                at = ((image * channels + line // SIDE) * height + 2 * top + line % SIDE) * width
-                for f in range(0, FIRST, PAIR):
-                    sums = load(zeros(SIDE, PAIR), d_taps, line * STRIP + f, FIRST)
-                    for y in range(2):
-                        for x in range(length):
-                            pixel, start = at + y * width + x, (y * length + x) * FIRST + f
-                            sums = add_products(sums, pictures, pixel, 1, spread, start, 0)
-                    store(sums, d_taps, line * STRIP + f, FIRST)
-
-
 def _values_at_points(terms: int) -> Tensor:
     """Map a polynomial's coefficients to its values at seven points and at infinity."""
     finite = np.vander([0, 1, -1, 2, -2, 0.5, -0.5], terms, increasing=True)
@@ -115,7 +85,7 @@ class WinogradConvolution:
 
     def __init__(self) -> None:
         self._kernels, self._half = empty(_PLACES * FIRST * SECOND), empty(_PLACES * PAIR)
-        self._inputs, self._products = (empty(_GROUP * _PLACES * n) for n in (FIRST, SECOND))
+        self._inputs, self._products = empty(_PLACES * _INPUTS), empty(_GROUP * _PRODUCTS)
 
     def set_weight(self, weight: Tensor) -> None:
         """Keep G g G' as (place, channel, filter), of a weight that is (filter, y, x, channel)."""
@@ -205,20 +175,24 @@ def _convolve(
                     half,
                     inputs,
                     n * FIRST + c,
-                    _GROUP * FIRST,
+                    _INPUTS,
                 )
         for place in range(_PLACES):
-            for f in range(0, SECOND, WIDEST):
-                sums = zero
-                for c in range(FIRST):
-                    at, start = place * _GROUP * FIRST + c, (place * FIRST + c) * SECOND + f
-                    sums = add_products(sums, inputs, at, FIRST, kernels, start, 0)
-                store(sums, products, place * SECOND + f, _PLACES * SECOND)
+            for n in range(0, min(_GROUP, tiles - first), _ROWS):
+                for f in range(0, SECOND, PAIR):
+                    sums = zeros(_ROWS, PAIR)
+                    for c in range(FIRST):
+                        at, start = (
+                            place * _INPUTS + n * FIRST + c,
+                            (place * FIRST + c) * SECOND + f,
+                        )
+                        sums = add_products(sums, inputs, at, FIRST, kernels, start, 0)
+                    store(sums, products, n * _PRODUCTS + place * SECOND + f, _PRODUCTS)
         for n in range(min(_GROUP, tiles - first)):
             tile = first + n
             image, y, x = tile // (down * across), tile // across % down, tile % across
             for f in range(0, SECOND, PAIR):
-                at = n * _PLACES * SECOND + f
+                at = n * _PRODUCTS + f
                 _both_sides(
                     zeros(4, PAIR), a, products, at, _TILE * SECOND, SECOND, half, inputs, 0, PAIR
                 )

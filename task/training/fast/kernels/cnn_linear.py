@@ -1,7 +1,7 @@
 """The built-in CNN's two linear layers, and SGD on the last one alone.
 
-With a small batch, the large layer is bound by memory and not by arithmetic. Its loops therefore
-read each weight once, and skip the rows that ReLU has set to zero.
+With a small batch, the large layer is bound by memory and not by arithmetic. Its forward pass
+therefore reads each weight once, and its backward pass skips the rows that ReLU has set to zero.
 """
 
 import math
@@ -16,13 +16,14 @@ from task.training.fast.kernels.simd import (
     add_products,
     compiled,
     compiled_with_any_sum_order,
-    load,
     store,
     zeros,
 )
 from task.training.optimizers import LocalOptimizer
 
-_STRIP = 4 * LANES
+_STRIP = 64
+"""The columns that are summed at once. Every width here is a multiple of it."""
+_VECTORS = _STRIP // LANES
 
 
 @compiled
@@ -39,42 +40,24 @@ def large_forward(weight: Tensor, columns: Tensor, outputs: Tensor) -> None:
 
 @compiled
 def add_sparse_product(
-    out: Tensor, left: Tensor, right: Tensor, factor: float, starts: Tensor, values: Tensor
+    out: Tensor, left: Tensor, right: Tensor, factor: float, kept: float
 ) -> None:
-    """Add `factor * left @ right` to `out`, skipping the zeros in `left`.
-
-    `starts` and `values` are scratch space for one row of `left`.
-    """
-    width = out.shape[1]
+    """Set `out` to `kept * out + factor * left @ right`, skipping the zeros in `left`."""
+    width, scale = out.shape[1], np.full(1, kept, np.float32)
+    starts, values = np.empty(len(right), np.int64), np.empty(len(right), np.float32)
     for row in range(len(out)):
         used = 0
         for n in range(len(right)):
             starts[used], values[used] = n * width, factor * left[row, n]
             used += left[row, n] != 0
-        if used:
+        if used or kept != 1:
             for i in range(0, width, _STRIP):
-                sums = load(zeros(4, LANES), out, row * width + i, LANES)
+                sums = add_products(
+                    zeros(_VECTORS, LANES), scale, 0, 0, out, row * width + i, LANES
+                )
                 for n in range(used):
                     sums = add_products(sums, values, n, 0, right, starts[n] + i, LANES)
                 store(sums, out, row * width + i, LANES)
-
-
-@compiled
-def large_backward(weight: Tensor, incoming: Tensor, d_inputs: Tensor) -> None:
-    """Add `incoming @ weight` to `d_inputs`.
-
-    It goes backwards, because the rows that the forward pass read last are still in the cache.
-    """
-    rows, width = weight.shape
-    for row in range(rows - 1, -1, -1):
-        for n in range(len(incoming)):
-            if incoming[n, row] != 0:
-                for i in range(0, width, _STRIP):
-                    sums = load(zeros(4, LANES), d_inputs, n * width + i, LANES)
-                    sums = add_products(
-                        sums, incoming, n * rows + row, 0, weight, row * width + i, LANES
-                    )
-                    store(sums, d_inputs, n * width + i, LANES)
 
 
 @compiled_with_any_sum_order

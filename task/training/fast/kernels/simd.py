@@ -9,7 +9,7 @@ intrinsics work on blocks, and only within a compiled loop:
     store(block, array, at, step)       writes a block to memory
     add_products(block, numbers, at, step, vectors, start, pitch)
                                         block[i] + numbers[row i] * vectors[row i]
-    pool, unpool                        2x2 max-pooling of four rows, and its gradient
+    pool                                2x2 max-pooling of four rows
 
 Arrays are float32 and contiguous, and are indexed as if they were flat. Row i lies at
 `at + i * step`, or at `at + step[i]` if `step` is a tuple.
@@ -204,20 +204,5 @@ def _pool(_: Any, corners: Any, outputs: Any, at: Any, apart: Any, floor: Any) -
     return _operation(write, corners, outputs, at, apart, floor)
 
 
-def _unpool(
-    _: Any, like: Any, gradients: Any, at: Any, step: Any, winners: Any, start: Any, pitch: Any
-) -> Any:
-    """Return four rows, which hold a gradient where they won and zero elsewhere."""
-
-    def write(call: _Call) -> list[Any]:
-        gradient, winner = call.load(1, 0, call.vector), call.load(4, 0, call.vector)
-        won = [call.builder.fcmp_ordered("==", winner, call.filled(row)) for row in range(4)]
-        return [call.builder.select(mask, gradient, call.filled(0)) for mask in won]
-
-    return _operation(write, like, gradients, at, step, winners, start, pitch)
-
-
 zeros = intrinsic(prefer_literal=True)(_zeros)
-load, store, add_products, pool, unpool = map(
-    intrinsic, (_load, _store, _add_products, _pool, _unpool)
-)
+load, store, add_products, pool = map(intrinsic, (_load, _store, _add_products, _pool))
