@@ -24,12 +24,13 @@ from task.training.loop import Autograd, BatchGradients
 from task.training.optimizers import FactoredGradient, Gradient
 
 _FEWEST_DROPPED = 1 << 14
-# A model that calls one of these would miss the part of a gradient that is kept as factors.
+# A model that calls one of these would miss a gradient that is kept as factors, or fused away.
 _GRADIENT_OBSERVERS = {
     torch.autograd.grad,
     torch.autograd.backward,
     torch.Tensor.backward,
     torch.Tensor.register_hook,
+    torch.Tensor.retain_grad,
 }
 
 

@@ -1,9 +1,9 @@
 """Fuses a convolution, an optional ReLU and 2x2 max-pooling into one operation, in any model.
 
-The first step only watches the model's calls. If nothing but the next of these three operations
-used the feature maps between them, later steps hand the model an empty placeholder, and compute all
-three at once when it asks for the pooling. Every tensor that the model gets has the strides that
-plain PyTorch would give it.
+The first step also computes the feature maps between these three operations, and watches what the
+model does with them. If nothing else used them, later steps hand the model an empty placeholder,
+and compute all three at once when it asks for the pooling. Every tensor that the model gets has the
+strides that plain PyTorch would give it.
 
 The fused loop needs float32, at most 131,072 weights, and at most two threads. Other large
 max-pools are only made to search in channels-last order.
@@ -140,8 +140,9 @@ class ConvPoolFuser:
             order = torch.contiguous_format if is_usual else torch.channels_last
             if self._fused.setdefault(id(chain.weight), order) != order:
                 self._exposed.add(id(chain.weight))
-            # A copy, so that only the model itself can keep the maps alive.
-            return self.call(functional.max_pool2d, (chain.latest.clone(), 2), {})
+            if id(chain.weight) in self._exposed:
+                # A copy, so that only the model itself can keep the maps alive.
+                return self.call(functional.max_pool2d, (chain.latest.clone(), 2), {})
         from task.training.fast.kernels.conv_pool import FusedConvPool
 
         inputs = chain.maps, chain.weight, chain.bias, chain.stride, chain.padding, chain.has_relu

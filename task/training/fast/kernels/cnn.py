@@ -17,7 +17,7 @@ from task.training.fast.kernels.cnn_convolutions import (
     first_forward,
 )
 from task.training.fast.kernels.conv_pool import find_windows
-from task.training.fast.kernels.simd import LANES, cleared, empty
+from task.training.fast.kernels.simd import cleared, empty
 from task.training.loop import Autograd, BatchGradients
 from task.training.optimizers import FactoredGradient, Gradient
 
@@ -55,10 +55,8 @@ class CompiledCnn:
         d_hidden *= hidden > 0
         factors = from_numpy(d_hidden.T), from_numpy(flat)
         if len(flat) <= _SMALL_BATCH:
-            d_fc1: FactoredGradient = _SparseFactoredGradient(*factors)
-            d_flat = self._scratch("d_flat", *flat.shape)
-            d_flat.fill(0)
-            cnn_linear.add_sparse_product(d_flat, d_hidden, fc1, 1.0, 1.0)
+            d_fc1: FactoredGradient = cnn_linear.SparseFactoredGradient(*factors)
+            d_flat = cnn_linear.inputs_gradient(d_hidden, fc1)
         else:
             d_fc1 = FactoredGradient(*factors)
             d_flat = (from_numpy(d_hidden) @ from_numpy(fc1)).numpy()
@@ -76,17 +74,9 @@ class CompiledCnn:
             mean = self._tail.loss(outputs, labels)
             found = self._tail.gradients(mean, {**self._tail.parameters, None: inputs})
             return (outputs, mean, found), found.pop(None).to_dense().contiguous().numpy()
-        *_, fc, fc_bias = self._weights
-        logits, d_logits = np.empty((2, len(hidden), len(fc)), np.float32)
-        d_last = np.empty_like(fc), np.empty_like(fc_bias)
-        batch = hidden, np.arange(len(hidden)), labels.contiguous().numpy()
-        loss = cnn_linear.classify(*batch, fc, fc_bias, logits, d_logits, *d_last)
-        d_hidden = np.zeros_like(hidden)
-        cnn_linear.add_sparse_product(d_hidden, d_logits, fc, 1.0, 1.0)
-        named: dict[str, Gradient] = dict(
-            zip(self._names[-2:], map(from_numpy, d_last), strict=True)
-        )
-        return (from_numpy(logits), from_numpy(np.array(loss, np.float32)), named), d_hidden
+        batch = hidden, labels.contiguous().numpy()
+        logits, loss, of_last, d_hidden = cnn_linear.last_layer_pass(*batch, *self._weights[-2:])
+        return (logits, loss, dict(zip(self._names[-2:], of_last, strict=True))), d_hidden
 
     def _read_kernels(self) -> None:
         """Copy the convolutions' present weights into the orders that the loops read."""
@@ -116,12 +106,7 @@ class CompiledCnn:
         if count > _SMALL_BATCH:
             hidden = functional.linear(from_numpy(flat), from_numpy(fc1), from_numpy(fc1_bias))
             return first, second, flat, hidden.relu_().numpy()
-        lanes = count + -count % LANES  # Each sample takes one lane of a vector.
-        transposed = self._scratch("transposed", flat.shape[1], lanes)
-        transposed[:, :count] = flat.T
-        sums = self._scratch("sums", len(fc1), lanes)
-        cnn_linear.large_forward(fc1, transposed, sums)
-        return first, second, flat, np.maximum(sums.T[:count] + fc1_bias, 0, order="C")
+        return first, second, flat, np.maximum(cnn_linear.layer_outputs(flat, fc1, fc1_bias), 0)
 
     def _backward(
         self, pictures: Tensor, first: Tensor, second: Tensor, d_flat: Tensor
@@ -141,11 +126,3 @@ class CompiledCnn:
         d_conv1 = np.empty_like(self._weights[0])  # A step is fastest where the strides agree.
         d_conv1[:] = d_taps.transpose(0, 3, 1, 2)
         return [d_conv1, d_first_bias, d_kernels.transpose(0, 3, 1, 2), d_bias]
-
-
-class _SparseFactoredGradient(FactoredGradient):
-    """A gradient whose left factor is mostly zero, after ReLU."""
-
-    def add_to(self, tensor: torch.Tensor, factor: float, kept: float) -> None:
-        left, right = np.ascontiguousarray(self.left.numpy()), self.right.numpy()
-        cnn_linear.add_sparse_product(tensor.numpy(), left, right, float(factor), float(kept))

@@ -1,7 +1,7 @@
 """The built-in CNN's two linear layers, and SGD on the last one alone.
 
-With a small batch, the large layer is bound by memory and not by arithmetic. Its forward pass
-therefore reads each weight once, and its backward pass skips the rows that ReLU has set to zero.
+With few samples, the large layer is bound by memory and not by arithmetic. So its forward pass
+reads each weight once, and its backward pass skips the rows that ReLU has set to zero.
 """
 
 import math
@@ -19,27 +19,64 @@ from task.training.fast.kernels.simd import (
     store,
     zeros,
 )
-from task.training.optimizers import LocalOptimizer
+from task.training.optimizers import FactoredGradient, LocalOptimizer
 
 _STRIP = 64
 """The columns that are summed at once. Every width here is a multiple of it."""
 _VECTORS = _STRIP // LANES
 
 
-@compiled
-def large_forward(weight: Tensor, columns: Tensor, outputs: Tensor) -> None:
-    """Write `weight @ columns`, whose width is a multiple of LANES."""
-    depth, width = columns.shape
-    for row in range(0, len(weight), 8):
-        for n in range(0, width, LANES):
-            sums = zeros(8, LANES)
-            for i in range(depth):
-                sums = add_products(sums, weight, row * depth + i, depth, columns, i * width + n, 0)
-            store(sums, outputs, row * width + n, width)
+class SparseFactoredGradient(FactoredGradient):
+    """A gradient whose left factor is mostly zero, after ReLU."""
+
+    def add_to(self, tensor: torch.Tensor, factor: float, kept: float) -> None:
+        left, right = self.left.numpy(), self.right.numpy()
+        _add_sparse_product(tensor.numpy(), left, right, float(factor), float(kept))
+
+
+def layer_outputs(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Return `inputs @ weight.T + bias`."""
+    outputs = np.empty((len(inputs), len(weight)), np.float32)
+    _dot_products(inputs, weight, bias, outputs)
+    return outputs
+
+
+def inputs_gradient(incoming: Tensor, weight: Tensor) -> Tensor:
+    """Return `incoming @ weight`."""
+    d_inputs = np.zeros((len(incoming), weight.shape[1]), np.float32)
+    _add_sparse_product(d_inputs, incoming, weight, 1.0, 1.0)
+    return d_inputs
+
+
+def last_layer_pass(
+    hidden: Tensor, labels: Tensor, weight: Tensor, bias: Tensor
+) -> tuple[torch.Tensor, torch.Tensor, list[torch.Tensor], Tensor]:
+    """Return the logits, their mean cross-entropy, its gradients, and that of `hidden`."""
+    logits, d_logits = np.empty((2, len(hidden), len(weight)), np.float32)
+    d_layer = np.empty_like(weight), np.empty_like(bias)
+    rows = np.arange(len(hidden))
+    loss = np.array(_classify(hidden, rows, labels, weight, bias, logits, d_logits, *d_layer), "f4")
+    gradients = list(map(torch.from_numpy, d_layer))
+    d_hidden = inputs_gradient(d_logits, weight)
+    return torch.from_numpy(logits), torch.from_numpy(loss), gradients, d_hidden
+
+
+@compiled_with_any_sum_order
+def _dot_products(inputs: Tensor, weight: Tensor, bias: Tensor, outputs: Tensor) -> None:
+    for a in range(0, len(weight), 4):  # Four rows share each load of the inputs.
+        b, c, d = a + 1, a + 2, a + 3
+        for n in range(len(inputs)):
+            of_a, of_b, of_c, of_d = bias[a], bias[b], bias[c], bias[d]
+            for i in range(weight.shape[1]):
+                of_a += weight[a, i] * inputs[n, i]
+                of_b += weight[b, i] * inputs[n, i]
+                of_c += weight[c, i] * inputs[n, i]
+                of_d += weight[d, i] * inputs[n, i]
+            outputs[n, a], outputs[n, b], outputs[n, c], outputs[n, d] = of_a, of_b, of_c, of_d
 
 
 @compiled
-def add_sparse_product(
+def _add_sparse_product(
     out: Tensor, left: Tensor, right: Tensor, factor: float, kept: float
 ) -> None:
     """Set `out` to `kept * out + factor * left @ right`, skipping the zeros in `left`."""
@@ -61,7 +98,7 @@ def add_sparse_product(
 
 
 @compiled_with_any_sum_order
-def classify(
+def _classify(
     hidden: Tensor,
     rows: Tensor,
     labels: Tensor,
@@ -148,7 +185,7 @@ def _sgd_epoch(
     y, gradient, velocity, anchor = state[0], state[1], state[2], state[3]
     for step in range(len(bounds)):
         start, end = bounds[step, 0], bounds[step, 1]
-        classify(features, order[start:end], labels[start:end], w, b, logits, d_logits, d_w, d_b)
+        _classify(features, order[start:end], labels[start:end], w, b, logits, d_logits, d_w, d_b)
         for i in range(len(y)):
             change = gradient[i] + decay * y[i] + mu * (y[i] - anchor[i])
             velocity[i] = momentum * velocity[i] + change

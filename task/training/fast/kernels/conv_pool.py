@@ -55,7 +55,7 @@ class FusedConvPool(torch.autograd.Function):
             _channels_last(maps).shape, rows, columns, stride, padding
         )
         context.maps = windows.padded(_channels_last(maps))
-        lanes = min(WIDEST, 1 << (max(filters, 8) - 1).bit_length())
+        lanes = min(PAIR, 1 << (max(filters, 8) - 1).bit_length())
         width = filters + -filters % lanes
         taps, offsets = cleared(rows, columns, channels, width), cleared(width)
         _to_taps(weight.detach().contiguous().numpy(), taps)
@@ -196,6 +196,7 @@ def _to_taps(weight: Tensor, taps: Tensor) -> None:
 @cache
 def _forward_loop(rows: int, strip: int, lanes: int) -> _Loop:
     """Return the forward loop for windows of `rows` rows, each of `strip` numbers."""
+    in_pairs = lanes <= WIDEST  # Two outputs then fit in the registers, and share the weights.
 
     @compiled_for(rows, strip, lanes)
     def convolve(
@@ -209,16 +210,18 @@ def _forward_loop(rows: int, strip: int, lanes: int) -> _Loop:
     ) -> None:
         pitch, filters, apart = maps.shape[2] * maps.shape[3], len(bias), pooled.size // 2
         for f in range(0, filters, lanes):
-            for n in range(0, len(starts), 2):  # Two outputs share each load of the weights.
+            for n in range(0, len(starts), 1 + in_pairs):
                 m = min(n + 1, len(starts) - 1)
                 one = other = load(zeros(4, lanes), bias, f, 0)
                 for y in range(rows):
                     for i in range(strip):
                         at, tap = y * pitch + i, (y * strip + i) * filters + f
                         one = add_products(one, maps, starts[n] + at, square, taps, tap, 0)
-                        other = add_products(other, maps, starts[m] + at, square, taps, tap, 0)
+                        if in_pairs:
+                            other = add_products(other, maps, starts[m] + at, square, taps, tap, 0)
                 pool(one, pooled, n * filters + f, apart, floor)
-                pool(other, pooled, m * filters + f, apart, floor)
+                if in_pairs:
+                    pool(other, pooled, m * filters + f, apart, floor)
 
     return convolve
 

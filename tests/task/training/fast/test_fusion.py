@@ -128,6 +128,12 @@ def hooking(_, maps):
     return max_pool2d(maps, 2)
 
 
+def retaining(model, maps):
+    pooled, model.kept = max_pool2d(maps, 2), maps
+    maps.retain_grad()
+    return pooled
+
+
 def checkpointed(model, maps):
     return checkpoint(lambda x: max_pool2d(model.conv2(x).relu(), 2), maps, use_reentrant=False)
 
@@ -154,29 +160,32 @@ def counts(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("middle", "fused"),
+    ("middle", "at_first", "later"),
     [
-        (usual, 2),
-        (normed, 1),
-        (skipping, 1),
-        (overlapping, 1),
-        (aliased, 1),
-        (strided, 2),
-        (partly_frozen, 1),
-        (tied, 1),
-        (keeping, 1),
-        (flipping, 2),
+        (usual, 2, 2),
+        (normed, 1, 1),
+        (skipping, 2, 1),
+        (overlapping, 1, 1),
+        (aliased, 1, 1),
+        (strided, 2, 2),
+        (partly_frozen, 1, 1),
+        (tied, 1, 1),
+        (keeping, 2, 1),
+        (flipping, 2, 2),
     ],
 )
-def test_only_what_the_model_never_sees_is_fused(middle, fused, counts):
+def test_only_what_the_model_never_sees_stays_fused(middle, at_first, later, counts):
     model, weights = course(lambda: Own(middle))
-    assert (counts["fused"], counts[Autograd], model.calls) == (fused * (STEPS - 1), 0, STEPS)
+    fused = at_first + later * (STEPS - 1)
+    assert (counts["fused"], counts[Autograd], model.calls) == (fused, 0, STEPS)
     counts.clear()
     np.testing.assert_allclose(weights, course(lambda: Own(middle), fast=False)[1], atol=2e-6)
     assert counts == {Autograd: STEPS}
 
 
-@pytest.mark.parametrize("middle", [changing_its_mind, keeping_later, hooking, checkpointed])
+@pytest.mark.parametrize(
+    "middle", [changing_its_mind, keeping_later, hooking, retaining, checkpointed]
+)
 def test_a_step_that_the_fast_path_cannot_take_leaves_no_trace(middle, counts):
     model, weights = course(lambda: Own(middle))
     assert counts[Autograd] >= STEPS - 1
@@ -196,7 +205,7 @@ def test_a_model_with_a_hook_is_left_alone(counts):
 @pytest.mark.parametrize(
     ("middle", "fused", "plain"),
     [
-        (lambda: [nn.ReLU(), nn.MaxPool2d(2)], [2, 2], [0, 0]),
+        (lambda: [nn.ReLU(), nn.MaxPool2d(2)], [3, 3], [0, 0]),
         (lambda: [nn.BatchNorm2d(32), nn.MaxPool2d(3, 2, 1), nn.ReLU(True)], [0, 0], [0, 2]),
         (lambda: [nn.AvgPool2d(2)], [0, 0], [2, 2]),
     ],
