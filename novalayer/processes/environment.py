@@ -79,4 +79,6 @@ def ray_environment(workspace: Path, ray_address: str | None) -> dict[str, str]:
         "RAY_TMPDIR": str(workspace),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Makes Ray use loopback, on Linux too.
         "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # We assign the GPUs ourselves.
+        # Or Ray's store would hold every reply of the last second, each as large as the model.
+        "RAY_free_objects_period_milliseconds": "0",
     }
