@@ -11,6 +11,7 @@ import click
 import tomlkit
 
 from novalayer.cli.app import build_command, leaf_commands
+from strategies.registry import ALGORITHMS
 from strategies.run_settings import (
     all_declarations,
     declarations_by_topic,
@@ -20,7 +21,7 @@ from task.config.data_settings import SplitSettings
 from task.config.declarations import AUTO, Declaration
 from task.config.flat_values import as_text
 from task.config.job_settings import JobSettings
-from task.config.presets import PRESETS, Preset
+from task.config.presets import PRESETS, Preset, tuned_rates
 from task.config.training_settings import TrainingSettings
 
 REPOSITORY = Path(__file__).resolve().parents[1]
@@ -35,6 +36,11 @@ The default `auto` depends on the data, the model or the machine."""
 _PRESETS_INTRODUCTION = """\
 Every row that matches a run applies, and a later row overrides an earlier one. `cnn` on a named
 data set has the setting of FLAYER's paper, and `vgg11` on `cifar10` that of FedNova's."""
+
+_RATES_INTRODUCTION = """\
+On a named data set, these [tuned rates](results.md#tuned-default-rates) replace the `lr` above.
+They hold for plain SGD, so not if you give `momentum`, `server-momentum`, `server-lr`,
+`flayer-gain` or `dp-epsilon`."""
 
 _COMMANDS_INTRODUCTION = """\
 Each command with its arguments, its own options, and the settings that it takes as flags. Where
@@ -69,6 +75,7 @@ def settings_page() -> str:
         header, rows = ["Setting", "Default", "Takes", "Meaning"], map(_setting_row, declarations)
         blocks += [f"## {topic}", _table(header, rows)]
     blocks += ["## Defaults by data and model", _PRESETS_INTRODUCTION, _presets_table()]
+    blocks += ["## Default rates by algorithm", _RATES_INTRODUCTION, _rates_table()]
     return "\n\n".join(blocks) + "\n"
 
 
@@ -93,6 +100,19 @@ def _presets_table() -> str:
         values = ", ".join(f"`{name}` {as_text(value)}" for name, value in preset.values.items())
         rows.append([preset.dataset, preset.model, preset.optimizer, values])
     return _table(["Data", "Model", "Local optimiser", "Defaults"], rows)
+
+
+def _rates_table() -> str:
+    columns = {
+        f"{dataset}, {model}": rates
+        for dataset, models in tuned_rates().items()
+        for model, rates in models.items()
+    }
+    rows = [
+        [f"`{name}`", *(as_text(rates.get(name, "")) for rates in columns.values())]
+        for name in ALGORITHMS
+    ]
+    return _table(["Algorithm", *columns], rows)
 
 
 def commands_page() -> str:

@@ -18,10 +18,10 @@ from task.common.errors import IgnoredSettingError, SettingsError, suggestion
 from task.config import compatibility
 from task.config.aggregation_settings import PartSettings
 from task.config.data_settings import ReadingSettings, SplitSettings
-from task.config.declarations import Declaration, Section, hyphenated, is_given
+from task.config.declarations import AUTO, Declaration, Section, hyphenated, is_given
 from task.config.flat_values import Scalar
 from task.config.job_settings import JobSettings, MachineSettings
-from task.config.presets import default_model, presets_for, segmentation_schedule
+from task.config.presets import default_model, presets_for, segmentation_schedule, tuned_rate_of
 from task.config.program_settings import MODEL_SETTINGS, TRAINS_NO_MODEL
 from task.config.round_settings import (
     SITE_ROUND_TIMEOUT,
@@ -36,6 +36,7 @@ from task.data.schema.spec import DataSpec
 
 _SectionT = TypeVar("_SectionT", bound=Section)
 
+_SCALE_STEPS = {"server-momentum", "server-lr", "flayer-gain", "dp-epsilon"}
 _TOPICS: dict[str, type[Section]] = {
     "Algorithm and model": JobSettings,
     "Data and its split (simulation only)": SplitSettings,
@@ -79,21 +80,26 @@ class RunSettings:
     ignored: dict[str, str]
 
     @classmethod
-    def resolve(cls, given: Mapping[str, object], spec: DataSpec | None = None) -> "RunSettings":
+    def resolve(
+        cls, given: Mapping[str, object], spec: DataSpec | None = None, *, tuned_rate: bool = True
+    ) -> "RunSettings":
         """Check the flat values that are `given`, and fill in the rest.
 
         The default model, and what follows from it, is only a guess without the data's `spec`.
+        Without `tuned_rate`, the default `lr` is the model's, whatever the algorithm.
 
         Raises:
             SettingsError: If a value is unknown, out of range, or would have no effect.
         """
-        settings = cls.read(given, spec)
+        settings = cls.read(given, spec, tuned_rate=tuned_rate)
         for name, reason in settings.ignored.items():
             raise IgnoredSettingError(name, reason)
         return settings
 
     @classmethod
-    def read(cls, given: Mapping[str, object], spec: DataSpec | None = None) -> "RunSettings":
+    def read(
+        cls, given: Mapping[str, object], spec: DataSpec | None = None, *, tuned_rate: bool = True
+    ) -> "RunSettings":
         """Resolve the settings, but list those without effect in `ignored` instead of raising."""
         values = with_rate_files_read(hyphenated(given))
         asked = JobSettings.parse(JobSettings.declared_in(values))
@@ -107,6 +113,8 @@ class RunSettings:
         elif not spec and not asked.task:
             dataset = compatibility.named_dataset(values)
         defaults = _presets(values, asked, algorithm, dataset, spec)
+        if tuned_rate and _is_plain_sgd(values, defaults, algorithm.settings_type):
+            defaults |= tuned_rate_of(asked.algorithm, dataset, str(defaults["model"]))
         is_program = not issubclass(algorithm, FederatedStrategy)
         if is_program:  # It may have an lr of its own, to which a model's presets do not apply.
             for_training = TrainingSettings.declarations()
@@ -216,6 +224,15 @@ def _presets(
     if values.get("fold"):
         presets["test-set"] = "clients"
     return presets
+
+
+def _is_plain_sgd(
+    values: Mapping[str, object], presets: Mapping[str, object], settings_type: type[Section]
+) -> bool:
+    """Tell whether the steps are like those of the tuning. With others, its rate may diverge."""
+    changed = {name: value for name, value in without_defaults(values).items() if value != AUTO}
+    is_sgd = {**presets, **changed}.get("optimizer", "sgd") == "sgd"
+    return is_sgd and not _has_momentum(values, settings_type) and not changed.keys() & _SCALE_STEPS
 
 
 def _allows(

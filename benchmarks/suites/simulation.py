@@ -15,6 +15,7 @@ from benchmarks.contenders import (
     whole_command,
 )
 from benchmarks.measure import Contender
+from benchmarks.peers.common import RATES
 from benchmarks.suites.loading import (
     IMAGE_SIDE,
     cost_of_command,
@@ -105,7 +106,7 @@ def personal(bench: Bench) -> None:
 def peers(bench: Bench) -> None:
     """FedAvg, with our CNN and with a user's own, against a stock Flower app and pfl."""
     data, cores = bench.data("fashion-mnist", 20), bench.cores
-    shares, job = Shares.write(bench.scratch, data), data | {"eval-every": 0}
+    shares, job = Shares.write(bench.scratch, data), data | {"eval-every": 0, "lr": RATES["cnn"]}
     layouts = dict.fromkeys([(1, cores), (cores, 1)])
 
     def best(name: str, start: Callable[[int, int], Contender]) -> float:
@@ -121,11 +122,7 @@ def peers(bench: Bench) -> None:
         "stock Flower", lambda n, threads: stock_flower(shares, workers=n, threads=threads)
     )
     ours = bench.run("novalayer fedavg", novalayer(job | {"algorithm": "fedavg"})).median
-    model = {
-        "model": f"{Path(__file__).parents[1]}/peers/own_cnn.py:Net",
-        "lr": 0.005,
-        "batch-size": 10,
-    }
+    model = {"model": f"{Path(__file__).parents[1]}/peers/own_cnn.py:Net", "batch-size": 10}
     own = bench.run("novalayer fedavg, own CNN", novalayer(job | model | {"algorithm": "fedavg"}))
     peer = best("pfl", lambda n, threads: pfl(shares, processes=n, threads=threads))
     bench.hold("stock Flower / FedAvg", stock / ours, low=1.5)
@@ -156,7 +153,10 @@ def exchange(bench: Bench) -> None:
 def text(bench: Bench) -> None:
     """fastText on AG News against a plain loop."""
     data = bench.data("ag-news", 20)
-    shares, job = Shares.write(bench.scratch, data), data | {"eval-every": 0}
+    shares, job = (
+        Shares.write(bench.scratch, data),
+        data | {"eval-every": 0, "lr": RATES["fasttext"]},
+    )
     plain = bench.run("plain loop, fastText", plain_loop(shares, "fasttext", bench.cores))
     ours = bench.run("novalayer fedavg, fastText", novalayer(job | {"algorithm": "fedavg"}), 8)
     bench.hold("plain loop / fastText", plain.median / ours.median, low=5.0)

@@ -7,7 +7,7 @@ trials. There are two kinds of search:
 
 - Over the values that `tune` lists. The trials are as long as the runs.
 - By default, over the learning rate of each arm that is given none: 0.3, 1, 3, 10 and 30 times
-  its default, in short trials. `TuningResult` says how the choice is made.
+  its model's untuned rate, in short trials. `TuningResult` says how the choice is made.
 """
 
 import hashlib
@@ -169,7 +169,7 @@ def grid_trials(design: Design) -> list[Arm]:
 
 
 def rate_trials(arms: Sequence[Arm], rounds: int, venue: Venue) -> list[Arm]:
-    """Return the default search's trials, around the rate that each arm has by default."""
+    """Return the default search's trials, around the untuned rate of each arm's model."""
     trials = []
     for arm in arms:
         stops_early = RunSettings.resolve(arm.settings).training.patience

@@ -43,7 +43,7 @@ class Venue(ABC):
 
     @abstractmethod
     def default_rate(self, arm: Arm) -> float:
-        """Return the learning rate that an arm has without tuning."""
+        """Return the default learning rate of an arm's model, whatever its algorithm."""
 
     @abstractmethod
     def opened(self, manifest: ComparisonManifest) -> AbstractContextManager[None]:
@@ -82,7 +82,8 @@ class InSimulation(Venue):
 
     def default_rate(self, arm: Arm) -> float:
         # It depends on the model, and the default model on the data.
-        return self._load(arm).settings.training.lr
+        spec = self._load(arm).spec
+        return RunSettings.resolve(arm.settings, spec, tuned_rate=False).training.lr
 
     @contextmanager
     def opened(self, manifest: ComparisonManifest) -> Iterator[None]:
@@ -157,7 +158,7 @@ class AtSites(Venue):
         return design.with_sites({site: site for site in sites})
 
     def default_rate(self, arm: Arm) -> float:
-        return RunSettings.resolve(arm.settings).training.lr
+        return RunSettings.resolve(arm.settings, tuned_rate=False).training.lr
 
     def opened(self, manifest: ComparisonManifest) -> AbstractContextManager[None]:
         return nullcontext()

@@ -25,6 +25,7 @@ from task.common.names import client_id, id_order
 from task.config.declarations import is_given
 from task.config.paths import resolve_paths
 from task.data.checks.findings import Checks
+from task.data.schema.revisions import rules_of
 from task.data.schema.spec import DataSpec
 from task.data.sources.client_data import ClientData, ClientManifest, write_clients
 from task.data.sources.files import is_system_file
@@ -152,7 +153,8 @@ def _from_dataset(
 ) -> SimulatedData:
     split = read_and_split(given, cache, stored_spec.revision if stored_spec else cache.revision)
     spec, checks = (stored_spec, None) if stored_spec else choose_spec_and_check(split)
-    settings = RunSettings.resolve(split.values, spec)
+    tuned_rate = rules_of(split.revision).has_tuned_rates
+    settings = RunSettings.resolve(split.values, spec, tuned_rate=tuned_rate)
     encoded = cache.encode(split.datasets, spec)
     # `load_client` must not refer to `split`, which would keep the unencoded samples in memory.
     rows, dataset_of = split.assignment.rows, split.assignment.dataset_of

@@ -1,14 +1,19 @@
 """The defaults behind `auto` that depend on the data and the model.
 
-They are each paper's setting on its data sets, and what works on small data elsewhere.
+They are each paper's setting on its data sets, and what works on small data elsewhere. On a
+named data set, each built-in algorithm has a tuned learning rate of its own.
 """
 
 import math
+import tomllib
 from collections.abc import Sequence, Sized
+from functools import cache
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from task.config.round_settings import ADAM_LR
 
+TUNED_RATES_FILE = Path(__file__).with_name("tuned_rates.toml")
 ANY = "any"
 OWN_DATA = "your own"
 VOLUMES, MASKS, LARGE_SCANS = "volumes", "masks", "masks of large volumes"
@@ -134,6 +139,18 @@ def presets_for(
         ):
             values |= preset.values
     return values
+
+
+def tuned_rate_of(algorithm: str, dataset: str | None, model: str) -> dict[str, float]:
+    """Return the `lr` of plain SGD that scripts/tune_rates.py chose, if it has tuned this case."""
+    rates = tuned_rates().get(dataset or OWN_DATA, {}).get(model, {})
+    return {"lr": rates[algorithm]} if algorithm in rates else {}
+
+
+@cache
+def tuned_rates() -> dict[str, dict[str, dict[str, float]]]:
+    """Return the table of tuned rates, by data set, model and algorithm."""
+    return tomllib.loads(TUNED_RATES_FILE.read_text())
 
 
 def segmentation_schedule(rounds: int) -> dict[str, object]:

@@ -65,7 +65,7 @@ class LocalTrainingSettings(Section):
         auto="adam for masks and volumes, if the algorithm allows it, else sgd.",
     )
     lr: float = setting(
-        0.01, "The local learning rate.", auto="by data set, model and optimizer.", gt=0
+        0.01, "The local learning rate.", auto="by data set, model, algorithm and optimizer.", gt=0
     )
     lr_milestones: Annotated[tuple[int, ...], parsed_by(_parse_rounds), AS_TEXT] = setting(
         (),

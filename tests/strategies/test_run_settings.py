@@ -84,6 +84,24 @@ def test_a_setting_is_judged_with_the_presets_that_it_depends_on():
     assert resolved(model="vgg11", algorithm="fednova", momentum="0.0")["lr"] == 0.05
 
 
+@pytest.mark.parametrize(
+    ("given", "rate"),
+    [
+        ({}, 0.05),
+        ({"server_momentum": "auto", "dp_epsilon": 0.0, "batch_size": 32}, 0.05),
+        ({"algorithm": "flayer"}, 0.005),
+        ({"lr": 0.3}, 0.3),
+        ({"momentum": 0.9}, 0.005),
+        ({"server_momentum": 0.9}, 0.005),
+        ({"dp_epsilon": 3}, 0.005),
+        ({"optimizer": "adam"}, 0.001),
+        ({"dataset": "tiny-imagenet"}, 0.005),
+    ],
+)
+def test_plain_sgd_on_a_named_data_set_has_its_algorithms_tuned_rate(given, rate):
+    assert resolved(**{"algorithm": "fedavg", "dataset": "fashion-mnist"} | given)["lr"] == rate
+
+
 def test_one_reading_lists_every_setting_that_would_be_ignored():
     given = {"momentum": 0.5, "partition": "iid", "alpha": 1, "lr-decay": 0.5, "decimal": "comma"}
     assert RunSettings.read(given).ignored.keys() == given.keys() - {"partition"}

@@ -39,6 +39,8 @@ class Rules:
     """Put a group that several clients of one table share on the same side at all of them."""
     splits_own_data_evenly: bool = True
     """Default to `partition = iid` for a user's data, and to fewer clients if groups are few."""
+    has_tuned_rates: bool = True
+    """Default to each algorithm's own rate on a named data set, and not to the model's."""
 
 
 _CURRENT = Rules()
@@ -55,6 +57,7 @@ _REVISION_1 = Rules(
     checks_data=False,
     keeps_shared_groups_together=False,
     splits_own_data_evenly=False,
+    has_tuned_rates=False,
 )
 
 
