@@ -58,8 +58,8 @@ DIVERGED = Score(0.0, 1)
 def choose_rate(untuned: float, score_of: Callable[[float], Score]) -> float:
     """Move away from the `untuned` rate for as long as each step is a clear gain.
 
-    A short trial favours high rates. So a higher rate is taken only if the next one still trains: it
-    must keep half of the accuracy, and not be clearly worse than the untuned rate.
+    A short trial favours high rates. So a higher rate is taken only if the next one still trains:
+    it must keep half of the accuracy, and not be clearly worse than the untuned rate.
     """
     score_of = cache(score_of)
     up, down = ([float(f"{f * untuned:.2g}") for f in (1, *factors)] for factors in (UP, DOWN))
