@@ -32,7 +32,7 @@ def test_the_search_moves_only_for_a_clear_and_safe_gain(accuracies, chosen):
 
 
 def test_the_command_adds_its_choice_to_the_table(tmp_path, monkeypatch):
-    monkeypatch.setitem(tune_rates._JOBS, "digits", {"rounds": 1, "clients": 2, "max-samples": 300})
+    monkeypatch.setitem(tune_rates._JOBS, "digits", {"rounds": 1, "partition": "iid"})
     table = tmp_path / "rates.toml"
     table.write_text("[mnist.cnn]\nfedavg = 0.5\n")
     tune_rates.main("digits", ["linear"], algorithms="fedrep,fedavg", table=table)
