@@ -8,7 +8,7 @@ weights without storing their product, and `fusion` takes the convolutions and m
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -34,20 +34,29 @@ _GRADIENT_OBSERVERS = {
 }
 
 
+class _LinearCall(NamedTuple):
+    """A call of a large linear layer. Autograd finds the gradient of its outputs at `edge`."""
+
+    weight_name: str
+    inputs: torch.Tensor
+    inputs_version: int
+    edge: GradientEdge
+    gradient_type: type[FactoredGradient]
+
+
 class _Interceptor(TorchFunctionMode):
     """Sees each call that the model makes into torch.
 
     Attributes:
         is_sound: Whether the step still gives what plain PyTorch would.
-        linear: For each call of a large linear layer: the weight's name, the inputs, their
-            version, and where autograd finds the gradient of the outputs.
+        linear: The calls of large linear layers.
         tape: Follows the calls, if the model may be a perceptron.
     """
 
     def __init__(self, parameters: Mapping[str, torch.Tensor], fuser: ConvPoolFuser | None) -> None:
         super().__init__()
         self.fuser, self.is_sound = fuser, True
-        self.linear: list[tuple[str, torch.Tensor, int, GradientEdge]] = []
+        self.linear: list[_LinearCall] = []
         self.trained = {id(parameter): name for name, parameter in parameters.items()}
         self.tape: PerceptronTape | None = None
 
@@ -63,16 +72,31 @@ class _Interceptor(TorchFunctionMode):
     def _call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if function is functional.linear and len(args) == 3 and self._can_factor(*args):
             inputs, weight, bias = args
-            outputs = functional.linear(inputs, weight.detach(), bias)
+            layer, form = self._linear_layer(inputs, weight)
+            outputs = layer(inputs, weight.detach(), bias)
             # An edge still names these outputs after an in-place operation has changed them.
             name, edge = self.trained[id(weight)], get_gradient_edge(outputs)
-            self.linear.append((name, inputs.detach(), inputs._version, edge))
+            self.linear.append(_LinearCall(name, inputs.detach(), inputs._version, edge, form))
             return outputs
         if function is functional.dropout and _has_quicker_dropout(*args, **kwargs):
             function = _dropout
         if self.fuser:
             return self.fuser.call(function, args, kwargs)
         return function(*args, **kwargs)
+
+    def _linear_layer(
+        self, inputs: torch.Tensor, weight: torch.Tensor
+    ) -> tuple[Callable[..., torch.Tensor], type[FactoredGradient]]:
+        """Return a layer's function, and the form of its weight's gradient.
+
+        Only a model that has loaded Numba for its convolutions gets the compiled ones.
+        """
+        if self.fuser and self.fuser.has_fused:
+            from task.training.fast.kernels.cnn_linear import SparseFactoredGradient, SparseLinear
+
+            if SparseLinear.can_take(inputs, weight):
+                return SparseLinear.apply, SparseFactoredGradient
+        return functional.linear, FactoredGradient
 
     def _can_factor(self, inputs: torch.Tensor, weight: torch.Tensor, bias: object) -> bool:
         return (
@@ -133,12 +157,12 @@ class FactoredAutograd(Autograd):
 
     def gradients(self, loss: torch.Tensor, sources: Mapping[Any, Any]) -> dict[Any, Gradient]:
         calls = self._interceptor.linear
-        edges = {call: edge for call, (*_, edge) in enumerate(calls)}
+        edges = {call: each.edge for call, each in enumerate(calls)}
         gradients = super().gradients(loss, {**sources, **edges})
-        for call, (name, inputs, version, _) in enumerate(calls):
+        for call, (name, inputs, version, _, form) in enumerate(calls):
             if call in gradients:
                 self._interceptor.is_sound &= inputs._version == version  # Else changed in place.
-                part: Gradient = FactoredGradient(gradients.pop(call).to_dense().t(), inputs)
+                part: Gradient = form(gradients.pop(call).to_dense().t(), inputs)
                 if name in gradients:  # The weight is tied, or its layer was called twice.
                     part = part.to_dense() + gradients[name].to_dense()
                 gradients[name] = part

@@ -55,6 +55,11 @@ class ConvPoolFuser:
         # The intermediate maps of this forward pass by id, each with its convolution.
         self._between: dict[int, tuple[ref[Tensor], int]] = {}
 
+    @property
+    def has_fused(self) -> bool:
+        """Whether any convolution runs in the compiled loop."""
+        return bool(self._fused)
+
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Carry out one of the model's calls, or defer it to the fused operation."""
         chain, self._chain = self._chain, None
@@ -86,7 +91,7 @@ class ConvPoolFuser:
         self._exposed |= {weight for kept, weight in self._between.values() if kept() is not None}
         is_sound = self._is_first or not self._exposed
         self._fused = {key: order for key, order in self._fused.items() if key not in self._exposed}
-        self.has_helped |= bool(self._fused)
+        self.has_helped |= self.has_fused
         self._is_first, self._exposed, self._between = False, set(), {}
         return is_sound
 

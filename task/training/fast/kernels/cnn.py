@@ -21,9 +21,6 @@ from task.training.fast.kernels.simd import cleared, empty
 from task.training.loop import Autograd, BatchGradients
 from task.training.optimizers import FactoredGradient, Gradient
 
-_SMALL_BATCH = 16
-"""With more samples, torch's dense products are the faster."""
-
 
 class CompiledCnn:
     """The gradient function of a model that `is_cnn`. It reads the model's own parameters.
@@ -54,7 +51,7 @@ class CompiledCnn:
         (logits, loss, of_tail), d_hidden = self._last_layer(labels, hidden)
         d_hidden *= hidden > 0
         factors = from_numpy(d_hidden.T), from_numpy(flat)
-        if len(flat) <= _SMALL_BATCH:
+        if len(flat) <= cnn_linear.SMALL_BATCH:
             d_fc1: FactoredGradient = cnn_linear.SparseFactoredGradient(*factors)
             d_flat = cnn_linear.inputs_gradient(d_hidden, fc1)
         else:
@@ -103,7 +100,7 @@ class CompiledCnn:
         # `fc1` takes the features in torch's order, by channel first.
         flat = empty(count, SECOND * tops * lefts)
         flat.reshape(count, SECOND, tops, lefts)[:] = second[0].transpose(0, 3, 1, 2)
-        if count > _SMALL_BATCH:
+        if count > cnn_linear.SMALL_BATCH:
             hidden = functional.linear(from_numpy(flat), from_numpy(fc1), from_numpy(fc1_bias))
             return first, second, flat, hidden.relu_().numpy()
         return first, second, flat, np.maximum(cnn_linear.layer_outputs(flat, fc1, fc1_bias), 0)

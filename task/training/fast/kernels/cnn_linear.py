@@ -1,14 +1,16 @@
-"""The built-in CNN's two linear layers, and SGD on the last one alone.
+"""The linear layers that follow a CNN's convolutions, and SGD on the last one alone.
 
 With few samples, the large layer is bound by memory and not by arithmetic. So its forward pass
 reads each weight once, and its backward pass skips the rows that ReLU has set to zero.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.random import Generator
+from torch.nn import functional
 
 from task.common import Tensor
 from task.training.fast.kernels.simd import (
@@ -21,8 +23,10 @@ from task.training.fast.kernels.simd import (
 )
 from task.training.optimizers import FactoredGradient, LocalOptimizer
 
+SMALL_BATCH = 16
+"""With more samples, torch's dense products are the faster."""
 _STRIP = 64
-"""The columns that are summed at once. Every width here is a multiple of it."""
+"""The columns that are summed at once. A layer's width must be a multiple of it."""
 _VECTORS = _STRIP // LANES
 
 
@@ -30,8 +34,34 @@ class SparseFactoredGradient(FactoredGradient):
     """A gradient whose left factor is mostly zero, after ReLU."""
 
     def add_to(self, tensor: torch.Tensor, factor: float, kept: float) -> None:
-        left, right = self.left.numpy(), self.right.numpy()
+        left, right = np.ascontiguousarray(self.left.numpy()), self.right.numpy()
         _add_sparse_product(tensor.numpy(), left, right, float(factor), float(kept))
+
+
+class SparseLinear(torch.autograd.Function):
+    """A linear layer of any model for autograd. Its caller finds the weight's gradient."""
+
+    @staticmethod
+    def can_take(inputs: torch.Tensor, weight: torch.Tensor) -> bool:
+        """Tell whether the loops suit this batch and layer, and stay within their arrays."""
+        return (
+            len(inputs) <= SMALL_BATCH
+            and weight.shape[1] % _STRIP == 0
+            and all(t.dtype == torch.float32 and t.is_contiguous() for t in (inputs, weight))
+        )
+
+    @staticmethod
+    def forward(
+        context: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor
+    ) -> torch.Tensor:
+        context.save_for_backward(weight)
+        return functional.linear(inputs, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, incoming: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        [weight] = context.saved_tensors
+        d_inputs = inputs_gradient(incoming.contiguous().numpy(), weight.numpy())
+        return torch.from_numpy(d_inputs), None, incoming.sum(0)
 
 
 def layer_outputs(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from task.config.plan import Plan
 from task.task import Task
 from task.training.devices import CPU
+from task.training.fast.kernels.cnn_linear import SparseLinear
 from task.training.fast.kernels.conv_pool import FusedConvPool
 from task.training.learner import Learner
 from task.training.loop import Autograd
@@ -218,6 +219,19 @@ def test_dropout_finds_the_maps_in_the_models_own_order(middle, fused, plain, or
     weights, which = course(factory)[1], order is torch.channels_last
     assert (counts["fused"], counts[Autograd]) == (fused[which], plain[which])
     np.testing.assert_allclose(weights, course(factory, fast=False)[1], atol=1e-5)
+
+
+@pytest.mark.parametrize(("filters", "calls"), [(4, STEPS), (5, 0)])
+def test_a_large_layer_after_a_fused_convolution_skips_the_zeros(filters, calls, monkeypatch):
+    def factory():
+        head = nn.Linear(filters * 16, 1100), nn.ReLU(True), nn.Linear(1100, 3)
+        return nn.Sequential(nn.Conv2d(3, filters, 3, 2, 1), nn.MaxPool2d(2), nn.Flatten(), *head)
+
+    seen, apply = [], SparseLinear.apply
+    monkeypatch.setattr(SparseLinear, "apply", lambda *a: seen.append(a) or apply(*a))
+    weights = course(factory)[1]
+    assert len(seen) == calls  # The loops take only widths that are multiples of 64.
+    np.testing.assert_allclose(weights, course(factory, fast=False)[1], atol=2e-6)
 
 
 def test_small_images_keep_plain_pytorchs_bytes():
