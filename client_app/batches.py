@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Callable
+from itertools import islice
+from typing import cast
 
 import numpy as np
 from flwr.app import Error, Message, MetricRecord, RecordDict
@@ -9,6 +11,7 @@ from flwr.app import Error, Message, MetricRecord, RecordDict
 from strategies.parts.combiners import Mean
 from strategies.protocol import wire
 from strategies.protocol.batches import (
+    GROUPS,
     PARTIAL_SUM,
     Summand,
     pack_batch,
@@ -23,7 +26,17 @@ _FEWEST_SUMMANDS = 3  # A sum is in float64, and so as large as two updates.
 
 def answer_batch(batch: Message, answer: Callable[[Message], Message]) -> Message:
     """Return the reply to a batch. `answer` gives one client's reply, which may be an error."""
-    contents = [member for member in unpack_batch(batch.content) if isinstance(member, RecordDict)]
+    contents = (member for member in unpack_batch(batch.content) if isinstance(member, RecordDict))
+    replies: list[RecordDict | Error] = []
+    for size in cast(list[int], batch.content[GROUPS]["sizes"]):
+        replies += _answer_group(batch, list(islice(contents, size)), answer)
+    return Message(pack_batch(replies), reply_to=batch)
+
+
+def _answer_group(
+    batch: Message, contents: list[RecordDict], answer: Callable[[Message], Message]
+) -> list[RecordDict | Error]:
+    """Return the replies to some of a batch's members, with their updates as one sum."""
     summands = [ticket_in(content).summand for content in contents]
     is_worth_it = len(summands) - summands.count(None) >= _FEWEST_SUMMANDS
     total, replies = _PartialSum(), list[RecordDict | Error]()
@@ -35,7 +48,7 @@ def answer_batch(batch: Message, answer: Callable[[Message], Message]) -> Messag
         if summand and is_worth_it and reply.has_content():
             total.take_update(reply.content, summand)
     total.attach()
-    return Message(pack_batch(replies), reply_to=batch)
+    return replies
 
 
 def _is_finite(tensor: Tensor) -> bool:
@@ -45,7 +58,7 @@ def _is_finite(tensor: Tensor) -> bool:
 
 
 class _PartialSum:
-    """Σ w_i u_i / a_i over a batch. An update that is not as expected stays in its reply."""
+    """Σ w_i u_i / a_i over a group. An update that is not as expected stays in its reply."""
 
     def __init__(self) -> None:
         self._mean, self._count = Mean(), 0

@@ -9,7 +9,7 @@ from strategies.protocol.header import Header
 from strategies.protocol.messages import TrainingReport
 from strategies.protocol.wire import unpack_header
 
-BATCH, TICKET, PARTIAL_SUM = "batch", "ticket", "partial-sum"
+BATCH, GROUPS, TICKET, PARTIAL_SUM = "batch", "groups", "ticket", "partial-sum"
 
 
 class Summand(Header):
@@ -38,12 +38,12 @@ class Ticket(Header):
     """Admits a request to a batch."""
 
     share: float
-    """How much of a batch its work fills."""
+    """How much of a group its work fills."""
     summand: Summand | None = None
 
 
 def ticket_in(content: RecordDict) -> Ticket:
-    """Return a request's ticket. One that a hook has made by itself fills a batch."""
+    """Return a request's ticket. One that a hook has made by itself fills a group."""
     return unpack_header(content, Ticket, TICKET) if TICKET in content else Ticket(share=1.0)
 
 

@@ -1,23 +1,37 @@
 """Sends the requests of many small simulated clients in few messages, and takes the replies apart.
 
-A message costs several milliseconds, which is as long as a small client trains. Batches that bring
-partial sums depend on the requests alone, and never on the workers, so the sums' rounding is fixed.
+A message costs several milliseconds, which is as long as a small client trains. A worker adds up
+the updates of each *group* of requests. The groups depend on the requests alone, so the sums'
+rounding is fixed. Only how many groups share a message depends on the workers.
 """
 
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from flwr.app import Message, Metadata
+from flwr.app import Message, Metadata, MetricRecord
 
 from strategies.protocol import wire
-from strategies.protocol.batches import TICKET, Summand, Ticket, pack_batch, ticket_in, unpack_batch
+from strategies.protocol.batches import (
+    GROUPS,
+    TICKET,
+    Summand,
+    Ticket,
+    pack_batch,
+    ticket_in,
+    unpack_batch,
+)
 
 _MOST_CLIENTS, _MOST_SAMPLES, _MOST_BYTES = 64, 512, 48 << 20
-"""What fills a batch: its clients, the samples in their training steps, or their models."""
+"""What fills a group: its clients, the samples in their training steps, or their models."""
 _FEWEST_FOR_A_WORKER, _FEWEST_WITH_SUMS = 4, 8
-"""Fewer batches would leave some workers idle while others finish."""
+"""Fewer groups would leave some workers idle while others finish."""
+_MOST_IN_A_BATCH = 4
+"""A message holds at most the work of so many full groups."""
 _IDS = itertools.count()
+
+Group = list[Message]
+Batch = list[Group]
 
 
 def with_ticket(
@@ -33,44 +47,63 @@ def with_ticket(
     return Message(content=request.content, metadata=metadata)  # type: ignore[call-overload,no-any-return]
 
 
-def in_batches(requests: Sequence[Message], workers: int) -> list[list[Message]]:
+def in_batches(requests: Sequence[Message], workers: int, model_bytes: int) -> list[Batch]:
     """Divide the requests, in their order, into batches of one type and about equal work."""
-    batches = []
+    batches: list[Batch] = []
     for _, alike in itertools.groupby(requests, lambda request: request.metadata.message_type):
         members = list(alike)
         tickets = [ticket_in(request.content) for request in members]
-        has_sums = any(ticket.summand for ticket in tickets)
-        fewest = _FEWEST_WITH_SUMS if has_sums else _FEWEST_FOR_A_WORKER * workers
         shares = [ticket.share for ticket in tickets]
-        size = sum(shares) / max(math.ceil(sum(shares)), fewest)
-        ends = itertools.accumulate(shares)
-        numbers = ((end - share / 2) // size for end, share in zip(ends, shares, strict=True))
-        for _, batch in itertools.groupby(zip(numbers, members, strict=True), lambda pair: pair[0]):
-            batches.append([request for _, request in batch])
+        if not any(ticket.summand for ticket in tickets):
+            groups = _in_groups(members, shares, _FEWEST_FOR_A_WORKER * workers)
+            batches += [[group] for group in groups]
+            continue
+        groups = _in_groups(members, shares, _FEWEST_WITH_SUMS)
+        needed = max(sum(shares) / _MOST_IN_A_BATCH, len(members) * model_bytes / _MOST_BYTES)
+        # Large clients go alone, so that whichever worker is idle takes the next.
+        count = len(groups) if max(shares) == 1 else workers * math.ceil(needed / workers)
+        ends = sorted({len(groups) * number // count for number in range(count + 1)})
+        batches += [groups[start:end] for start, end in itertools.pairwise(ends)]
     return batches
 
 
+def _in_groups(requests: list[Message], shares: list[float], fewest: int) -> list[Group]:
+    """Cut the requests into groups of about equal work: `fewest`, or as many as they fill."""
+    size = sum(shares) / max(math.ceil(sum(shares)), fewest)
+    ends = itertools.accumulate(shares)
+    numbers = ((end - share / 2) // size for end, share in zip(ends, shares, strict=True))
+    numbered = itertools.groupby(zip(numbers, requests, strict=True), lambda pair: pair[0])
+    return [[request for _, request in group] for _, group in numbered]
+
+
+def members_of(batch: Batch) -> list[Message]:
+    """Return the requests of all the batch's groups."""
+    return [request for group in batch for request in group]
+
+
 def deliver_batches(
-    batches: Sequence[Sequence[Message]], deliver: Callable[[list[Message]], Iterator[Message]]
+    batches: Sequence[Batch], deliver: Callable[[list[Message]], Iterator[Message]]
 ) -> Iterator[Message]:
     """Have `deliver` send each batch as one message, and yield the replies to its members."""
     messages = list(map(_as_one, batches))
-    waiting = zip(messages, batches, strict=True)
+    waiting = zip(messages, map(members_of, batches), strict=True)
     for reply in deliver(messages):
         request_id = reply.metadata.reply_to_message_id
-        batch = next(own for sent, own in waiting if sent.metadata.message_id == request_id)
-        if len(batch) == 1:
+        members = next(own for sent, own in waiting if sent.metadata.message_id == request_id)
+        if len(members) == 1:
             yield reply
             continue
-        answers = [reply.error] * len(batch) if reply.has_error() else unpack_batch(reply.content)
-        for request, answer in zip(batch, answers, strict=True):
+        answers = [reply.error] * len(members) if reply.has_error() else unpack_batch(reply.content)
+        for request, answer in zip(members, answers, strict=True):
             yield Message(answer, reply_to=request)
 
 
-def _as_one(batch: Sequence[Message]) -> Message:
-    if len(batch) == 1:
-        return batch[0]
-    content, like = pack_batch(request.content for request in batch), batch[0].metadata
+def _as_one(batch: Batch) -> Message:
+    members = members_of(batch)
+    if len(members) == 1:
+        return members[0]
+    content, like = pack_batch(request.content for request in members), members[0].metadata
+    content[GROUPS] = MetricRecord({"sizes": list(map(len, batch))})
     return Message(
         content, like.dst_node_id, like.message_type, ttl=like.ttl, group_id=like.group_id
     )

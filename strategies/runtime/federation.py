@@ -27,7 +27,7 @@ from strategies.protocol.steps import Step
 from strategies.protocol.sums import Invitations
 from strategies.protocol.wire import Records, Reply
 from strategies.runtime.backlog import reply_bytes
-from strategies.runtime.batching import deliver_batches, in_batches, with_ticket
+from strategies.runtime.batching import deliver_batches, in_batches, members_of, with_ticket
 from strategies.runtime.delivery import Deadline, deliver
 from strategies.runtime.failures import UnresumableError
 from strategies.runtime.flower_keywords import NO_KEYWORDS
@@ -374,8 +374,8 @@ class Federation:
         peers = self.roster.peers
         if not (self.network.hosted and isinstance(peers, Workers)):
             return self._deliver(requests, deadline)
-        batches = in_batches(requests, peers.count)
-        seconds = deadline.seconds * max(map(len, batches), default=1)
+        batches = in_batches(requests, peers.count, self._model_bytes)
+        seconds = deadline.seconds * max((len(members_of(b)) for b in batches), default=1)
         patient = replace(deadline, seconds=seconds)  # Each client of a batch has its own time.
         return deliver_batches(batches, partial(self._deliver, deadline=patient))
 

@@ -13,7 +13,7 @@ from server_app.run.directory import RunDirectory
 from strategies.algorithms.baselines import FedAvg
 from strategies.parts.algorithm import Algorithm
 from strategies.parts.client_rules import LocalTraining
-from strategies.protocol.batches import PARTIAL_SUM
+from strategies.protocol.batches import GROUPS, PARTIAL_SUM
 from strategies.runtime.state import ClientRecord, Progress, ServerState
 from task.common.errors import DamagedFileError
 from tests.support.grid import lost
@@ -129,14 +129,16 @@ def test_what_needs_each_update_gets_it(choice, accepted, tmp_path):
 
 
 def test_a_batch_that_is_lost_drops_its_own_clients(tmp_path):
-    fates = iter([lost])
+    fates, batches = iter([lost]), []
 
     def network(client, request, deliver):
+        batches.append(request.content[GROUPS]["sizes"] if GROUPS in request.content else [1])
         return next(fates, lambda _: deliver())(request)
 
-    hosted, _ = run_hosted(tmp_path, clients=CLIENTS, network=network, algorithm="fedavg", **JOB)
+    job = JOB | {"algorithm": "fedavg", "workers": 3}
+    hosted, _ = run_hosted(tmp_path, clients=CLIENTS, network=network, **job)
     [row] = rows_of(hosted.path)
-    assert 1 < len(row["dropped"]) < CLIENTS / 4
+    assert 1 < len(row["dropped"]) == sum(batches[0]) < CLIENTS / 3
     assert len(row["dropped"]) + len(row["aggregated"]) == CLIENTS
 
 
