@@ -5,11 +5,14 @@ import json
 import sys
 from importlib import import_module
 
+from novalayer.memory import share_one_heap
+
 _SERVING = "novalayer.simulate.on_ray.serving"
 
 
 def main(text: str) -> None:
     """Start Ray, and serve runs until the launcher ends this process."""
+    share_one_heap()  # Each worker's replies arrive in a thread of their own.
     gc.disable()  # Collecting during an import finds nothing, and takes a fifth of its time.
     from novalayer.adapter.ray_startup import start_ray
 
