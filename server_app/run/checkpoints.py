@@ -91,8 +91,9 @@ def snapshot(
     tensors["metrics"] = np.frombuffer(bytes(checkpoint.metrics), np.uint8)
     # The stored key "ledger" holds the `Progress`. It is not the privacy ledger.
     records = checkpoint.records.snapshot(state.progress.clients)
-    progress = state.progress.model_copy(update={"clients": records.changed})
-    tensors["ledger"] = np.frombuffer(progress.model_dump_json().encode(), np.uint8)
+    others = state.progress.model_dump_json(exclude={"clients"}).encode()
+    ledger = b'{"clients":%s,%s' % (records.changed, others.removeprefix(b"{"))
+    tensors["ledger"] = np.frombuffer(ledger, np.uint8)
     info = {"settings": checkpoint.settings, "names": list(state.model), **records.info}
     path = directory.checkpoints / f"round-{state.progress.round:06d}.safetensors"
 

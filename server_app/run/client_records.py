@@ -20,6 +20,7 @@ from task.common.storage import load_tensors, save_tensors
 
 Records = dict[str, ClientRecord]
 
+_AS_JSON = TypeAdapter(Records)
 _MOST_IN_A_CHECKPOINT = 2000
 _KEY = "clients"
 _COPIES = 1, 2  # So that the loss of any one file never ends a run.
@@ -30,12 +31,12 @@ class RecordsSnapshot:
     """The records as one checkpoint holds them.
 
     Attributes:
-        changed: Those that go into the checkpoint itself.
+        changed: Those that go into the checkpoint itself, as a JSON object.
         name: Of the file with the others, if there are any.
         content: What that file is to hold, unless it has been written.
     """
 
-    changed: Records
+    changed: bytes
     name: str = ""
     content: bytes = b""
 
@@ -67,21 +68,31 @@ class RecordFiles:
     def __init__(self) -> None:
         self._name, self._count = "", 0
         self._changed: set[str] = set()
+        # The JSON of those that have changed since the file, so that each is converted only once.
+        self._entries: dict[str, bytes] = {}
 
     def snapshot(self, records: Records) -> RecordsSnapshot:
         """Return what the next checkpoint needs of the `records`."""
         if len(records) <= _MOST_IN_A_CHECKPOINT:
-            return RecordsSnapshot(records)
-        # With 50 changes a round, this limit makes the two kinds of writing take equally long.
-        if len(records) == self._count and len(self._changed) <= 10 * math.isqrt(len(records)):
-            return RecordsSnapshot({c: records[c] for c in sorted(self._changed)}, self._name)
+            return RecordsSnapshot(_AS_JSON.dump_json(records))
+        # With 50 changes a round, this limit makes the two kinds of writing take about as long.
+        is_short = len(self._entries) + len(self._changed) <= 10 * math.isqrt(len(records))
+        if len(records) == self._count and is_short:
+            for client in sorted(self._changed):
+                self._entries[client] = _json_of({client: records[client]})[1:-1]
+            self._changed.clear()
+            return RecordsSnapshot(b"{%s}" % b",".join(self._entries.values()), self._name)
         if len(records) != self._count:
             for client, record in records.items():
                 record.watch(self._changed, client)
         self._name, self._count = secrets.token_hex(4), len(records)
         self._changed.clear()
-        content = TypeAdapter(Records).dump_json(records, exclude_defaults=True)
-        return RecordsSnapshot({}, self._name, content)
+        self._entries.clear()
+        return RecordsSnapshot(b"{}", self._name, _json_of(records))
+
+
+def _json_of(records: Records) -> bytes:
+    return _AS_JSON.dump_json(records, exclude_defaults=True)
 
 
 def read_records(folder: Path, info: Mapping[str, Any]) -> Records:
@@ -91,7 +102,7 @@ def read_records(folder: Path, info: Mapping[str, Any]) -> Records:
     paths = _paths(folder, info[_KEY])
     for path in paths:
         with suppress(DamagedFileError):
-            return TypeAdapter(Records).validate_json(load_tensors(path)[0][_KEY].tobytes())
+            return _AS_JSON.validate_json(load_tensors(path)[0][_KEY].tobytes())
     raise DamagedFileError(f"{paths[0]} and its copy are missing or damaged.")
 
 
