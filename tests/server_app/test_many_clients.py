@@ -135,10 +135,10 @@ def test_a_batch_that_is_lost_drops_its_own_clients(tmp_path):
         batches.append(request.content[GROUPS]["sizes"] if GROUPS in request.content else [1])
         return next(fates, lambda _: deliver())(request)
 
-    job = JOB | {"algorithm": "fedavg", "workers": 3}
+    job = JOB | {"algorithm": "fedavg", "workers": 8}
     hosted, _ = run_hosted(tmp_path, clients=CLIENTS, network=network, **job)
     [row] = rows_of(hosted.path)
-    assert 1 < len(row["dropped"]) == sum(batches[0]) < CLIENTS / 3
+    assert 1 < len(row["dropped"]) == sum(batches[0]) < CLIENTS / 4
     assert len(row["dropped"]) + len(row["aggregated"]) == CLIENTS
 
 
