@@ -60,7 +60,7 @@ def in_batches(requests: Sequence[Message], workers: int, model_bytes: int) -> l
             continue
         groups = _in_groups(members, shares, _FEWEST_WITH_SUMS)
         needed = max(sum(shares) / _MOST_IN_A_BATCH, len(members) * model_bytes / _MOST_BYTES)
-        # Large clients go alone, so that whichever worker is idle takes the next.
+        # A share is capped at 1, which hides how long that client takes, so nothing is merged.
         count = len(groups) if max(shares) == 1 else workers * math.ceil(needed / workers)
         ends = sorted({len(groups) * number // count for number in range(count + 1)})
         batches += [groups[start:end] for start, end in itertools.pairwise(ends)]
@@ -68,7 +68,7 @@ def in_batches(requests: Sequence[Message], workers: int, model_bytes: int) -> l
 
 
 def _in_groups(requests: list[Message], shares: list[float], fewest: int) -> list[Group]:
-    """Cut the requests into groups of about equal work: `fewest`, or as many as they fill."""
+    """Cut the requests into groups of about equal work, aiming for at least `fewest`."""
     size = sum(shares) / max(math.ceil(sum(shares)), fewest)
     ends = itertools.accumulate(shares)
     numbers = ((end - share / 2) // size for end, share in zip(ends, shares, strict=True))
