@@ -15,6 +15,7 @@ from task.common import Tensor, Tensors
 from task.common.shared_base import as_tensor, lazy_copy
 from task.config.plan import Fit, Plan, RatePolicy
 from task.metrics.states import Score
+from task.objectives.losses import top1_correct
 from task.objectives.objective import Objective
 from task.task import Task, sample_count
 from task.training.batches import (
@@ -187,6 +188,9 @@ class Learner(DeviceModel):
             optimizer = self._optimizer(trained, plan, anchor)
             stack.enter_context(seeded_torch(rng, self.device))
             stack.enter_context(self._allowing_lone_samples(plan))
+            is_usual = objective.score is top1_correct and not (rates or shift)
+            if is_usual and (done := fast.fit(step, optimizer, self._train, rng)):
+                return done
             return train(step, optimizer, self._train, objective.score, rng, rates, shift)
 
     def fit_head(

@@ -6,8 +6,9 @@ answer may always be `None`, and `fast-paths = off` makes it so. `paths` chooses
 - **A frozen base runs once** for all of a head's epochs, and once for two models that share it
   (`paths.CachedFeatures`). This takes any model that `torch.fx` can trace, on any device.
 - **A large linear layer's gradient** is added to its weights without being stored (`factored`).
-  On images under 16 pixels, this takes only models made of torch's own layers. If the model is
-  just linear layers and ReLUs, its backward pass skips autograd's engine (`perceptron`).
+  On images under 16 pixels, this takes only models made of torch's own layers.
+- **A perceptron skips autograd and its own `forward`**, whoever wrote its class (`perceptron`). For
+  a large one on small batches, plain SGD is one compiled loop for each epoch.
 - **A convolution, its ReLU and a 2x2 max-pool** run as one loop (`fusion`), on images of 16 pixels
   or more.
 - **The built-in models skip autograd.** Loops compiled by Numba run fastText, and the CNN on images
@@ -21,10 +22,13 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import torch
+from numpy.random import Generator
 from torch import nn
 
-from task.training.batches import Augment
+from task.config.plan import Fit
+from task.training.batches import Augment, DeviceSamples
 from task.training.loop import Autograd, Forward, GradientFunction
+from task.training.optimizers import LocalOptimizer
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,16 @@ class FastPath:
         self, model: nn.Module, plain: Autograd, augment: Augment, x: torch.Tensor, y: torch.Tensor
     ) -> GradientFunction | None:
         """Return a replacement for `plain`, for batches of the inputs `x` and the targets `y`."""
+        return None
+
+    def fit(
+        self,
+        step: GradientFunction,
+        optimizer: LocalOptimizer,
+        samples: DeviceSamples,
+        rng: Generator,
+    ) -> Fit | None:
+        """Do all that `train` would with a `step` from `differentiate`, and with top-1 accuracy."""
         return None
 
     def with_tail(

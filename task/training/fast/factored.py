@@ -18,7 +18,6 @@ from torch.overrides import TorchFunctionMode
 
 from task.training.fast.fusion import ConvPoolFuser
 from task.training.fast.manual_backward import SMALLEST_FACTORED
-from task.training.fast.perceptron import PerceptronTape
 from task.training.fast.recognition import is_torch_layer
 from task.training.loop import Autograd, BatchGradients
 from task.training.optimizers import FactoredGradient, Gradient
@@ -50,7 +49,6 @@ class _Interceptor(TorchFunctionMode):
     Attributes:
         is_sound: Whether the step still gives what plain PyTorch would.
         linear: The calls of large linear layers.
-        tape: Follows the calls, if the model may be a perceptron.
     """
 
     def __init__(self, parameters: Mapping[str, torch.Tensor], fuser: ConvPoolFuser | None) -> None:
@@ -58,18 +56,12 @@ class _Interceptor(TorchFunctionMode):
         self.fuser, self.is_sound = fuser, True
         self.linear: list[_LinearCall] = []
         self.trained = {id(parameter): name for name, parameter in parameters.items()}
-        self.tape: PerceptronTape | None = None
 
     def __torch_function__(
         self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         self.is_sound &= function not in _GRADIENT_OBSERVERS
-        result = self._call(function, args, kwargs or {})
-        if self.tape:
-            self.tape.follow(function, args, result)
-        return result
-
-    def _call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        kwargs = kwargs or {}
         if function is functional.linear and len(args) == 3 and self._can_factor(*args):
             inputs, weight, bias = args
             layer, form = self._linear_layer(inputs, weight)
@@ -92,7 +84,7 @@ class _Interceptor(TorchFunctionMode):
         Only a model that has loaded Numba for its convolutions gets the compiled ones.
         """
         if self.fuser and self.fuser.has_fused:
-            from task.training.fast.kernels.cnn_linear import SparseFactoredGradient, SparseLinear
+            from task.training.fast.kernels.linear import SparseFactoredGradient, SparseLinear
 
             if SparseLinear.can_take(inputs, weight):
                 return SparseLinear.apply, SparseFactoredGradient
@@ -120,15 +112,11 @@ class FactoredAutograd(Autograd):
 
     Args:
         has_maps: Whether the model convolves images, so that fusion is worth trying.
-        has_labels: Whether each target is one class, which a perceptron's gradients need.
     """
 
-    def __init__(
-        self, model: nn.Module, plain: Autograd, *, has_maps: bool, has_labels: bool = False
-    ) -> None:
+    def __init__(self, model: nn.Module, plain: Autograd, *, has_maps: bool) -> None:
         super().__init__(self._forward, plain.loss, plain.parameters)
         self._plain, self._is_on = plain, True
-        self._may_be_perceptron = has_labels and not has_maps
         self._interceptor = _Interceptor(self.parameters, ConvPoolFuser() if has_maps else None)
         self._stateful = [m for m in model.modules() if m._buffers or not is_torch_layer(m)]
 
@@ -137,23 +125,13 @@ class FactoredAutograd(Autograd):
         if self._is_on:
             undo, calls.linear = _snapshot(self._stateful), []
             with suppress(Exception):  # If the fault is the model's own, `plain` raises it again.
-                derivatives = self._differentiate(targets, [tensor.clone() for tensor in inputs])
+                derivatives = super().__call__(targets, *(tensor.clone() for tensor in inputs))
                 if calls.is_sound:
                     self._is_on = bool(calls.linear or (calls.fuser and calls.fuser.has_helped))
                     return derivatives
             self._is_on = False
             undo()
         return self._plain(targets, *inputs)
-
-    def _differentiate(self, targets: torch.Tensor, inputs: list[torch.Tensor]) -> BatchGradients:
-        calls = self._interceptor
-        tape = calls.tape = PerceptronTape(calls.trained) if self._may_be_perceptron else None
-        outputs = self._forward(*inputs)
-        if tape and tape.gave(outputs):
-            return tape.differentiate(outputs, targets)
-        self._may_be_perceptron = False
-        loss = self.loss(outputs, targets)
-        return outputs, loss, self.gradients(loss, self.parameters) if loss.requires_grad else {}
 
     def gradients(self, loss: torch.Tensor, sources: Mapping[Any, Any]) -> dict[Any, Gradient]:
         calls = self._interceptor.linear

@@ -4,15 +4,20 @@ They call the operations that autograd would, in its order, so the results are i
 The loss is the mean cross-entropy, and `d_x` is its gradient with respect to x.
 """
 
+from collections.abc import Mapping, Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from task.training.fast.perceptron import Layer
 from task.training.loop import BatchGradients
 from task.training.optimizers import FactoredGradient, Gradient
 
 SMALLEST_FACTORED = 1 << 16
 """The fewest weights for which a linear layer's gradient is kept as factors."""
+SMALL_BATCH = 16
+"""The most samples for which a linear layer's compiled loops are faster than torch's products."""
 _aten = torch.ops.aten
 _MEAN, _IGNORED = 1, -100  # The loss's reduction and its ignored label, as aten takes them.
 
@@ -25,6 +30,32 @@ def last_layer_gradients(
     loss, d_logits = loss_and_gradient(logits, labels)
     gradients = d_logits.t() @ features, d_logits.sum(0)
     return logits, loss, dict(zip(parameters, gradients, strict=True))
+
+
+class PerceptronGradients:
+    """The gradient function of a model that has these `perceptron_layers` and `parameters`."""
+
+    def __init__(self, layers: Sequence[Layer], parameters: Mapping[str, Tensor]) -> None:
+        self.layers, self._names = layers, list(parameters)
+        self.weights = [parameters[f"{layer.name}.weight"].detach() for layer in layers]
+        self.biases = [parameters[f"{layer.name}.bias"].detach() for layer in layers]
+
+    def __call__(self, labels: Tensor, inputs: Tensor) -> BatchGradients:
+        values = [inputs.reshape(len(inputs), -1)]
+        for layer, weight, bias in zip(self.layers, self.weights, self.biases, strict=True):
+            outputs = functional.linear(values[-1], weight, bias)
+            values.append(outputs.relu_() if layer.has_relu else outputs)
+
+        loss, incoming = loss_and_gradient(values[-1], labels)
+        gradients: dict[str, Gradient] = {}
+        for number, (name, has_relu) in reversed(list(enumerate(self.layers))):
+            if has_relu:
+                incoming = relu_gradient(incoming, values[number + 1])
+            found = linear_gradients(incoming, values[number])
+            gradients[f"{name}.weight"], gradients[f"{name}.bias"] = found
+            if number:
+                incoming = incoming.mm(self.weights[number])
+        return values[-1], loss, {name: gradients[name] for name in self._names}
 
 
 class SmallCnnGradients:

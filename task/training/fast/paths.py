@@ -11,17 +11,21 @@ import torch
 from numpy.random import Generator
 from torch import fx, nn
 
+from task.config.plan import Fit
 from task.models.builtin import Cnn
 from task.objectives.losses import cross_entropy, top1_correct
 from task.objectives.objective import Objective
-from task.training.batches import Augment, crop_and_flip
+from task.training.batches import Augment, DeviceSamples, Stream, crop_and_flip
 from task.training.fast import FastPath, SplitModel
 from task.training.fast.factored import FactoredAutograd
 from task.training.fast.manual_backward import (
+    SMALL_BATCH,
     SMALLEST_FACTORED,
+    PerceptronGradients,
     SmallCnnGradients,
     last_layer_gradients,
 )
+from task.training.fast.perceptron import perceptron_layers
 from task.training.fast.recognition import (
     are_class_labels,
     is_cnn,
@@ -83,14 +87,36 @@ class CachedFeatures(FastPath):
 
 
 class CpuPaths(CachedFeatures):
-    """Compiled loops for the built-in CNN and fastText, and an optimised autograd for the rest."""
+    """Compiled loops for perceptrons, the CNN and fastText, and a faster autograd for the rest."""
 
     def differentiate(
         self, model: nn.Module, plain: Autograd, augment: Augment, x: torch.Tensor, y: torch.Tensor
     ) -> GradientFunction | None:
         if plain.loss is not cross_entropy or not is_unhooked_on_cpu(model):
             return None
-        return _for_built_in(model, augment, x, y) or _for_any_model(model, plain, x, y)
+        if augment is None and are_class_labels(y) and (layers := perceptron_layers(model, x)):
+            return PerceptronGradients(layers, plain.parameters)
+        return _for_built_in(model, augment, x, y) or _for_any_model(model, plain, x)
+
+    def fit(
+        self,
+        step: GradientFunction,
+        optimizer: LocalOptimizer,
+        samples: DeviceSamples,
+        rng: Generator,
+    ) -> Fit | None:
+        if not isinstance(step, PerceptronGradients) or isinstance(samples, Stream):
+            return None
+        plan = optimizer.plan
+        is_plain = type(optimizer) is Sgd and not (plan.momentum or plan.prox_mu)
+        is_counted = plan.seconds is None and plan.total_steps(len(samples[0]))
+        # A smaller model would not make up for the time and the memory that loading Numba takes.
+        is_large = any(weight.numel() >= SMALLEST_FACTORED for weight in step.weights)
+        if not (is_plain and is_counted and is_large and plan.batch_size <= SMALL_BATCH):
+            return None
+        from task.training.fast.kernels.perceptron import fit_perceptron
+
+        return fit_perceptron(step, plan, samples, rng)
 
     def with_tail(
         self, model: nn.Module, tail: Autograd, augment: Augment, x: torch.Tensor
@@ -145,16 +171,14 @@ def _for_built_in(
     return with_augmentation(SmallCnnGradients(model), augment) if is_small_cnn(model, x) else None
 
 
-def _for_any_model(
-    model: nn.Module, plain: Autograd, x: torch.Tensor, y: torch.Tensor
-) -> Autograd | None:
+def _for_any_model(model: nn.Module, plain: Autograd, x: torch.Tensor) -> Autograd | None:
     """Return `FactoredAutograd` if the model convolves images, or has a large linear layer."""
     is_image = x.dim() == 4 and min(x.shape[2:]) >= _SMALLEST_SIDE
     is_small_image = x.dim() == 4 and not is_image
     has_maps = is_image and any(p.dim() == 4 for p in model.parameters())
     is_large = any(p.dim() == 2 and p.numel() >= SMALLEST_FACTORED for p in model.parameters())
     if has_maps or (is_large and (not is_small_image or runs_only_known_code(model))):
-        return FactoredAutograd(model, plain, has_maps=has_maps, has_labels=are_class_labels(y))
+        return FactoredAutograd(model, plain, has_maps=has_maps)
     return None
 
 
@@ -208,7 +232,7 @@ def _fit_cnn_head(
     optimizer: LocalOptimizer, objective: Objective, samples: list[torch.Tensor], rng: Generator
 ) -> bool:
     """As `_fit_last_layer`, but in a compiled loop where the optimiser and the plan allow it."""
-    from task.training.fast.kernels.cnn_linear import fit_last_layer
+    from task.training.fast.kernels.linear import fit_last_layer
 
     plan = optimizer.plan
     is_counted = plan.seconds is None and plan.total_steps(len(samples[0])) is not None

@@ -1,79 +1,141 @@
-"""Notices that a forward pass was only linear layers and ReLUs, and differentiates it by hand.
+"""Recognises a model that is only linear layers and ReLUs, whoever wrote its class.
 
-For a small batch, autograd's engine takes longer than its arithmetic. The model runs as always and
-builds its graph, so a pass that does anything else loses nothing.
+Its steps then skip its `forward`, so that must be shown to do nothing else, on any call. The
+bytecode shows that it can reach no state, and `torch.fx` shows which layers it calls.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+import dis
+import math
+import operator
+from collections.abc import Iterable
+from types import FunctionType
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import fx, nn
 from torch.nn import functional
 
-from task.training.fast.fusion import RELUS
-from task.training.fast.manual_backward import linear_gradients, loss_and_gradient, relu_gradient
-from task.training.loop import BatchGradients
-from task.training.optimizers import Gradient
+from task.training.fast.recognition import is_torch_layer
+
+_RELUS = {nn.ReLU, functional.relu, torch.relu, torch.relu_, "relu", "relu_"}
+_RESHAPES = {nn.Flatten, torch.flatten, "flatten", "view", "reshape"}
+_SHAPE_QUERIES = {"size", getattr, operator.getitem}
+_ATTRIBUTES = {"nn", "functional", "relu", "relu_", "flatten", "view", "reshape", "size", "shape"}
+_GLOBALS = (torch, nn, functional, functional.relu, torch.relu, torch.flatten)
+_MOST_REMEMBERED = 16
 
 
-@dataclass
-class _Layer:
-    inputs: Tensor
-    weight: Tensor
-    bias: Tensor
-    after_relu: Tensor | None = None
+class Layer(NamedTuple):
+    """One linear layer of a perceptron, by its name in the model."""
+
+    name: str
+    has_relu: bool
 
 
-class PerceptronTape:
-    """Follows the calls of one forward pass, for as long as they form a multilayer perceptron.
+_known: dict[object, tuple[Layer, ...]] = {}
 
-    Args:
-        names: The name of each trained parameter, by its `id`.
+
+def perceptron_layers(model: nn.Module, inputs: torch.Tensor) -> tuple[Layer, ...]:
+    """Return the layers that the model runs its flattened `inputs` through, or none at all.
+
+    The model must be without hooks. The layers hold each of its parameters once, all in float32,
+    and the last gives a logit for each class. Every shape is compared, because the compiled loops
+    check no bounds.
     """
+    if inputs.dtype != torch.float32:
+        return ()
+    modules = dict(model.named_modules(remove_duplicate=False))
+    # Tracing takes longer than a small client trains, and each client has a model of its own.
+    key = inputs.shape[1:], *(_structure(name, module) for name, module in modules.items())
+    if key not in _known:
+        if len(_known) == _MOST_REMEMBERED:
+            _known.clear()
+        _known[key] = _trace(model, inputs.new_zeros(2, *inputs.shape[1:]))
+    layers = _known[key]
+    return layers if layers and _fit_together([modules[n] for n, _ in layers], inputs) else ()
 
-    def __init__(self, names: Mapping[int, str]) -> None:
-        self._names, self._unused = names, set(names)
-        self._layers: list[_Layer] = []
-        self._latest: Tensor | None = None
 
-    def follow(self, function: Callable[..., Any], args: Any, result: Any) -> None:
-        """Note a call. Those before the first layer may do anything that needs no gradient."""
-        latest, self._latest = self._latest, None
-        if self._layers and not (args and args[0] is latest and torch.is_grad_enabled()):
-            return
-        if function is functional.linear and len(args) == 3:
-            inputs, weight, bias = args
-            own = {id(weight), id(bias)}
-            is_usual = own <= self._unused and inputs.dim() == weight.dim() == bias.dim() + 1 == 2
-            if is_usual and result.requires_grad and (self._layers or not inputs.requires_grad):
-                self._unused -= own
-                self._layers.append(_Layer(inputs, weight, bias))
-                self._latest = result
-        elif function in RELUS and self._layers:
-            self._layers[-1].after_relu = self._latest = result
+def _structure(name: str, module: nn.Module) -> object:
+    """Return all of a module that the result of `_trace` depends on."""
+    kind, own = type(module), module._parameters.items()
+    forms = [(key, tensor.shape, tensor.dtype) for key, tensor in own if tensor is not None]
+    return name, kind, kind.forward, *_whole_numbers(module), *forms
 
-    def gave(self, outputs: object) -> bool:
-        """Tell whether `outputs` are the perceptron's, with a logit for each class in float32."""
-        logits = self._latest
-        if logits is None or logits is not outputs:
+
+def _whole_numbers(module: nn.Module) -> list[tuple[str, int]]:
+    return [item for item in vars(module).items() if type(item[1]) in (int, bool)]
+
+
+@torch.no_grad()
+def _trace(model: nn.Module, probe: torch.Tensor) -> tuple[Layer, ...]:
+    if not all(map(_is_stateless, model.modules())):
+        return ()
+    try:
+        layers = _chain(model, fx.Tracer().trace(model).nodes)
+        # Reshaping keeps the entries' order, so a row for each sample means that it only flattens.
+        has_rows = bool(layers) and model(probe).shape[:-1] == (len(probe),)
+    except Exception:  # If the fault is the model's own, the plain path raises it again.
+        return ()
+    held = {f"{name}.{kind}" for name, _ in layers for kind in ("weight", "bias")}
+    names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    return layers if has_rows and held == names else ()
+
+
+def _is_stateless(module: nn.Module) -> bool:
+    """Tell whether a module is torch's, or its `forward` can only read the module and call torch.
+
+    It may read the module's layers and whole numbers, and name the few operations of a perceptron.
+    """
+    forward = type(module).forward
+    if is_torch_layer(module):
+        return True
+    if type(forward) is not FunctionType or type(module).__call__ is not nn.Module.__call__:
+        return False
+    readable = {*_ATTRIBUTES, *module._modules, *dict(_whole_numbers(module))}
+
+    def is_harmless(step: dis.Instruction) -> bool:
+        if step.opname == "LOAD_GLOBAL":
+            return any(forward.__globals__.get(step.argval) is known for known in _GLOBALS)
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            return step.argval in readable
+        return step.opcode not in dis.hasname and step.opname != "MAKE_FUNCTION"
+
+    has_other_inputs = forward.__closure__ or forward.__defaults__ or forward.__kwdefaults__
+    return not has_other_inputs and all(map(is_harmless, dis.get_instructions(forward)))
+
+
+def _chain(model: nn.Module, nodes: Iterable[fx.Node]) -> tuple[Layer, ...]:
+    """Return the layers if each node takes the one before: reshapes, then layers and ReLUs."""
+    latest, *steps, output = nodes
+    layers: list[Layer] = []
+    for node in steps:
+        is_module = node.op == "call_module"
+        operation = type(model.get_submodule(str(node.target))) if is_module else node.target
+        if operation in _SHAPE_QUERIES:
+            continue
+        if not node.args or node.args[0] is not latest:
+            return ()
+        if operation is nn.Linear:
+            layers.append(Layer(str(node.target), has_relu=False))
+        elif operation in _RELUS and layers:
+            layers[-1] = layers[-1]._replace(has_relu=True)
+        elif layers or operation not in _RESHAPES:
+            return ()
+        latest = node
+    return tuple(layers) if output.args[0] is latest else ()
+
+
+def _fit_together(linears: list[nn.Module], inputs: torch.Tensor) -> bool:
+    """Tell whether each layer takes what the one before gives, and has parameters of its own."""
+    width, tensors = math.prod(inputs.shape[1:]), []
+    for linear in linears:
+        weight, bias = linear._parameters["weight"], linear._parameters["bias"]
+        if weight is None or bias is None or weight.shape != (*bias.shape, width):
             return False
-        return logits.shape[1] > 1 and logits.dtype == torch.float32
-
-    @torch.no_grad()
-    def differentiate(self, logits: Tensor, labels: Tensor) -> BatchGradients:
-        """Return the mean cross-entropy and its gradients, which are autograd's to the byte."""
-        loss, incoming = loss_and_gradient(logits, labels)
-        gradients: dict[str, Gradient] = {}
-        for layer in reversed(self._layers):
-            if layer.after_relu is not None:
-                incoming = relu_gradient(incoming, layer.after_relu)
-            names = self._names[id(layer.weight)], self._names[id(layer.bias)]
-            gradients.update(
-                zip(names, linear_gradients(incoming, layer.inputs.detach()), strict=True)
-            )
-            if layer is not self._layers[0]:
-                incoming = incoming.mm(layer.weight)
-        in_order = (name for name in self._names.values() if name in gradients)
-        return logits, loss, {name: gradients[name] for name in in_order}
+        width, tensors = len(bias), [*tensors, weight, bias]
+    return (
+        width > 1  # A single output is a log-odds, which has another loss.
+        and len(set(map(id, tensors))) == len(tensors)
+        and all(type(t) is nn.Parameter and t.requires_grad and t.is_contiguous() for t in tensors)
+        and {tensor.dtype for tensor in tensors} == {torch.float32}
+    )

@@ -8,7 +8,7 @@ from torch import from_numpy
 from torch.nn import functional
 
 from task.common import Tensor
-from task.training.fast.kernels import cnn_linear
+from task.training.fast.kernels import linear
 from task.training.fast.kernels.cnn_convolutions import (
     FIRST,
     SECOND,
@@ -18,6 +18,7 @@ from task.training.fast.kernels.cnn_convolutions import (
 )
 from task.training.fast.kernels.conv_pool import find_windows
 from task.training.fast.kernels.simd import cleared, empty
+from task.training.fast.manual_backward import SMALL_BATCH
 from task.training.loop import Autograd, BatchGradients
 from task.training.optimizers import FactoredGradient, Gradient
 
@@ -51,9 +52,9 @@ class CompiledCnn:
         (logits, loss, of_tail), d_hidden = self._last_layer(labels, hidden)
         d_hidden *= hidden > 0
         factors = from_numpy(d_hidden.T), from_numpy(flat)
-        if len(flat) <= cnn_linear.SMALL_BATCH:
-            d_fc1: FactoredGradient = cnn_linear.SparseFactoredGradient(*factors)
-            d_flat = cnn_linear.inputs_gradient(d_hidden, fc1)
+        if len(flat) <= SMALL_BATCH:
+            d_fc1: FactoredGradient = linear.SparseFactoredGradient(*factors)
+            d_flat = linear.inputs_gradient(d_hidden, fc1)
         else:
             d_fc1 = FactoredGradient(*factors)
             d_flat = (from_numpy(d_hidden) @ from_numpy(fc1)).numpy()
@@ -72,7 +73,7 @@ class CompiledCnn:
             found = self._tail.gradients(mean, {**self._tail.parameters, None: inputs})
             return (outputs, mean, found), found.pop(None).to_dense().contiguous().numpy()
         batch = hidden, labels.contiguous().numpy()
-        logits, loss, of_last, d_hidden = cnn_linear.last_layer_pass(*batch, *self._weights[-2:])
+        logits, loss, of_last, d_hidden = linear.last_layer_pass(*batch, *self._weights[-2:])
         return (logits, loss, dict(zip(self._names[-2:], of_last, strict=True))), d_hidden
 
     def _read_kernels(self) -> None:
@@ -100,10 +101,10 @@ class CompiledCnn:
         # `fc1` takes the features in torch's order, by channel first.
         flat = empty(count, SECOND * tops * lefts)
         flat.reshape(count, SECOND, tops, lefts)[:] = second[0].transpose(0, 3, 1, 2)
-        if count > cnn_linear.SMALL_BATCH:
+        if count > SMALL_BATCH:
             hidden = functional.linear(from_numpy(flat), from_numpy(fc1), from_numpy(fc1_bias))
             return first, second, flat, hidden.relu_().numpy()
-        return first, second, flat, np.maximum(cnn_linear.layer_outputs(flat, fc1, fc1_bias), 0)
+        return first, second, flat, np.maximum(linear.layer_outputs(flat, fc1, fc1_bias), 0)
 
     def _backward(
         self, pictures: Tensor, first: Tensor, second: Tensor, d_flat: Tensor

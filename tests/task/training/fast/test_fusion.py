@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from task.config.plan import Plan
 from task.task import Task
 from task.training.devices import CPU
-from task.training.fast.kernels.cnn_linear import SparseLinear
+from task.training.fast.kernels.linear import SparseLinear
 from task.training.fast.kernels.conv_pool import FusedConvPool
 from task.training.learner import Learner
 from task.training.loop import Autograd

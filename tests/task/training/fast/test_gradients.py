@@ -257,7 +257,7 @@ def test_the_compiled_loops_stay_within_their_arrays(processor, tmp_path):
     variables = environment(NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=str(tmp_path), **processor)
     tests = [Path(__file__).parent, "-k", "cnns or fasttext or pool", "-p", "no:cacheprovider"]
     assert " passed" in run(sys.executable, "-m", "pytest", *tests, env=variables, cwd=REPOSITORY)
-    assert {"cnn_convolutions", "cnn_linear", "conv_pool", "fasttext"} <= {
+    assert {"cnn_convolutions", "linear", "conv_pool", "fasttext"} <= {
         p.name.partition(".")[0] for p in tmp_path.rglob("*.nbi")
     }
 

@@ -1,6 +1,6 @@
-"""The linear layers that follow a CNN's convolutions, and SGD on the last one alone.
+"""Linear layers on a few samples, and SGD on a model's last layer alone.
 
-With few samples, the large layer is bound by memory and not by arithmetic. So its forward pass
+With few samples, a large layer is bound by memory and not by arithmetic. So its forward pass
 reads each weight once, and its backward pass skips the rows that ReLU has set to zero.
 """
 
@@ -21,12 +21,11 @@ from task.training.fast.kernels.simd import (
     store,
     zeros,
 )
+from task.training.fast.manual_backward import SMALL_BATCH
 from task.training.optimizers import FactoredGradient, LocalOptimizer
 
-SMALL_BATCH = 16
-"""With more samples, torch's dense products are the faster."""
 _STRIP = 64
-"""The columns that are summed at once. A layer's width must be a multiple of it."""
+"""The columns that are summed at once."""
 _VECTORS = _STRIP // LANES
 
 
@@ -35,7 +34,7 @@ class SparseFactoredGradient(FactoredGradient):
 
     def add_to(self, tensor: torch.Tensor, factor: float, kept: float) -> None:
         left, right = np.ascontiguousarray(self.left.numpy()), self.right.numpy()
-        _add_sparse_product(tensor.numpy(), left, right, float(factor), float(kept))
+        add_sparse_product(tensor.numpy(), left, right, float(factor), float(kept))
 
 
 class SparseLinear(torch.autograd.Function):
@@ -67,14 +66,14 @@ class SparseLinear(torch.autograd.Function):
 def layer_outputs(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """Return `inputs @ weight.T + bias`."""
     outputs = np.empty((len(inputs), len(weight)), np.float32)
-    _dot_products(inputs, weight, bias, outputs)
+    dot_products(inputs, weight, bias, outputs)
     return outputs
 
 
 def inputs_gradient(incoming: Tensor, weight: Tensor) -> Tensor:
     """Return `incoming @ weight`."""
     d_inputs = np.zeros((len(incoming), weight.shape[1]), np.float32)
-    _add_sparse_product(d_inputs, incoming, weight, 1.0, 1.0)
+    add_sparse_product(d_inputs, incoming, weight, 1.0, 1.0)
     return d_inputs
 
 
@@ -92,9 +91,11 @@ def last_layer_pass(
 
 
 @compiled_with_any_sum_order
-def _dot_products(inputs: Tensor, weight: Tensor, bias: Tensor, outputs: Tensor) -> None:
+def dot_products(inputs: Tensor, weight: Tensor, bias: Tensor, outputs: Tensor) -> None:
+    """Set `outputs` to `inputs @ weight.T + bias`."""
+    last = len(weight) - 1
     for a in range(0, len(weight), 4):  # Four rows share each load of the inputs.
-        b, c, d = a + 1, a + 2, a + 3
+        b, c, d = min(a + 1, last), min(a + 2, last), min(a + 3, last)
         for n in range(len(inputs)):
             of_a, of_b, of_c, of_d = bias[a], bias[b], bias[c], bias[d]
             for i in range(weight.shape[1]):
@@ -106,25 +107,54 @@ def _dot_products(inputs: Tensor, weight: Tensor, bias: Tensor, outputs: Tensor)
 
 
 @compiled
-def _add_sparse_product(
+def add_sparse_product(
     out: Tensor, left: Tensor, right: Tensor, factor: float, kept: float
 ) -> None:
     """Set `out` to `kept * out + factor * left @ right`, skipping the zeros in `left`."""
     width, scale = out.shape[1], np.full(1, kept, np.float32)
+    in_strips, in_vectors = width - width % _STRIP, width - width % LANES
     starts, values = np.empty(len(right), np.int64), np.empty(len(right), np.float32)
     for row in range(len(out)):
         used = 0
         for n in range(len(right)):
             starts[used], values[used] = n * width, factor * left[row, n]
             used += left[row, n] != 0
-        if used or kept != 1:
-            for i in range(0, width, _STRIP):
-                sums = add_products(
-                    zeros(_VECTORS, LANES), scale, 0, 0, out, row * width + i, LANES
-                )
-                for n in range(used):
-                    sums = add_products(sums, values, n, 0, right, starts[n] + i, LANES)
-                store(sums, out, row * width + i, LANES)
+        if not used and kept == 1:
+            continue
+        at = row * width
+        for i in range(0, in_strips, _STRIP):
+            sums = add_products(zeros(_VECTORS, LANES), scale, 0, 0, out, at + i, LANES)
+            for n in range(used):
+                sums = add_products(sums, values, n, 0, right, starts[n] + i, LANES)
+            store(sums, out, at + i, LANES)
+        for i in range(in_strips, in_vectors, LANES):
+            vector = add_products(zeros(1, LANES), scale, 0, 0, out, at + i, 0)
+            for n in range(used):
+                vector = add_products(vector, values, n, 0, right, starts[n] + i, 0)
+            store(vector, out, at + i, 0)
+        for i in range(in_vectors, width):
+            entry = scale[0] * out[row, i]
+            for n in range(used):
+                entry += values[n] * right.reshape(-1)[starts[n] + i]
+            out[row, i] = entry
+
+
+@compiled_with_any_sum_order
+def softmax_loss(logits: Tensor, labels: Tensor, d_logits: Tensor) -> float:
+    """Return the mean cross-entropy of a row for each label, and write its gradient."""
+    classes, count, loss = logits.shape[1], len(labels), 0.0
+    for n in range(count):
+        if labels[n] >= classes:
+            raise IndexError("a label is out of range")
+        top, total = -math.inf, 0.0
+        for j in range(classes):
+            top = max(top, logits[n, j])
+        for j in range(classes):
+            total += math.exp(logits[n, j] - top)
+        for j in range(classes):
+            d_logits[n, j] = (math.exp(logits[n, j] - top) / total - (j == labels[n])) / count
+        loss += (math.log(total) + top - logits[n, labels[n]]) / count
+    return loss
 
 
 @compiled_with_any_sum_order
@@ -140,22 +170,15 @@ def _classify(
     d_bias: Tensor,
 ) -> float:
     """Return the mean cross-entropy of some `rows`, and write their logits and its gradients."""
-    (classes, width), count, loss = weight.shape, len(rows), 0.0
+    (classes, width), count = weight.shape, len(rows)
     for n in range(count):
-        if labels[n] >= classes:
-            raise IndexError("a label is out of range")
-        row, top, total = rows[n], -math.inf, 0.0
+        row = rows[n]
         for j in range(classes):
             logit = np.float32(0)
             for i in range(width):
                 logit += weight[j, i] * hidden[row, i]
             logits[n, j] = logit + bias[j]
-            top = max(top, logits[n, j])
-        for j in range(classes):
-            total += math.exp(logits[n, j] - top)
-        for j in range(classes):
-            d_logits[n, j] = (math.exp(logits[n, j] - top) / total - (j == labels[n])) / count
-        loss += (math.log(total) + top - logits[n, labels[n]]) / count
+    loss = softmax_loss(logits, labels, d_logits)
     for j in range(classes):
         d_bias[j] = 0
         for i in range(width):
