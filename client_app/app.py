@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from flwr.app import Context, Message, RecordDict
+from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from client_app.batches import answer_batch
@@ -12,9 +12,10 @@ from client_app.nodes.node import Node, OwnNode
 from client_app.nodes.simulated import SimulatedNode
 from client_app.nodes.site import SiteNode
 from client_app.policy.boundary import Boundary, boundary_for
-from client_app.policy.error_replies import reply_safely
+from client_app.policy.error_replies import answer_safely
 from client_app.process import PROCESS, in_ray_worker, time_limit
 from client_app.steps import run_steps
+from client_app.summing import Share
 from strategies.protocol import wire
 from strategies.protocol.batches import BATCH
 from strategies.protocol.messages import Instruction
@@ -22,6 +23,7 @@ from task.task import Task
 
 OpenNode = Callable[[Message, Context, Boundary], Node]
 Handler = Callable[[Message, Context], Message]
+_Work = Callable[[Message, Context, Boundary, Share | None], RecordDict]
 
 
 def build_app(is_simulated: Callable[[], bool] = in_ray_worker) -> ClientApp:
@@ -80,34 +82,35 @@ def add_handlers(
     return app
 
 
-def _handler(
-    work: Callable[[Message, Context, Boundary], RecordDict], is_simulated: Callable[[], bool]
-) -> Handler:
+def _handler(work: _Work, is_simulated: Callable[[], bool]) -> Handler:
     def handle(message: Message, context: Context) -> Message:
         boundary = boundary_for(context, is_simulated())
 
-        def answer(own: Message) -> Message:
-            return reply_safely(partial(work, own, context, boundary), own, context, boundary)
+        def answer(own: Message, share: Share | None = None) -> RecordDict | Error:
+            steps = partial(work, own, context, boundary, share)
+            return answer_safely(steps, own, context, boundary)
 
         is_batch = boundary.is_simulation and BATCH in message.content
         reply = answer_batch(message, answer) if is_batch else answer(message)
         if in_ray_worker():
             PROCESS.collect_garbage()
-        return reply
+        return Message(reply, reply_to=message)
 
     return handle
 
 
 def _answer_steps(
-    open_node: OpenNode, message: Message, context: Context, boundary: Boundary
+    open_node: OpenNode, message: Message, context: Context, boundary: Boundary, share: Share | None
 ) -> RecordDict:
     instruction = wire.unpack_header(message.content, Instruction)
     with time_limit(instruction.seconds):
         boundary.admit_message(message)
-        return run_steps(instruction, open_node(message, context, boundary))
+        return run_steps(instruction, open_node(message, context, boundary), share)
 
 
-def _describe(message: Message, context: Context, boundary: Boundary) -> RecordDict:
+def _describe(
+    message: Message, context: Context, boundary: Boundary, _: Share | None
+) -> RecordDict:
     """Answer the one step that comes before a run has its settings and its encoding."""
     boundary.admit_message(message)
     info = _open_data_node(message, context, boundary).describe()

@@ -234,17 +234,15 @@ class ModelClient(Client):
 
     def pack(self, update: Update) -> Records:
         """Return an update as it travels outside a secure sum."""
-        rule, learner = self.rule, self.rule.learner
-        weights = rule.model if self.instruction.of_weights else rule.only_averaged
-        quantised = self.settings.quantised(rule.model, (*learner.layout.buffers, *learner.frozen))
-        codec = UploadCodec(
-            rule.model, weights, quantised, precision=self.settings.transfer_precision
-        )
-        records = codec.pack(update.tensors)
+        rule, records = self.rule, self._codec.pack(update.tensors)
         if update.auxiliary:
             like = rule.auxiliary | self.algorithm.auxiliary.expected(rule.auxiliary)
             records[wire.AUXILIARY] = wire.pack_model(in_dtypes_of(like, update.auxiliary))
         return records
+
+    def whole_tensors(self, update: Update) -> Tensors | None:
+        """Return an update's tensors, if `pack` would give just those, each whole and exact."""
+        return None if update.auxiliary else self._codec.whole_tensors(update.tensors)
 
     def contribution(self, update: Update, withheld_loss: float, members: int) -> Contribution:
         """Return an update as this client's input to a secure sum among so many `members`."""
@@ -281,6 +279,13 @@ class ModelClient(Client):
     def _own_task(self) -> Task:
         """The task with its own samples, even if it trains on everyone's."""
         return self._task(pooled=False) if self._pools_data else self.rule.learner.task
+
+    @property
+    def _codec(self) -> UploadCodec:
+        rule, learner, settings = self.rule, self.rule.learner, self.settings
+        weights = rule.model if self.instruction.of_weights else rule.only_averaged
+        quantised = settings.quantised(rule.model, (*learner.layout.buffers, *learner.frozen))
+        return UploadCodec(rule.model, weights, quantised, precision=settings.transfer_precision)
 
     def _with_scoring(self, sequence: list[Step]) -> list[Step]:
         return [steps.EVALUATE, *sequence]

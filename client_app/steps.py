@@ -14,6 +14,7 @@ from client_app.nodes.node import Node
 from client_app.policy.outbox import Outbox
 from client_app.programs.choice import program_client
 from client_app.secure_sums import Contribution
+from client_app.summing import Share
 from strategies.parts.exchanges import CONSENSUS, WarmingUp
 from strategies.programs.program import Program
 from strategies.protocol import messages, steps, wire
@@ -31,7 +32,7 @@ from task.config.training_settings import TrainingSettings
 _Run = Callable[[Any, Outbox], None]
 
 
-def run_steps(instruction: Instruction, node: Node) -> RecordDict:
+def run_steps(instruction: Instruction, node: Node, share: Share | None = None) -> RecordDict:
     """Run the steps that a message asks for, and return the reply's content."""
     given = tuple(instruction.settings.items())
     kind, settings = _algorithm_and_settings(instruction.stamp, instruction.algorithm, given)
@@ -50,7 +51,8 @@ def run_steps(instruction: Instruction, node: Node) -> RecordDict:
         code = _SHARED_STEPS | _TRAINING_STEPS
 
     asked = _find_steps(instruction, node.message.metadata.message_type, client, code)
-    outbox = Outbox(instruction, node.client, disclosure, client.sums, settings.sums_securely)
+    is_secure = settings.sums_securely
+    outbox = Outbox(instruction, node.client, disclosure, client.sums, is_secure, share)
     client.prepare(asked)
     for step in asked:
         code[step](client, outbox)
@@ -117,7 +119,11 @@ def upload(client: ModelClient, outbox: Outbox) -> None:
     update = client.update
     if update is None:  # On a plain SuperNode this is a new process, which need not import torch.
         held = wire.unflatten(client.store.take_update(client.stamp.token))
-        outbox.add_arrays("updates", lambda: held)
+        is_whole = held.keys() == {wire.VALUES}
+        if not (is_whole and outbox.add_to_share(lambda: wire.unpack_model(held[wire.VALUES]))):
+            outbox.add_arrays("updates", lambda: held)
+        return
+    if outbox.add_to_share(partial(client.whole_tensors, update)):
         return
     withheld_loss = 0.0 if client.disclosure.own_scores else update.fit.loss
     contribution = partial(client.contribution, update, withheld_loss)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Any
 
 from flwr.app import Context, Message
 
@@ -12,6 +13,8 @@ from client_app.nodes.tasks import as_scored
 from client_app.policy.boundary import Boundary
 from client_app.policy.ledger import LEDGER_FOLDER
 from client_app.store import FROZEN
+from strategies.protocol.batches import POSITION
+from strategies.protocol.header import Stamp
 from strategies.protocol.messages import DESCRIBE, Instruction, NodeInfo
 from strategies.protocol.wire import unpack_header
 from task.common import RefusalError
@@ -32,16 +35,10 @@ class SimulatedNode(DataNode):
             return
         if self.task.run_directory is None:
             raise RefusalError("the run lists sites, but this federation is a simulation")
-        self._root = Path(self.task.run_directory)
-        self._samples = self._root / SAMPLES_FOLDER
-        if not self._samples.is_dir():
-            raise RefusalError(
-                f"its worker on {os.uname().nodename} cannot see {self._root}, which holds the "
-                "clients' data and state: on a cluster, `out` must be on a shared file system"
-            )
-        instruction = unpack_header(message.content, Instruction)
-        position, self._stamp = instruction.position, instruction.stamp
-        self._position = int(self.name) if position is None else position
+        self._stamp = unpack_header(message.content, Instruction).stamp
+        self._samples, self._clients, self._frozen = _paths_in(self.task.run_directory, self._stamp)
+        named: Any = message.content.get(POSITION)
+        self._position = int(named[POSITION] if named else self.name)
         is_task = self.spec.kind == "task"
         self.name = self.client = (self._task_client() if is_task else self._stored).id
         # A worker that was given one GPU, by its number or its UUID, sees it under the index 0.
@@ -58,13 +55,13 @@ class SimulatedNode(DataNode):
         return NodeInfo(**self.identity(), device=device)
 
     def folder(self, run: str) -> Path:
-        return self._root / CLIENTS_FOLDER / self.client
+        return self._clients / self.client
 
     def ledger_folder(self, run: str) -> Path:
         return self.folder(run) / LEDGER_FOLDER
 
     def frozen_file(self, run: str) -> Path:
-        return self._root / FROZEN  # One for all the clients.
+        return self._frozen  # One for all the clients.
 
     def _load_data(self) -> ClientData:
         return self._stored.load(self.spec)
@@ -97,6 +94,18 @@ class SimulatedNode(DataNode):
         if isinstance(client, StoredClient):
             return self._task_of(client.load(self.spec))
         return find_task(self.task.model).for_client(client, self.task.test_fraction)
+
+
+@lru_cache(maxsize=1)
+def _paths_in(run_directory: str, stamp: Stamp) -> tuple[Path, Path, Path]:
+    """Find the samples, the clients' folders and the frozen tensors, once in a round."""
+    root = Path(run_directory)
+    if not (root / SAMPLES_FOLDER).is_dir():
+        raise RefusalError(
+            f"its worker on {os.uname().nodename} cannot see {root}, which holds the "
+            "clients' data and state: on a cluster, `out` must be on a shared file system"
+        )
+    return root / SAMPLES_FOLDER, root / CLIENTS_FOLDER, root / FROZEN
 
 
 @lru_cache(maxsize=1)

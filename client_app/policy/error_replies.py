@@ -17,14 +17,14 @@ from task.common.errors import DataError, RefusalError, SettingsError, StorageEr
 _LIBC = ctypes.CDLL(None)
 
 
-def reply_safely(
+def answer_safely(
     work: Callable[[], RecordDict], message: Message, context: Context, boundary: Boundary
-) -> Message:
-    """Reply with the result of `work`, or with as much of its error as the boundary lets leave."""
+) -> RecordDict | Error:
+    """Return the result of `work`, or as much of its error as the boundary lets leave."""
     c_errno = ctypes.c_int.in_dll(_LIBC, "errno")
     c_errno.value = 0
     try:
-        return Message(work(), reply_to=message)
+        return work()
     except BdbQuit:  # With workers = 0, quitting the debugger ends the run.
         raise
     except (RefusalError, BadMessageError, SettingsError) as error:
@@ -35,7 +35,7 @@ def reply_safely(
         log.error("%s", error, exc_info=not isinstance(error, StorageError | DataError))
         reason = boundary.explain(error)
     name = context.node_config.get("name", context.node_config.get("partition-id"))
-    return Message(error_for(message, code, reason, name), reply_to=message)
+    return error_for(message, code, reason, name)
 
 
 def error_for(message: Message, code: Failure, reason: str, name: object) -> Error:

@@ -9,12 +9,13 @@ from client_app.held_out import HeldOut
 from client_app.policy.boundary import Disclosure
 from client_app.policy.rules import PolicyError
 from client_app.secure_sums import Contribution, SecureSums
+from client_app.summing import Share
 from strategies.protocol import steps, wire
 from strategies.protocol.messages import ClientInfo, Instruction, Report, TrainingReport
 from strategies.protocol.scores import ClientScores, ModelScores, SparseStates
 from strategies.protocol.sums import Purpose, SumAnswer
 from strategies.protocol.wire import Records
-from task.common import RefusalError, log
+from task.common import RefusalError, Tensors, log
 from task.metrics.base import MetricValues
 from task.metrics.catalog import metric_label, progress_metrics, recalls
 from task.metrics.states import OWN
@@ -25,6 +26,7 @@ class Outbox:
 
     Args:
         sums_securely: Whether the run allows arrays to leave only in a secure sum.
+        share: A simulated client's place in its worker's partial sum, if it has one.
     """
 
     def __init__(
@@ -34,9 +36,10 @@ class Outbox:
         disclosure: Disclosure,
         sums: SecureSums,
         sums_securely: bool,
+        share: Share | None = None,
     ) -> None:
         self._instruction, self._client, self._allowed = instruction, client, disclosure
-        self._sums, self._sums_securely = sums, sums_securely
+        self._sums, self._sums_securely, self._share = sums, sums_securely, share
         self._info: ClientInfo | None = None
         self._fields: dict[str, Any] = {}
         self._records: Records = {}
@@ -89,6 +92,12 @@ class Outbox:
             raise RefusalError("what it was asked for cannot go into a secure sum")
         else:
             self._sums.offer(purpose, contribution(self._sums.members(purpose)))
+
+    def add_to_share(self, update: Callable[[], Tensors | None]) -> bool:
+        """Leave the update, if it is whole tensors, for a partial sum. Tell whether that took it."""
+        if self._share is None or self._sums_securely or (tensors := update()) is None:
+            return False
+        return self._share.accept(tensors, self._fields.get("training"))
 
     def add_own_statistics(self, records: Records) -> None:
         """Send statistics of this site alone, such as its column of Table 1, outside any sum."""

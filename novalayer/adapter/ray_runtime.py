@@ -8,7 +8,7 @@ Flower's own grid, store and queues carry the messages. Four of its fixed choice
 - Its Ray backend copies a broadcast for each message, and cannot prepare a worker.
 """
 
-import copy
+import pickle
 import queue
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -18,20 +18,27 @@ from functools import partial
 from typing import Any
 
 import ray
-from flwr.app import Array, Context, Message, RecordDict
+from flwr.app import Array, Context, Message
 from flwr.clientapp import ClientApp
 from flwr.server.superlink.fleet.vce import vce_api
 from flwr.server.superlink.fleet.vce.backend.raybackend import RayBackend
 from flwr.serverapp import Grid, ServerApp
 from flwr.simulation import run_simulation
 
-from novalayer.adapter.ray_worker import ClientAppActor, Preparation
+from novalayer.adapter.ray_worker import (
+    ClientAppActor,
+    Preparation,
+    Records,
+    put_together,
+    take_apart,
+)
 
 _IDLE_SECONDS = _PULL_SECONDS = 0.1
+_FEWEST_STORED_BYTES = 1 << 20  # Copying fewer takes less time than a call to the store.
 
 
 class WorkerPool(RayBackend):
-    """Ray workers, as a backend for Flower. A broadcast goes into Ray's store only once.
+    """Ray workers, as a backend for Flower. A large broadcast goes into Ray's store only once.
 
     Args:
         preparations: A function for each worker, which it calls as it starts.
@@ -82,21 +89,19 @@ class WorkerPool(RayBackend):
 
     def process_message(self, message: Message, context: Context) -> tuple[Message, Context]:
         """Have an idle worker answer. The context is unchanged: clients keep state in files."""
-        content, bare = message.content, copy.copy(message)
-        bare.content = RecordDict({**content.config_records, **content.metric_records})
+        bare, records = take_apart(message)
         worker = self._idle.get()
         try:
-            reply = worker.run.remote(bare, context, self._store(content), self._setup)
-            return ray.get(reply), context
+            reply = worker.run.remote(bare, self._store(records), pickle.dumps(context), self._setup)
+            return put_together(*ray.get(reply)), context
         finally:
             self._idle.put(worker)
 
-    def _store(self, content: RecordDict) -> list[Any]:
-        """Put the tensors in Ray's store, unless they are the very ones of the last message."""
-        records = dict(content.array_records)
+    def _store(self, records: Records) -> Records | list[Any]:
+        """Put large tensors in Ray's store, unless they are the very ones of the last message."""
         arrays = [(key, name, a) for key, record in records.items() for name, a in record.items()]
-        if not records:
-            return []
+        if sum(len(array.data) for _, _, array in arrays) < _FEWEST_STORED_BYTES:
+            return records
         with self._lock:
             keys, last, _ = self._stored
             # The keys count too, since a record may be empty, as it is for `local`.

@@ -3,13 +3,23 @@
 import json
 from collections.abc import Iterable
 
+import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Error, RecordDict
 
 from strategies.protocol.header import Header
 from strategies.protocol.messages import TrainingReport
 from strategies.protocol.wire import unpack_header
+from task.common import Tensors
 
 BATCH, GROUPS, TICKET, PARTIAL_SUM = "batch", "groups", "ticket", "partial-sum"
+POSITION = "position"
+"""The record that says which of a simulation's clients is meant, where one node hosts them all."""
+GROUPS_IN_A_SERIES = 4
+"""The updates are added in a fixed tree: those of a group, the groups of a series, and the series.
+
+Each level adds in order. So a worker that has the start of a series may add its groups as far as it
+has them, and the server goes on from there, with the same rounding whoever does how much.
+"""
 
 
 class Summand(Header):
@@ -45,6 +55,17 @@ class Ticket(Header):
 def ticket_in(content: RecordDict) -> Ticket:
     """Return a request's ticket. One that a hook has made by itself fills a group."""
     return unpack_header(content, Ticket, TICKET) if TICKET in content else Ticket(share=1.0)
+
+
+def add_partial_sum(total: Tensors, part: Tensors) -> None:
+    """Add `part` to `total`, which may be empty. It takes over the arrays that it lacks."""
+    for name, tensor in part.items():
+        if name not in total:
+            total[name] = tensor
+        elif total[name].flags.writeable:
+            total[name] += tensor
+        else:
+            total[name] = np.asarray(total[name] + tensor)
 
 
 def pack_batch(members: Iterable[RecordDict | Error]) -> RecordDict:

@@ -54,8 +54,6 @@ class Instruction(Header):
     settings: dict[str, Scalar]
     steps: tuple[str, ...] = ()
     """The names of the steps to run. The client chooses their order."""
-    position: Count | None = None
-    """Which of a simulation's clients is meant, where one node hosts them all."""
     seconds: float | None = None
     """How long the handler may take."""
     version: Name | None = None

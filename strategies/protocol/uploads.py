@@ -58,6 +58,15 @@ class UploadCodec:
             parts[VALUES][name] = values
         return {key: wire.pack_model(part) for key, part in parts.items() if part or key == VALUES}
 
+    def whole_tensors(self, upload: Upload) -> Tensors | None:
+        """Return the upload itself if `pack` would leave nothing out and round nothing."""
+        whole = {
+            name: tensor
+            for name, tensor in upload.items()
+            if isinstance(tensor, np.ndarray) and self._changed_rows(name, tensor) is None
+        }
+        return whole if len(whole) == len(upload) and not self.quantised else None
+
     def unpack(self, content: RecordDict) -> Upload:
         """Return the upload in `content`, after checking all of it against the model."""
         records = wire.arrays_in(content)

@@ -103,7 +103,10 @@ def arrays_in(content: RecordDict) -> Records:
 
 def pack_model(tensors: Mapping[str, Tensor]) -> ArrayRecord:
     """Return named tensors as a Flower record."""
-    return ArrayRecord({name: _as_array(np.asarray(t, order="C")) for name, t in tensors.items()})
+    record = ArrayRecord()  # Given the arrays, it would make each of them anew.
+    for name, tensor in tensors.items():
+        record[name] = _as_array(np.asarray(tensor, order="C"))
+    return record
 
 
 def _as_array(tensor: Tensor) -> Array:
@@ -152,6 +155,11 @@ def unflatten(tensors: Tensors) -> Records:
 def payload_bytes(records: Iterable[ArrayRecord]) -> int:
     """Count the bytes of the tensors and masks, as they are serialised."""
     return sum(len(array.data) for record in records for array in record.values())
+
+
+def packed_bytes(tensors: Mapping[str, Tensor]) -> int:
+    """Return the `payload_bytes` of these tensors, without packing them."""
+    return sum(len(_describe(t.dtype, t.shape)[1]) + t.nbytes for t in tensors.values())
 
 
 def signature(tensors: Mapping[str, Tensor]) -> str:

@@ -7,6 +7,7 @@ rounding is fixed. Only how many groups share a message depends on the workers.
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from flwr.app import Message, Metadata, MetricRecord
@@ -85,7 +86,12 @@ def deliver_batches(
     batches: Sequence[Batch], deliver: Callable[[list[Message]], Iterator[Message]]
 ) -> Iterator[Message]:
     """Have `deliver` send each batch as one message, and yield the replies to its members."""
-    messages = list(map(_as_one, batches))
+    counts: Counter[str] = Counter()
+    messages = []
+    for batch in batches:
+        kind = batch[0][0].metadata.message_type
+        messages.append(_as_one(batch, first_group=counts[kind]))
+        counts[kind] += len(batch)
     waiting = zip(messages, map(members_of, batches), strict=True)
     for reply in deliver(messages):
         request_id = reply.metadata.reply_to_message_id
@@ -98,12 +104,12 @@ def deliver_batches(
             yield Message(answer, reply_to=request)
 
 
-def _as_one(batch: Batch) -> Message:
+def _as_one(batch: Batch, first_group: int) -> Message:
     members = members_of(batch)
     if len(members) == 1:
         return members[0]
     content, like = pack_batch(request.content for request in members), members[0].metadata
-    content[GROUPS] = MetricRecord({"sizes": list(map(len, batch))})
+    content[GROUPS] = MetricRecord({"first": first_group, "sizes": list(map(len, batch))})
     return Message(
         content, like.dst_node_id, like.message_type, ttl=like.ttl, group_id=like.group_id
     )

@@ -16,10 +16,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 
 from strategies.protocol import messages, steps, wire
-from strategies.protocol.batches import PARTIAL_SUM, Summand
+from strategies.protocol.batches import PARTIAL_SUM, POSITION, Summand
 from strategies.protocol.header import Stamp
 from strategies.protocol.messages import ClientInfo, Instruction, Report
 from strategies.protocol.reasons import BadMessageError, Cause, Reason
@@ -189,6 +189,8 @@ class Federation:
         nonce = secrets.token_hex(4)
         self._first_stamp = Stamp(run=state.progress.run, attempt=attempt, nonce=nonce, round=0)
         self._uncollected_bytes = self._largest_reply = 0
+        self._latest_fields: dict[str, object] = {}
+        self._packed: tuple[Instruction, ConfigRecord] | None = None
         self.begin_round(0)
 
     @property
@@ -331,7 +333,6 @@ class Federation:
             "stamp": self.stamp,
             "steps": tuple(step.name for step in asked),
             "seconds": seconds if math.isfinite(seconds) else None,
-            "position": joined.position,
             "version": record.version,
             "keep": record.versions_in_use,
             "epsilon": record.epsilon or 0.0,
@@ -339,13 +340,15 @@ class Federation:
             "planned_rounds": progress.planned_rounds,
             **payload.fields,
         }
-        instruction = self._instruction.model_copy(update=fields)
-        kind, content = self.compose(client, asked, instruction, payload.records)
+        if fields != self._latest_fields:  # Clients without state share one, even in a batch.
+            self._latest_fields, self._latest = fields, self._instruction.model_copy(update=fields)
+        kind, content = self.compose(client, asked, self._latest, payload.records)
         lifetime = math.inf if deadline.is_for_each else seconds + _CLOCK_SLACK_SECONDS
         ttl = min(lifetime, _FOREVER_SECONDS)
         message = Message(content, joined.node, kind, ttl=ttl, group_id=str(self.round))
-        if not self.network.hosted:
+        if joined.position is None:
             return message
+        content[POSITION] = MetricRecord({POSITION: joined.position})
         return with_ticket(message, self._work(client, kind), self._model_bytes, summand)
 
     def _work(self, client: str, message_type: str) -> float:
@@ -365,8 +368,9 @@ class Federation:
         self, client: str, asked: Sequence[Step], instruction: Instruction, records: Records
     ) -> tuple[str, RecordDict]:
         """Return the Flower message type and the content of a request."""
-        header = wire.pack_header(instruction)
-        content = RecordDict({wire.HEADER: header, wire.CONFIG: self.config, **records})
+        if self._packed is None or self._packed[0] is not instruction:
+            self._packed = instruction, wire.pack_header(instruction)
+        content = RecordDict({wire.HEADER: self._packed[1], wire.CONFIG: self.config, **records})
         return steps.message_type_of(asked), content
 
     def deliver(self, requests: Sequence[Message], deadline: Deadline) -> Iterator[Message]:

@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
-from typing import Any, Protocol, TypeGuard
+from typing import Any, Protocol, TypeGuard, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +19,8 @@ from torch import nn
 
 from task.common import log
 from task.common.storage import Tensor, Tensors, bfloat16, checksum
+
+_Fact = TypeVar("_Fact")
 
 _CONSTANTS = (type(None), int, float, str, type, ModuleType, torch.dtype, torch.device)
 _CONTAINERS = {dict, OrderedDict, list, set}
@@ -53,10 +55,19 @@ class SharedBase:
         arrays: The parameters by name, read-only. Every model gets the same array objects, so
             `is` tells that a tensor is unchanged.
         checksums: The results of `checksum`, which last as long as the arrays do.
+        facts: What `once` has found out. The copies of a `PlainTemplate` all have the same.
     """
 
     arrays: Tensors = field(default_factory=dict)
     checksums: dict[tuple[str, ...], str] = field(default_factory=dict)
+    facts: dict[object, Any] = field(default_factory=dict)
+
+    def once(self, find: Callable[[nn.Module], _Fact], model: nn.Module) -> _Fact:
+        """Return what `find` says of a newly built model, or has said of one just like it."""
+        if find not in self.facts:
+            self.facts[find] = find(model)
+        fact: _Fact = self.facts[find]
+        return fact
 
     def array_of(self, name: str, tensor: torch.Tensor) -> Tensor | None:
         """Return the shared array of the model's `tensor`, unless that has been written to."""
@@ -130,6 +141,11 @@ class PlainTemplate:
     def __init__(self, model: nn.Module) -> None:
         self._modules = list(model.modules())
         self._tensors = [*model.parameters(), *model.buffers()]
+        self._containers = [
+            [name for name, value in vars(module).items() if type(value) in _CONTAINERS]
+            for module in self._modules
+        ]
+        self._base = SharedBase()
 
     def is_plain(self) -> bool:
         """Tell whether `copy` gives what a new build would, and the model is not very large."""
@@ -153,12 +169,15 @@ class PlainTemplate:
                 nn.Parameter(values, trains) if is_parameter else values.requires_grad_(trains)
             )
         copies |= {id(module): object.__new__(type(module)) for module in self._modules}
-        for module in self._modules:
+        for module, containers in zip(self._modules, self._containers, strict=True):
             own = vars(copies[id(module)])
-            own |= {n: v.copy() if type(v) in _CONTAINERS else v for n, v in vars(module).items()}
+            own |= vars(module)
+            for name in containers:
+                own[name] = own[name].copy()
             for registry in _REGISTRIES:
-                own[registry].update({n: copies[id(part)] for n, part in own[registry].items()})
-        return copies[id(self._modules[0])], SharedBase()
+                for name, part in vars(module)[registry].items():
+                    own[registry][name] = copies[id(part)]
+        return copies[id(self._modules[0])], self._base
 
 
 def _is_plain(value: Any) -> bool:

@@ -55,14 +55,20 @@ class DeviceModel:
                 model, self.shared_base = build.build_on_shared_base(device)
             else:
                 model = build()
-        self.model, self.device = _on_device(_trainable(model), device), device
-        self.layout = Layout.of(self.model)
+        if not isinstance(model, nn.Module):
+            kind = type(model).__name__
+            raise RefusalError(f"the model factory returned {kind}, not an nn.Module")
+        once = self.shared_base.once
+        once(_require_trainable, model)
+        is_there = device == CPU and once(_is_on_cpu, model)  # Even moving nothing is slow.
+        self.model, self.device = model if is_there else model.to(device), device
+        self.layout, self.frozen = once(Layout.of, self.model), once(_frozen_names, self.model)
+        self._real_dtype = once(_real_dtype, self.model)
         modules = list(self.model.modules())
         self._in_eval = (
             [] if all(m.training for m in modules) else _modules_kept_in_eval(self.model)
         )
         self._recurrent = {m: m.dropout for m in modules if isinstance(m, nn.RNNBase)}
-        self.frozen = _frozen_names(self.model, self._in_eval)
         # A CPU is fastest while a batch's activations stay in its cache, and a GPU when it is full.
         self.forward_batch = 64 if device.type == "cpu" else 256
         for layer in modules if device.type != "cpu" else ():
@@ -108,8 +114,7 @@ class DeviceModel:
 
     def forms(self) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
         """Return the dtype and the shape of each tensor of the model's state."""
-        state = self.model.state_dict(keep_vars=True).items()
-        return {name: (_numpy_dtype(t.dtype), tuple(t.shape)) for name, t in state}
+        return self.shared_base.once(_forms, self.model)
 
     def completed(self, received: Tensors) -> Tensors:
         """Return `received` in the model's dtypes, with the model's own for any that it lacks."""
@@ -121,9 +126,7 @@ class DeviceModel:
     def on_device(self, values: Tensor | torch.Tensor) -> torch.Tensor:
         """Move `values` to the device. Real numbers get the model's dtype, but never bfloat16."""
         tensor = values.detach() if isinstance(values, torch.Tensor) else as_tensor(values)
-        dtypes = (p.dtype for p in self.model.parameters() if p.dtype != torch.bfloat16)
-        dtype = next(dtypes) if tensor.is_floating_point() else None
-        return tensor.to(self.device, dtype)
+        return tensor.to(self.device, self._real_dtype if tensor.is_floating_point() else None)
 
     @torch.no_grad()
     def outputs(self, inputs: Inputs) -> Tensor:
@@ -184,9 +187,16 @@ def _numpy_dtype(dtype: torch.dtype) -> np.dtype:
     return as_array(torch.empty(0, dtype=dtype, device=CPU)).dtype
 
 
-def _trainable(model: object) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        raise RefusalError(f"the model factory returned {type(model).__name__}, not an nn.Module")
+def _forms(model: nn.Module) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
+    state = model.state_dict(keep_vars=True).items()
+    return {name: (_numpy_dtype(t.dtype), tuple(t.shape)) for name, t in state}
+
+
+def _real_dtype(model: nn.Module) -> torch.dtype:
+    return next(p.dtype for p in model.parameters() if p.dtype != torch.bfloat16)
+
+
+def _require_trainable(model: nn.Module) -> None:
     parameters = dict(model.named_parameters())
     if any(map(nn.parameter.is_lazy, parameters.values())):
         raise RefusalError(
@@ -200,14 +210,10 @@ def _trainable(model: object) -> nn.Module:
                 f"the model's {name} trains in bfloat16, which rounds small updates away: freeze "
                 "it, or keep it in float32"
             )
-    return model
 
 
-def _on_device(model: nn.Module, device: torch.device) -> nn.Module:
-    """Move the model. That is slow even where there is nothing to move."""
-    held = (t for m in model.modules() for t in (*m._parameters.values(), *m._buffers.values()))
-    is_there = device == CPU and all(tensor is None or tensor.is_cpu for tensor in held)
-    return model if is_there else model.to(device)
+def _is_on_cpu(model: nn.Module) -> bool:
+    return all(tensor.is_cpu for tensor in (*model.parameters(), *model.buffers()))
 
 
 def _modules_kept_in_eval(model: nn.Module) -> list[nn.Module]:
@@ -227,10 +233,10 @@ def _modules_kept_in_eval(model: nn.Module) -> list[nn.Module]:
     return list(kept)
 
 
-def _frozen_names(model: nn.Module, in_eval: list[nn.Module]) -> tuple[str, ...]:
+def _frozen_names(model: nn.Module) -> tuple[str, ...]:
     """Name the parameters that do not train, and the statistics that are not updated."""
     frozen = {id(parameter) for parameter in model.parameters() if not parameter.requires_grad}
-    for module in filter(_has_statistics, in_eval):
+    for module in filter(_has_statistics, _modules_kept_in_eval(model)):
         frozen.update(map(id, module.buffers(recurse=False)))
     state = model.state_dict(keep_vars=True) if frozen else {}
     return tuple(name for name, tensor in state.items() if id(tensor) in frozen)

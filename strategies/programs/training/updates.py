@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from strategies.parts.aggregator import Aggregator, in_dtypes_of
@@ -9,7 +10,7 @@ from strategies.parts.algorithm import Algorithm
 from strategies.parts.combiners import Mean, clipped
 from strategies.programs.training.selection import Selection
 from strategies.protocol import wire
-from strategies.protocol.batches import PARTIAL_SUM, Summand
+from strategies.protocol.batches import PARTIAL_SUM, Summand, add_partial_sum
 from strategies.protocol.messages import TrainingReport
 from strategies.protocol.reasons import BadMessageError, Cause
 from strategies.protocol.uploads import UploadCodec, unpack_auxiliary
@@ -96,6 +97,18 @@ class Updates(ReplyReducer[list[str]]):
         return False
 
 
+@dataclass
+class _Series:
+    """The partial sums of one series of groups, as far as they have come."""
+
+    number: object
+    clients: list[tuple[float, Mapping[str, float]]] = field(default_factory=list)
+    """The samples and the scalars of each update."""
+    sums: Tensors = field(default_factory=dict)
+    awaited: int = 0
+    """How many of the `clients` are in a sum that is yet to come."""
+
+
 class PlainUpdates(Updates):
     """Checks each update, and adds it to the aggregators as it comes."""
 
@@ -103,7 +116,7 @@ class PlainUpdates(Updates):
         super().__init__(selection, algorithm)
         settings, layout = self._federation.settings, self._federation.roster.first
         self._accepted: list[str] = []
-        self._in_next_sum: list[tuple[float, Mapping[str, float]]] = []
+        self._series = _Series(None)
         self._weighing = algorithm.weighing
         self._codec = UploadCodec(
             self._shared,
@@ -164,15 +177,23 @@ class PlainUpdates(Updates):
 
     def _take_summed(self, client: str, reply: Reply) -> None:
         """Count in a client whose update is in a partial sum, which the last of them brings."""
-        report = self.reports.by_client[client]
-        self._in_next_sum.append(
-            (max(report.samples, self._selection.least_weight), report.scalars)
-        )
-        if reply.content[wire.SUMMED]["number"] != len(self._in_next_sum):
+        report, place = self.reports.by_client[client], reply.content[wire.SUMMED]
+        if place["series"] != self._series.number:
+            self._end_series()
+            self._series = _Series(place["series"])
+        series = self._series
+        series.clients.append((max(report.samples, self._selection.least_weight), report.scalars))
+        series.awaited += 1
+        if place["number"] != series.awaited:
             raise UnresumableError(_DROPPED_FROM_SUM)
         if total := wire.arrays_in(reply.content).get(PARTIAL_SUM):
-            self.of_model.add_sums(self._in_next_sum, wire.unpack_model(total))
-            self._in_next_sum = []
+            add_partial_sum(series.sums, wire.unpack_model(total))
+            series.awaited = 0
+
+    def _end_series(self) -> None:
+        if self._series.awaited:
+            raise UnresumableError(_DROPPED_FROM_SUM)
+        self.of_model.add_sums(self._series.clients, self._series.sums)
 
     def _take_update(self, client: str, reply: Reply) -> None:
         tensors = self._codec.unpack(reply.content)
@@ -193,8 +214,7 @@ class PlainUpdates(Updates):
             self.of_auxiliary.add(samples, auxiliary, report.scalars)
 
     def finish(self) -> list[str]:
-        if self._in_next_sum:
-            raise UnresumableError(_DROPPED_FROM_SUM)
+        self._end_series()
         return self._accepted
 
     def warm_up_mean(self, clients: list[str], like: Tensors) -> ReplyReducer[Tensors | None]:

@@ -10,6 +10,9 @@ from torch import nn
 
 from task.models.builtin import Cnn
 
+# Torch has no public way to ask for hooks.
+_HOOKS = [name for name in vars(nn.Module()) if name.endswith("_hooks")]
+
 
 def is_torch_layer(module: nn.Module) -> bool:
     """Tell whether a module is one of torch's own, and not a subclass of one."""
@@ -30,8 +33,7 @@ def is_unhooked_on_cpu(model: nn.Module) -> bool:
 def has_no_hooks(model: nn.Module) -> bool:
     """Tell whether a model has no hooks, no patched `forward` and no compiled parts."""
     for module in model.modules():
-        # Torch has no public way to ask for hooks.
-        hooks = (found for name, found in vars(module).items() if name.endswith("_hooks"))
+        hooks = map(vars(module).get, _HOOKS)
         is_compiled = type(module).__module__.startswith(("torch.jit", "torch._dynamo"))
         if is_compiled or module._compiled_call_impl or "forward" in vars(module) or any(hooks):
             return False
@@ -39,8 +41,8 @@ def has_no_hooks(model: nn.Module) -> bool:
 
 
 def are_class_labels(y: torch.Tensor) -> bool:
-    """Tell whether the targets are one class index for each sample, none of them ignored."""
-    return y.dtype == torch.int64 and y.dim() == 1 and bool((y >= 0).all())
+    """Tell whether the targets are on the CPU, and one class for each sample, none ignored."""
+    return y.is_cpu and y.dtype == torch.int64 and y.dim() == 1 and y.numpy().min(initial=0) >= 0
 
 
 def _geometries(model: nn.Module) -> set[object]:

@@ -7,7 +7,7 @@ from numpy.random import Generator
 from task.common import Tensor
 from task.config.plan import Fit, Plan
 from task.training.fast.kernels.linear import add_sparse_product, dot_products, softmax_loss
-from task.training.fast.kernels.simd import compiled
+from task.training.fast.kernels.simd import compiled, empty
 from task.training.fast.manual_backward import PerceptronGradients
 
 
@@ -27,10 +27,11 @@ def fit_perceptron(
     # A last, partial epoch overwrites only its own batches, which leaves an epoch's worth of hits.
     bounds, hits = bounds[:steps], np.zeros(len(bounds), np.int64)
     factors = float(plan.lr), 1.0 - plan.lr * plan.weight_decay
+    scratch = empty(min(plan.batch_size + 1, len(labels)), inputs.shape[1])
     orders, loss = plan.orders(len(labels), rng), 0.0
     for done in range(0, steps, len(bounds)):
         batches = next(orders), bounds[: steps - done]
-        loss += _sgd_epoch(inputs, labels, *batches, *layers, *factors, hits)
+        loss += _sgd_epoch(inputs, labels, *batches, *layers, *factors, scratch, hits)
     return Fit(steps, loss / plan.total_samples(len(labels)), float(hits.sum() / bounds[-1, 1]))
 
 
@@ -45,6 +46,7 @@ def _sgd_epoch(
     relus: Tensor,
     rate: float,
     kept: float,
+    scratch: Tensor,
     hits: Tensor,
 ) -> float:
     """Take a step for each of the `bounds`, count its `hits`, and return the samples' total loss.
@@ -55,10 +57,10 @@ def _sgd_epoch(
     for step in range(len(bounds)):
         rows = order[bounds[step, 0] : bounds[step, 1]]
         count, own_labels = len(rows), labels[rows]
-        values = [np.empty((count, inputs.shape[1]), np.float32)]
+        values = [scratch[:count]]
         for n in range(count):
             for i in range(inputs.shape[1]):
-                values[0][n, i] = inputs[rows[n], i]
+                scratch[n, i] = inputs[rows[n], i]
         for layer in range(len(weights)):
             outputs = np.empty((count, len(biases[layer])), np.float32)
             dot_products(values[layer], weights[layer], biases[layer], outputs)
