@@ -1,5 +1,6 @@
 """Adds up simulated clients' updates at their worker, so that only the sum travels."""
 
+import cmath
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,7 @@ from strategies.parts.combiners import Mean
 from strategies.protocol import wire
 from strategies.protocol.batches import PARTIAL_SUM, Summand, add_partial_sum
 from strategies.protocol.messages import TrainingReport
-from task.common import Tensor, Tensors
+from task.common import Tensors
 
 
 @dataclass
@@ -24,7 +25,7 @@ class Share:
         is_expected = (
             (report is None or self.summand.expects(report))
             and wire.signature(update) == self.summand.tensors
-            and all(map(_is_finite, update.values()))
+            and _are_finite(update)
         )
         self.update = update if is_expected else None
         return is_expected
@@ -62,7 +63,7 @@ class PartialSum:
             self._last[PARTIAL_SUM] = wire.pack_model(self._sums)
 
 
-def _is_finite(tensor: Tensor) -> bool:
-    """Test the sum of squares, which is quicker. If only that overflows, the server decides."""
-    with np.errstate(all="ignore"):
-        return bool(np.isfinite(np.vdot(tensor, tensor)))
+@np.errstate(all="ignore")
+def _are_finite(tensors: Tensors) -> bool:
+    """Test the sums of squares, which is quicker. If only those overflow, the server decides."""
+    return all(cmath.isfinite(np.vdot(tensor, tensor)) for tensor in tensors.values())

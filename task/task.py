@@ -155,6 +155,8 @@ class Task(TaskDefinition):
             return Objective(self.loss, self.score)
         named = self.objective or "classes"
         base = named if isinstance(named, Objective) else objective_named(named)
+        if not (has_loss or has_score):
+            return base
         loss = self.loss if has_loss else base.loss
         return replace(base, loss=loss, score=self.score if has_score else base.score)
 

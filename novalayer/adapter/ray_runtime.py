@@ -8,7 +8,6 @@ Flower's own grid, store and queues carry the messages. Four of its fixed choice
 - Its Ray backend copies a broadcast for each message, and cannot prepare a worker.
 """
 
-import pickle
 import queue
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -26,6 +25,7 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.simulation import run_simulation
 
 from novalayer.adapter.ray_worker import (
+    Call,
     ClientAppActor,
     Preparation,
     Records,
@@ -92,7 +92,7 @@ class WorkerPool(RayBackend):
         bare, records = take_apart(message)
         worker = self._idle.get()
         try:
-            reply = worker.run.remote(bare, self._store(records), pickle.dumps(context), self._setup)
+            reply = worker.run.remote(Call(bare, self._store(records), context, self._setup))
             return put_together(*ray.get(reply)), context
         finally:
             self._idle.put(worker)

@@ -3,13 +3,24 @@
 import copy
 import pickle
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
-from flwr.app import ArrayRecord, Message
+from flwr.app import ArrayRecord, Context, Message
 
 Preparation = Callable[[], None]
 Records = dict[str, ArrayRecord]
+
+
+class Call(NamedTuple):
+    """What a worker is sent. It is one argument, since Ray pickles each by itself."""
+
+    bare: bytes
+    arrays: Records | list[Any]
+    """The message's arrays, or a reference to them in Ray's store."""
+    context: Context
+    setup: list[Any]
+    """A reference to a function, if any, which the worker calls first if it is new."""
 
 
 def take_apart(message: Message) -> tuple[bytes, Records]:
@@ -45,13 +56,9 @@ class ClientAppActor:
         self._setup: list[Any] = []
         self._records: Records = {}
 
-    def run(
-        self, bare: bytes, arrays: Records | list[Any], context: bytes, setup: list[Any]
-    ) -> tuple[bytes, Records]:
-        """Answer a message that was taken apart. A list of `arrays` refers to Ray's store.
-
-        If `setup` has a new reference, the function that it refers to is called first.
-        """
+    def run(self, call: Call) -> tuple[bytes, Records]:
+        """Return the reply, taken apart."""
+        bare, arrays, context, setup = call
         if setup != self._setup:
             ray.get(setup[0])()
             self._setup = setup
@@ -59,4 +66,4 @@ class ClientAppActor:
             if arrays != self._shared:
                 self._records, self._shared = ray.get(arrays[0]), arrays
             arrays = self._records
-        return take_apart(self._app(put_together(bare, arrays), pickle.loads(context)))
+        return take_apart(self._app(put_together(bare, arrays), context))

@@ -21,7 +21,7 @@ from task.common.storage import load_tensors, save_tensors
 Records = dict[str, ClientRecord]
 
 _AS_JSON = TypeAdapter(Records)
-_MOST_IN_A_CHECKPOINT = 2000
+_MOST_IN_A_CHECKPOINT = 500
 _KEY = "clients"
 _COPIES = 1, 2  # So that the loss of any one file never ends a run.
 

@@ -128,7 +128,8 @@ class MomentumSettings(TrainingSettings):
         return super().unused() | unused
 
     def plan(self, round: int, client: str) -> Plan:
-        return replace(super().plan(round, client), momentum=self.momentum)
+        plan = super().plan(round, client)
+        return replace(plan, momentum=self.momentum) if self.momentum else plan
 
 
 def proximal_term(default: float, **bounds: Any) -> Any:
