@@ -94,7 +94,7 @@ class Outbox:
             self._sums.offer(purpose, contribution(self._sums.members(purpose)))
 
     def add_to_share(self, update: Callable[[], Tensors | None]) -> bool:
-        """Leave the update, if it is whole tensors, for a partial sum. Tell whether that took it."""
+        """Offer the update to a partial sum, if it is whole tensors. Tell whether that took it."""
         if self._share is None or self._sums_securely or (tensors := update()) is None:
             return False
         return self._share.accept(tensors, self._fields.get("training"))

@@ -13,6 +13,7 @@ from server_app.run.directory import RunDirectory
 from strategies.algorithms.baselines import FedAvg
 from strategies.parts.algorithm import Algorithm
 from strategies.parts.client_rules import LocalTraining
+from strategies.parts.combiners import Mean
 from strategies.protocol.batches import GROUPS, PARTIAL_SUM
 from strategies.runtime.state import ClientRecord, Progress, ServerState
 from task.common.errors import DamagedFileError
@@ -67,6 +68,24 @@ def test_the_bytes_depend_on_neither_workers_nor_scoring_nor_resuming(tmp_path, 
     parts, _ = resume_hosted(tmp_path / "parts", rounds=3, workers=20)
     assert parts.model.read_bytes() == whole.model.read_bytes()
     assert untimed_rows(parts.path)[-1] == untimed_rows(whole.path)[-1]
+
+
+def test_the_sums_are_the_same_to_the_last_bit_however_the_workers_share_them(
+    tmp_path, monkeypatch
+):
+    """A model in float32 would hide most differences in the order of the additions."""
+    results, result = [], Mean.result
+    monkeypatch.setattr(Mean, "result", lambda *a: results.append(result(*a)) or results[-1])
+    job = JOB | {"algorithm": "fednova", "clients": 60, "momentum": 0.7, "drop_upload": 0.1}
+    sent, bits = [], set()
+    for workers in (1, 3, 5, 8):
+        sums = []
+        run_hosted(tmp_path / str(workers), workers=workers, network=counting(sums), **job)
+        bits.add(np.hstack([tensor.ravel() for tensor in results]).tobytes())
+        results.clear()
+        sent.append(len(sums))
+    assert len(bits) == 1
+    assert (sent[0], sent[-1]) == (2, 8)
 
 
 def test_a_run_that_began_without_partial_sums_goes_on_without(tmp_path):

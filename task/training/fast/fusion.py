@@ -18,10 +18,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-RELUS = {functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_}
+_RELUS = {functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_}
 _POOLS = {functional.max_pool2d, torch.max_pool2d}
 # The loops have one thread, and need the weights in its cache and a window's rows in its registers.
-_MOST_THREADS, _MOST_WEIGHTS, _MOST_ROWS = 2, 1 << 17, 7
+MOST_THREADS, _MOST_WEIGHTS, _MOST_ROWS = 2, 1 << 17, 7
 
 
 @dataclass
@@ -64,7 +64,7 @@ class ConvPoolFuser:
         """Carry out one of the model's calls, or defer it to the fused operation."""
         chain, self._chain = self._chain, None
         if chain and args and args[0] is chain.latest and torch.is_grad_enabled():
-            if function in RELUS:
+            if function in _RELUS:
                 chain.has_relu = True
                 return self._extend(chain, function, args, kwargs)
             if function in _POOLS and _is_2x2_pool(*args[1:], **kwargs):
@@ -117,7 +117,7 @@ class ConvPoolFuser:
             and not isinstance(padding, str)
             and weight.numel() <= _MOST_WEIGHTS
             and weight.shape[2] <= _MOST_ROWS
-            and torch.get_num_threads() <= _MOST_THREADS
+            and torch.get_num_threads() <= MOST_THREADS
             and torch.is_grad_enabled()
             and not torch.is_autocast_enabled("cpu")
             and maps.layout == torch.strided

@@ -18,6 +18,7 @@ from task.objectives.objective import Objective
 from task.training.batches import Augment, DeviceSamples, Stream, crop_and_flip
 from task.training.fast import FastPath, SplitModel
 from task.training.fast.factored import FactoredAutograd
+from task.training.fast.fusion import MOST_THREADS
 from task.training.fast.manual_backward import (
     SMALL_BATCH,
     SMALLEST_FACTORED,
@@ -112,7 +113,8 @@ class CpuPaths(CachedFeatures):
         is_counted = plan.seconds is None and plan.total_steps(len(samples[0]))
         # A smaller model would not make up for the time and the memory that loading Numba takes.
         is_large = any(weight.numel() >= SMALLEST_FACTORED for weight in step.weights)
-        if not (is_plain and is_counted and is_large and plan.batch_size <= SMALL_BATCH):
+        is_quicker = plan.batch_size <= SMALL_BATCH and torch.get_num_threads() <= MOST_THREADS
+        if not (is_plain and is_counted and is_large and is_quicker):
             return None
         from task.training.fast.kernels.perceptron import fit_perceptron
 

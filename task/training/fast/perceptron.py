@@ -59,7 +59,8 @@ def _structure(name: str, module: nn.Module) -> object:
     """Return all of a module that the result of `_trace` depends on."""
     kind, own = type(module), module._parameters.items()
     forms = [(key, tensor.shape, tensor.dtype) for key, tensor in own if tensor is not None]
-    return name, kind, kind.forward, *_whole_numbers(module), *forms
+    lookalikes = _ATTRIBUTES.intersection(vars(module))
+    return name, kind, kind.forward, *_whole_numbers(module), *forms, *lookalikes
 
 
 def _whole_numbers(module: nn.Module) -> list[tuple[str, int]]:
@@ -86,18 +87,19 @@ def _is_stateless(module: nn.Module) -> bool:
 
     It may read the module's layers and whole numbers, and name the few operations of a perceptron.
     """
-    forward = type(module).forward
+    forward, own = type(module).forward, {*module._modules, *dict(_whole_numbers(module))}
+    if any(hasattr(module, name) for name in _ATTRIBUTES - own):
+        return False  # Under such a name as `relu`, a function of its own could do anything.
     if is_torch_layer(module):
         return True
     if type(forward) is not FunctionType or type(module).__call__ is not nn.Module.__call__:
         return False
-    readable = {*_ATTRIBUTES, *module._modules, *dict(_whole_numbers(module))}
 
     def is_harmless(step: dis.Instruction) -> bool:
         if step.opname == "LOAD_GLOBAL":
             return any(forward.__globals__.get(step.argval) is known for known in _GLOBALS)
         if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            return step.argval in readable
+            return step.argval in own | _ATTRIBUTES
         return step.opcode not in dis.hasname and step.opname != "MAKE_FUNCTION"
 
     has_other_inputs = forward.__closure__ or forward.__defaults__ or forward.__kwdefaults__
@@ -127,7 +129,7 @@ def _chain(model: nn.Module, nodes: Iterable[fx.Node]) -> tuple[Layer, ...]:
 
 def _fit_together(linears: list[nn.Module], inputs: torch.Tensor) -> bool:
     """Tell whether each layer takes what the one before gives, and has parameters of its own."""
-    width, tensors = math.prod(inputs.shape[1:]), []
+    width, tensors = math.prod(inputs.shape[1:]), list[torch.Tensor]()
     for linear in linears:
         weight, bias = linear._parameters["weight"], linear._parameters["bias"]
         if weight is None or bias is None or weight.shape != (*bias.shape, width):

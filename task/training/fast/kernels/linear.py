@@ -24,9 +24,9 @@ from task.training.fast.kernels.simd import (
 from task.training.fast.manual_backward import SMALL_BATCH
 from task.training.optimizers import FactoredGradient, LocalOptimizer
 
-_STRIP = 64
+_VECTORS = 8
+_STRIP = _VECTORS * LANES
 """The columns that are summed at once."""
-_VECTORS = _STRIP // LANES
 
 
 class SparseFactoredGradient(FactoredGradient):
@@ -43,11 +43,8 @@ class SparseLinear(torch.autograd.Function):
     @staticmethod
     def can_take(inputs: torch.Tensor, weight: torch.Tensor) -> bool:
         """Tell whether the loops suit this batch and layer, and stay within their arrays."""
-        return (
-            len(inputs) <= SMALL_BATCH
-            and weight.shape[1] % _STRIP == 0
-            and all(t.dtype == torch.float32 and t.is_contiguous() for t in (inputs, weight))
-        )
+        are_usual = all(t.dtype == torch.float32 and t.is_contiguous() for t in (inputs, weight))
+        return are_usual and len(inputs) <= SMALL_BATCH
 
     @staticmethod
     def forward(

@@ -22,16 +22,18 @@ def fit_perceptron(
     inputs = inputs.reshape(len(labels), -1)
     weights = tuple(weight.numpy() for weight in model.weights)
     biases = tuple(bias.numpy() for bias in model.biases)
-    layers = weights, biases, np.array([layer.has_relu for layer in model.layers])
+    relus = np.array([layer.has_relu for layer in model.layers])
     steps, bounds = plan.total_steps(len(labels)) or 0, np.array(plan.batch_bounds(len(labels)))
     # A last, partial epoch overwrites only its own batches, which leaves an epoch's worth of hits.
     bounds, hits = bounds[:steps], np.zeros(len(bounds), np.int64)
-    factors = float(plan.lr), 1.0 - plan.lr * plan.weight_decay
+    rate, kept = float(plan.lr), 1.0 - plan.lr * plan.weight_decay
     scratch = empty(min(plan.batch_size + 1, len(labels)), inputs.shape[1])
     orders, loss = plan.orders(len(labels), rng), 0.0
     for done in range(0, steps, len(bounds)):
-        batches = next(orders), bounds[: steps - done]
-        loss += _sgd_epoch(inputs, labels, *batches, *layers, *factors, scratch, hits)
+        order, left = next(orders), bounds[: steps - done]
+        loss += _sgd_epoch(
+            inputs, labels, order, left, weights, biases, relus, rate, kept, scratch, hits
+        )
     return Fit(steps, loss / plan.total_samples(len(labels)), float(hits.sum() / bounds[-1, 1]))
 
 
@@ -52,6 +54,7 @@ def _sgd_epoch(
     """Take a step for each of the `bounds`, count its `hits`, and return the samples' total loss.
 
     A step sets each parameter to `kept` times itself, minus `rate` times its gradient.
+    `scratch` has room for a batch's inputs, and is aligned, unlike Numba's own arrays.
     """
     total = 0.0
     for step in range(len(bounds)):

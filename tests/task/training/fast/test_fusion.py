@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from task.config.plan import Plan
 from task.task import Task
 from task.training.devices import CPU
-from task.training.fast.kernels.linear import SparseLinear
 from task.training.fast.kernels.conv_pool import FusedConvPool
+from task.training.fast.kernels.linear import SparseLinear
 from task.training.learner import Learner
 from task.training.loop import Autograd
 
@@ -221,8 +221,8 @@ def test_dropout_finds_the_maps_in_the_models_own_order(middle, fused, plain, or
     np.testing.assert_allclose(weights, course(factory, fast=False)[1], atol=1e-5)
 
 
-@pytest.mark.parametrize(("filters", "calls"), [(4, STEPS), (5, 0)])
-def test_a_large_layer_after_a_fused_convolution_skips_the_zeros(filters, calls, monkeypatch):
+@pytest.mark.parametrize("filters", [4, 5, 9])
+def test_a_large_layer_after_a_fused_convolution_skips_the_zeros(filters, monkeypatch):
     def factory():
         head = nn.Linear(filters * 16, 1100), nn.ReLU(True), nn.Linear(1100, 3)
         return nn.Sequential(nn.Conv2d(3, filters, 3, 2, 1), nn.MaxPool2d(2), nn.Flatten(), *head)
@@ -230,7 +230,7 @@ def test_a_large_layer_after_a_fused_convolution_skips_the_zeros(filters, calls,
     seen, apply = [], SparseLinear.apply
     monkeypatch.setattr(SparseLinear, "apply", lambda *a: seen.append(a) or apply(*a))
     weights = course(factory)[1]
-    assert len(seen) == calls  # The loops take only widths that are multiples of 64.
+    assert len(seen) == STEPS
     np.testing.assert_allclose(weights, course(factory, fast=False)[1], atol=2e-6)
 
 

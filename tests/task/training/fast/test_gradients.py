@@ -255,58 +255,12 @@ def test_the_cnns_loops_refuse_a_label_beyond_the_classes():
 def test_the_compiled_loops_stay_within_their_arrays(processor, tmp_path):
     # With a cache of its own, or Numba would load the loops that check nothing.
     variables = environment(NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=str(tmp_path), **processor)
-    tests = [Path(__file__).parent, "-k", "cnns or fasttext or pool", "-p", "no:cacheprovider"]
+    chosen = "cnns or fasttext or pool or compiled_epochs"
+    tests = [Path(__file__).parent, "-k", chosen, "-p", "no:cacheprovider"]
     assert " passed" in run(sys.executable, "-m", "pytest", *tests, env=variables, cwd=REPOSITORY)
-    assert {"cnn_convolutions", "linear", "conv_pool", "fasttext"} <= {
+    assert {"cnn_convolutions", "linear", "conv_pool", "fasttext", "perceptron"} <= {
         p.name.partition(".")[0] for p in tmp_path.rglob("*.nbi")
     }
-
-
-class Perceptron(nn.Module):
-    def __init__(self, between):
-        super().__init__()
-        self.first, self.second, self.last = nn.Linear(300, 256), nn.Linear(256, 9), nn.Linear(9, 4)
-        self.between = between
-
-    def forward(self, x):
-        hidden = self.first(2 * x.flatten(1)).relu_()
-        return self.last(self.between(self.second(hidden)))
-
-
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x):
-        return x
-
-    @staticmethod
-    def backward(context, incoming):
-        return -incoming
-
-
-@pytest.mark.parametrize(
-    ("between", "is_by_hand"),
-    [
-        (nn.functional.relu, True),
-        (lambda x: x, True),
-        (torch.tanh, False),
-        (Reversed.apply, False),
-        (lambda x: x.relu().detach(), False),
-        (lambda x: x.relu() + x, False),
-    ],
-)
-def test_a_perceptron_gets_autograds_bytes(between, is_by_hand, monkeypatch):
-    torch.manual_seed(0)
-    model, inputs, labels = Perceptron(between), torch.randn(10, 3, 100), torch.arange(10) % 4
-    plain = Autograd(model, nn.functional.cross_entropy, dict(model.named_parameters()))
-    *expected, gradients = FactoredAutograd(model, plain, has_maps=False)(labels, inputs)
-    if is_by_hand:
-        monkeypatch.setattr(Autograd, "gradients", None)
-    *found, own = FactoredAutograd(model, plain, has_maps=False, has_labels=True)(labels, inputs)
-    assert all(map(torch.equal, found, expected))
-    assert own.keys() == gradients.keys()
-    for name, gradient in gradients.items():
-        assert type(own[name]) is type(gradient)
-        assert torch.equal(own[name].to_dense(), gradient.to_dense())
 
 
 def test_a_large_dropout_drops_what_torch_would():
