@@ -7,7 +7,8 @@ from pathlib import Path
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from client_app.batches import answer_batch
+from client_app.batches.answering import answer_batch
+from client_app.batches.summing import Share
 from client_app.nodes.node import Node, OwnNode
 from client_app.nodes.simulated import SimulatedNode
 from client_app.nodes.site import SiteNode
@@ -15,7 +16,6 @@ from client_app.policy.boundary import Boundary, boundary_for
 from client_app.policy.error_replies import answer_safely
 from client_app.process import PROCESS, in_ray_worker, time_limit
 from client_app.steps import run_steps
-from client_app.summing import Share
 from strategies.protocol import wire
 from strategies.protocol.batches import BATCH
 from strategies.protocol.messages import Instruction

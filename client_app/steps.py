@@ -8,13 +8,13 @@ from flwr.app import RecordDict
 
 from client_app import buffered
 from client_app.baseline_hazard import baseline_hazard
+from client_app.batches.summing import Share
 from client_app.client import Client, ModelClient
 from client_app.dp import DpClient
 from client_app.nodes.node import Node
 from client_app.policy.outbox import Outbox
 from client_app.programs.choice import program_client
 from client_app.secure_sums import Contribution
-from client_app.summing import Share
 from strategies.parts.exchanges import CONSENSUS, WarmingUp
 from strategies.programs.program import Program
 from strategies.protocol import messages, steps, wire

@@ -38,8 +38,6 @@ _TRIAL = {"seed": 1000, "validation-fraction": 0.2, "eval-every": 0}
 _SMALL_JOB = {"max-samples": 8000, "clients": 5, "rounds": 5}
 # The digits are few, and after five rounds fastText's global model is still at chance.
 _JOBS = {"digits": {"rounds": 20}, "ag-news": _SMALL_JOB | {"rounds": 20}}
-# Even at this size, one of these models takes an hour or two on a core.
-_SMALLER_JOBS = {name: {"max-samples": 4000, "local-epochs": 1} for name in ("resnet18", "vgg11")}
 
 
 class Score(NamedTuple):
@@ -121,8 +119,7 @@ def main(
             untuned = float(str(presets_for(dataset, model, with_momentum=False)["lr"]))
             for algorithm in algorithms.split(","):
                 print(f"{algorithm} with {model} on {dataset}", flush=True)
-                settings = job | _SMALLER_JOBS.get(model, {})
-                settings |= {"model": model, "algorithm": algorithm}
+                settings = job | {"model": model, "algorithm": algorithm}
                 try:
                     rate = choose_rate(untuned, partial(run_trial, simulator, settings))
                 except SettingsError as refusal:  # Such as FedRep's, of a model that is all head.

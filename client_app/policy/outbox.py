@@ -5,11 +5,11 @@ from typing import Any
 
 from flwr.app import RecordDict
 
+from client_app.batches.summing import Share
 from client_app.held_out import HeldOut
 from client_app.policy.boundary import Disclosure
 from client_app.policy.rules import PolicyError
 from client_app.secure_sums import Contribution, SecureSums
-from client_app.summing import Share
 from strategies.protocol import steps, wire
 from strategies.protocol.messages import ClientInfo, Instruction, Report, TrainingReport
 from strategies.protocol.scores import ClientScores, ModelScores, SparseStates

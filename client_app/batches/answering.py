@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from flwr.app import Error, Message, RecordDict
 
-from client_app.summing import PartialSum, Share
+from client_app.batches.summing import PartialSum, Share
 from strategies.protocol.batches import (
     GROUPS,
     GROUPS_IN_A_SERIES,

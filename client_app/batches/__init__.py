@@ -1,0 +1,1 @@
+"""Serves many simulated clients in one message."""
