@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -297,7 +297,7 @@ class ModelClient(Client):
         return Learner(
             task,
             device,
-            derive_rng(settings.seed, "model"),
+            partial(derive_rng, settings.seed, "model"),
             mixed=settings.mixed_precision != "none",
             fast=settings.fast_paths == "on",
             share_base=True,

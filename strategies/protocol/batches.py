@@ -92,9 +92,17 @@ def pack_batch(members: Iterable[RecordDict | Error]) -> RecordDict:
 
 def unpack_batch(batch: RecordDict) -> list[RecordDict | Error]:
     """Undo `pack_batch`."""
-    return [
-        Error(*entry)
-        if isinstance(entry, list)
-        else RecordDict({key: batch[name] for key, name in entry.items()})
-        for entry in json.loads(str(batch[BATCH]["members"]))
-    ]
+    members: list[RecordDict | Error] = []
+    content, names = RecordDict(), dict[str, str]()
+    for entry in json.loads(str(batch[BATCH]["members"])):
+        if isinstance(entry, list):
+            members.append(Error(*entry))
+            continue
+        # Copying the member before is quicker than having Flower check each record again.
+        content = content.copy()
+        for key in names.keys() - entry.keys():
+            del content[key]
+        content.update({key: batch[name] for key, name in entry.items() if names.get(key) != name})
+        members.append(content)
+        names = entry
+    return members

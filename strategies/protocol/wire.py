@@ -69,6 +69,19 @@ def pack_header(header: Header) -> ConfigRecord:
     return ConfigRecord({"protocol": PROTOCOL, "json": header.model_dump_json()})
 
 
+class HeaderPacker:
+    """Packs headers in turn. One that equals the last gets its record, which a batch holds once."""
+
+    def __init__(self) -> None:
+        self._last: tuple[Header, ConfigRecord] | None = None
+
+    def pack(self, header: Header) -> ConfigRecord:
+        """Return what `pack_header` does."""
+        if self._last is None or vars(self._last[0]) != vars(header):
+            self._last = header, pack_header(header)
+        return self._last[1]
+
+
 def unpack_header(content: RecordDict, kind: type[HeaderT], record: str = HEADER) -> HeaderT:
     """Parse the header in `record`, or raise `BadMessageError` with the cause."""
     found = content.get(record)

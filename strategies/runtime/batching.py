@@ -10,9 +10,8 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
-from flwr.app import Message, Metadata, MetricRecord
+from flwr.app import ConfigRecord, Message, Metadata, MetricRecord
 
-from strategies.protocol import wire
 from strategies.protocol.batches import (
     GROUPS,
     TICKET,
@@ -35,12 +34,15 @@ Group = list[Message]
 Batch = list[Group]
 
 
-def with_ticket(
-    request: Message, samples: float, model_bytes: int, summand: Summand | None
-) -> Message:
-    """Return a request that may go in a batch. Its work is like training on so many `samples`."""
+def ticket_for(samples: float, model_bytes: int, summand: Summand | None) -> Ticket:
+    """Return the ticket of a request whose work is like training on so many `samples`."""
     share = max(1 / _MOST_CLIENTS + samples / _MOST_SAMPLES, model_bytes / _MOST_BYTES)
-    request.content[TICKET] = wire.pack_header(Ticket(share=min(share, 1.0), summand=summand))
+    return Ticket(share=min(share, 1.0), summand=summand)
+
+
+def with_ticket(request: Message, ticket: ConfigRecord) -> Message:
+    """Return a request that may go in a batch."""
+    request.content[TICKET] = ticket
     # A reply names its request by an id, which a grid gives only to the batch.
     old = request.metadata
     route = old.run_id, f"in-batch-{next(_IDS)}", old.src_node_id, old.dst_node_id

@@ -27,7 +27,13 @@ from strategies.protocol.steps import Step
 from strategies.protocol.sums import Invitations
 from strategies.protocol.wire import Records, Reply
 from strategies.runtime.backlog import reply_bytes
-from strategies.runtime.batching import deliver_batches, in_batches, members_of, with_ticket
+from strategies.runtime.batching import (
+    deliver_batches,
+    in_batches,
+    members_of,
+    ticket_for,
+    with_ticket,
+)
 from strategies.runtime.delivery import Deadline, deliver
 from strategies.runtime.failures import UnresumableError
 from strategies.runtime.flower_keywords import NO_KEYWORDS
@@ -189,8 +195,7 @@ class Federation:
         nonce = secrets.token_hex(4)
         self._first_stamp = Stamp(run=state.progress.run, attempt=attempt, nonce=nonce, round=0)
         self._uncollected_bytes = self._largest_reply = 0
-        self._latest_fields: dict[str, object] = {}
-        self._packed: tuple[Instruction, ConfigRecord] | None = None
+        self._instructions, self._tickets = wire.HeaderPacker(), wire.HeaderPacker()
         self.begin_round(0)
 
     @property
@@ -340,16 +345,16 @@ class Federation:
             "planned_rounds": progress.planned_rounds,
             **payload.fields,
         }
-        if fields != self._latest_fields:  # Clients without state share one, even in a batch.
-            self._latest_fields, self._latest = fields, self._instruction.model_copy(update=fields)
-        kind, content = self.compose(client, asked, self._latest, payload.records)
+        instruction = self._instruction.model_copy(update=fields)
+        kind, content = self.compose(client, asked, instruction, payload.records)
         lifetime = math.inf if deadline.is_for_each else seconds + _CLOCK_SLACK_SECONDS
         ttl = min(lifetime, _FOREVER_SECONDS)
         message = Message(content, joined.node, kind, ttl=ttl, group_id=str(self.round))
         if joined.position is None:
             return message
         content[POSITION] = MetricRecord({POSITION: joined.position})
-        return with_ticket(message, self._work(client, kind), self._model_bytes, summand)
+        ticket = ticket_for(self._work(client, kind), self._model_bytes, summand)
+        return with_ticket(message, self._tickets.pack(ticket))
 
     def _work(self, client: str, message_type: str) -> float:
         """Estimate a request's work, as a number of samples in training steps."""
@@ -368,9 +373,8 @@ class Federation:
         self, client: str, asked: Sequence[Step], instruction: Instruction, records: Records
     ) -> tuple[str, RecordDict]:
         """Return the Flower message type and the content of a request."""
-        if self._packed is None or self._packed[0] is not instruction:
-            self._packed = instruction, wire.pack_header(instruction)
-        content = RecordDict({wire.HEADER: self._packed[1], wire.CONFIG: self.config, **records})
+        header = self._instructions.pack(instruction)
+        content = RecordDict({wire.HEADER: header, wire.CONFIG: self.config, **records})
         return steps.message_type_of(asked), content
 
     def deliver(self, requests: Sequence[Message], deadline: Deadline) -> Iterator[Message]:

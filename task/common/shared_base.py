@@ -208,6 +208,11 @@ class BuiltOnce:
     def __call__(self) -> nn.Module:
         return self.build()
 
+    @property
+    def only_copies(self) -> bool:
+        """Whether `build_on_shared_base` will copy a model, and so draw no random numbers."""
+        return self._template is not None
+
     def build_on_shared_base(self, device: torch.device) -> tuple[nn.Module, SharedBase]:
         """Return a new model, and the base that it shares."""
         if self._template is None:

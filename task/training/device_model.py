@@ -10,9 +10,11 @@ from torch import nn
 
 from task.common import RefusalError, Tensor, Tensors
 from task.common.lazy import Inputs, read
-from task.common.shared_base import SharedBase, as_array, as_tensor, is_sharing
+from task.common.shared_base import BuiltOnce, SharedBase, as_array, as_tensor, is_sharing
 from task.training.devices import CPU, seeded_torch
 from task.training.layout import Layout
+
+InitialRng = Generator | Callable[[], Generator]
 
 
 class DeviceModel:
@@ -26,7 +28,7 @@ class DeviceModel:
     Args:
         build: Returns the `nn.Module`.
         device: Where the model computes.
-        rng: Seeds the initial weights.
+        rng: Seeds the initial weights. A function is called only if they have to be drawn.
         share_base: Whether a `SharingFactory` may share its frozen parameters with other models.
 
     Attributes:
@@ -44,17 +46,11 @@ class DeviceModel:
         self,
         build: Callable[[], object],
         device: torch.device,
-        rng: Generator,
+        rng: InitialRng,
         *,
         share_base: bool = False,
     ) -> None:
-        model: object
-        self.shared_base = SharedBase()
-        with seeded_torch(rng):
-            if share_base and is_sharing(build):
-                model, self.shared_base = build.build_on_shared_base(device)
-            else:
-                model = build()
+        model, self.shared_base = _built(build, device, rng, share_base)
         if not isinstance(model, nn.Module):
             kind = type(model).__name__
             raise RefusalError(f"the model factory returned {kind}, not an nn.Module")
@@ -185,6 +181,17 @@ class RowBuffer:
 @cache
 def _numpy_dtype(dtype: torch.dtype) -> np.dtype:
     return as_array(torch.empty(0, dtype=dtype, device=CPU)).dtype
+
+
+def _built(
+    build: Callable[[], object], device: torch.device, rng: InitialRng, share_base: bool
+) -> tuple[object, SharedBase]:
+    if share_base and isinstance(build, BuiltOnce) and build.only_copies:
+        return build.build_on_shared_base(device)
+    with seeded_torch(rng() if callable(rng) else rng):
+        if share_base and is_sharing(build):
+            return build.build_on_shared_base(device)
+        return build(), SharedBase()
 
 
 def _forms(model: nn.Module) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:

@@ -26,7 +26,7 @@ from task.training.batches import (
     batches_in_order,
     samples_on_device,
 )
-from task.training.device_model import DeviceModel
+from task.training.device_model import DeviceModel, InitialRng
 from task.training.devices import seeded_torch
 from task.training.evaluation import Evaluator
 from task.training.fast import FastPath, SplitModel
@@ -108,7 +108,7 @@ class Learner(DeviceModel):
         self,
         task: Task,
         device: torch.device,
-        rng: Generator,
+        rng: InitialRng,
         *,
         mixed: bool = False,
         fast: bool = True,

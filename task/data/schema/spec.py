@@ -194,7 +194,8 @@ class DataSpec(FrozenModel):
         if self.pixel_mean:
             mean, std = np.array([self.pixel_mean, self.pixel_std], np.float32)[..., None, None]
             return (stored.astype(np.float32) / np.float32(self.pixel_max) - mean) / std
-        return stored.astype(np.float32) / np.float32(self.pixel_max / 2) - np.float32(1)
+        scaled = np.divide(stored, np.float32(self.pixel_max / 2), dtype=np.float32)
+        return np.subtract(scaled, np.float32(1), out=scaled)
 
     def blank_inputs(self, count: int) -> Tensor:
         """Return `count` placeholder inputs, to try a model on without any data."""

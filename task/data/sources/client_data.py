@@ -5,6 +5,7 @@
 - A simulation packs all its clients into one file with an index, because it may have thousands.
 """
 
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -208,10 +209,9 @@ class StoredClient:
     """The client at one `position` among those that `write_clients` packed into `folder`."""
 
     def __init__(self, folder: Path, position: int) -> None:
-        with (folder / _PACKED_INDEX).open("rb") as file:
-            file.seek(position * _INDEX_ENTRY.itemsize)
-            entry = np.frombuffer(file.read(_INDEX_ENTRY.itemsize), _INDEX_ENTRY)
-        client, self._start, self._size = entry[0].item()
+        with (folder / _PACKED_INDEX).open("rb", buffering=0) as file:
+            entry = os.pread(file.fileno(), _INDEX_ENTRY.itemsize, position * _INDEX_ENTRY.itemsize)
+        client, self._start, self._size = np.frombuffer(entry, _INDEX_ENTRY).item()
         self._path = folder / _PACKED_SAMPLES
         self.id: str = client.decode()
 

@@ -64,7 +64,7 @@ class _Interceptor(TorchFunctionMode):
         kwargs = kwargs or {}
         if function is functional.linear and len(args) == 3 and self._can_factor(*args):
             inputs, weight, bias = args
-            layer, form = self._linear_layer(inputs, weight)
+            layer, form = self._linear_layer(inputs, weight, bias)
             outputs = layer(inputs, weight.detach(), bias)
             # An edge still names these outputs after an in-place operation has changed them.
             name, edge = self.trained[id(weight)], get_gradient_edge(outputs)
@@ -77,7 +77,7 @@ class _Interceptor(TorchFunctionMode):
         return function(*args, **kwargs)
 
     def _linear_layer(
-        self, inputs: torch.Tensor, weight: torch.Tensor
+        self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor
     ) -> tuple[Callable[..., torch.Tensor], type[FactoredGradient]]:
         """Return a layer's function, and the form of its weight's gradient.
 
@@ -86,7 +86,7 @@ class _Interceptor(TorchFunctionMode):
         if self.fuser and self.fuser.has_fused:
             from task.training.fast.kernels.linear import SparseFactoredGradient, SparseLinear
 
-            if SparseLinear.can_take(inputs, weight):
+            if SparseLinear.can_take(inputs, weight, bias):
                 return SparseLinear.apply, SparseFactoredGradient
         return functional.linear, FactoredGradient
 

@@ -5,7 +5,8 @@ from flwr.app import RecordDict
 
 from novalayer.adapter.envelope import local_message
 from strategies.protocol.batches import Summand
-from strategies.runtime.batching import in_batches, members_of, with_ticket
+from strategies.protocol.wire import pack_header
+from strategies.runtime.batching import in_batches, members_of, ticket_for, with_ticket
 
 SUMMAND = Summand(
     samples=50, steps=5, scalars={}, tensors="", weight=50.0, normaliser=1.0, plain=frozenset()
@@ -14,10 +15,8 @@ SMALL_MODEL = 400_000
 
 
 def requests_of(samples, model_bytes=SMALL_MODEL):
-    return [
-        with_ticket(local_message(RecordDict(), "train"), count, model_bytes, SUMMAND)
-        for count in samples
-    ]
+    tickets = [pack_header(ticket_for(count, model_bytes, SUMMAND)) for count in samples]
+    return [with_ticket(local_message(RecordDict(), "train"), ticket) for ticket in tickets]
 
 
 def groups_in(batches):

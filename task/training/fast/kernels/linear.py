@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.random import Generator
-from torch.nn import functional
 
 from task.common import Tensor
 from task.training.fast.kernels.simd import (
@@ -41,17 +40,21 @@ class SparseLinear(torch.autograd.Function):
     """A linear layer of any model for autograd. Its caller finds the weight's gradient."""
 
     @staticmethod
-    def can_take(inputs: torch.Tensor, weight: torch.Tensor) -> bool:
+    def can_take(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> bool:
         """Tell whether the loops suit this batch and layer, and stay within their arrays."""
-        are_usual = all(t.dtype == torch.float32 and t.is_contiguous() for t in (inputs, weight))
-        return are_usual and len(inputs) <= SMALL_BATCH
+        return (
+            len(inputs) <= SMALL_BATCH
+            and weight.shape == (*bias.shape, inputs.shape[1])
+            and all(t.dtype == torch.float32 and t.is_contiguous() for t in (inputs, weight, bias))
+        )
 
     @staticmethod
     def forward(
         context: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor
     ) -> torch.Tensor:
         context.save_for_backward(weight)
-        return functional.linear(inputs, weight, bias)
+        outputs = layer_outputs(*(t.detach().numpy() for t in (inputs, weight, bias)))
+        return torch.from_numpy(outputs)
 
     @staticmethod
     def backward(context: Any, incoming: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -90,17 +93,22 @@ def last_layer_pass(
 @compiled_with_any_sum_order
 def dot_products(inputs: Tensor, weight: Tensor, bias: Tensor, outputs: Tensor) -> None:
     """Set `outputs` to `inputs @ weight.T + bias`."""
+    # Four rows and two samples share their loads. At an end, the last one is taken again.
     last = len(weight) - 1
-    for a in range(0, len(weight), 4):  # Four rows share each load of the inputs.
+    for a in range(0, len(weight), 4):
         b, c, d = min(a + 1, last), min(a + 2, last), min(a + 3, last)
-        for n in range(len(inputs)):
-            of_a, of_b, of_c, of_d = bias[a], bias[b], bias[c], bias[d]
+        for n in range(0, len(inputs), 2):
+            m = min(n + 1, len(inputs) - 1)
+            na, nb, nc, nd = bias[a], bias[b], bias[c], bias[d]
+            ma, mb, mc, md = na, nb, nc, nd
             for i in range(weight.shape[1]):
-                of_a += weight[a, i] * inputs[n, i]
-                of_b += weight[b, i] * inputs[n, i]
-                of_c += weight[c, i] * inputs[n, i]
-                of_d += weight[d, i] * inputs[n, i]
-            outputs[n, a], outputs[n, b], outputs[n, c], outputs[n, d] = of_a, of_b, of_c, of_d
+                x, y = inputs[n, i], inputs[m, i]
+                na, ma = na + weight[a, i] * x, ma + weight[a, i] * y
+                nb, mb = nb + weight[b, i] * x, mb + weight[b, i] * y
+                nc, mc = nc + weight[c, i] * x, mc + weight[c, i] * y
+                nd, md = nd + weight[d, i] * x, md + weight[d, i] * y
+            outputs[n, a], outputs[n, b], outputs[n, c], outputs[n, d] = na, nb, nc, nd
+            outputs[m, a], outputs[m, b], outputs[m, c], outputs[m, d] = ma, mb, mc, md
 
 
 @compiled

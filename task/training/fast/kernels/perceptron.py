@@ -34,7 +34,7 @@ def fit_perceptron(
         loss += _sgd_epoch(
             inputs, labels, order, left, weights, biases, relus, rate, kept, scratch, hits
         )
-    return Fit(steps, loss / plan.total_samples(len(labels)), float(hits.sum() / bounds[-1, 1]))
+    return Fit(steps, loss / plan.total_samples(len(labels)), int(hits.sum()) / int(bounds[-1, 1]))
 
 
 @compiled
