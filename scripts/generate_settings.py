@@ -75,7 +75,7 @@ def settings_page() -> str:
         header, rows = ["Setting", "Default", "Takes", "Meaning"], map(_setting_row, declarations)
         blocks += [f"## {topic}", _table(header, rows)]
     blocks += ["## Defaults by data and model", _PRESETS_INTRODUCTION, _presets_table()]
-    blocks += ["## Default rates by algorithm", _RATES_INTRODUCTION, _rates_table()]
+    blocks += ["## Default rates by algorithm", _RATES_INTRODUCTION, _rates_tables()]
     return "\n\n".join(blocks) + "\n"
 
 
@@ -102,17 +102,19 @@ def _presets_table() -> str:
     return _table(["Data", "Model", "Local optimiser", "Defaults"], rows)
 
 
-def _rates_table() -> str:
-    columns = {
-        f"{dataset}, {model}": rates
-        for dataset, models in tuned_rates().items()
-        for model, rates in models.items()
-    }
-    rows = [
-        [f"`{name}`", *(as_text(rates.get(name, "")) for rates in columns.values())]
-        for name in ALGORITHMS
-    ]
-    return _table(["Algorithm", *columns], rows)
+def _rates_tables() -> str:
+    by_model: dict[str, dict[str, dict[str, float]]] = {}
+    for dataset, models in tuned_rates().items():
+        for model, rates in models.items():
+            by_model.setdefault(model, {})[dataset] = rates
+    tables = []
+    for model, columns in sorted(by_model.items()):
+        rows = [
+            [f"`{name}`", *(as_text(rates.get(name, "")) for rates in columns.values())]
+            for name in ALGORITHMS
+        ]
+        tables.append(_table([f"With `{model}`", *columns], rows))
+    return "\n\n".join(tables)
 
 
 def commands_page() -> str:

@@ -9,7 +9,7 @@ from benchmarks.contenders import Shares, bare_steps, novalayer, pfl
 from benchmarks.peers.common import BATCH_SIZE, RATES
 
 _CLIENTS, _COHORT, _SAMPLES = 1000, 50, 50
-_SHORT_ROUNDS = 90
+_SHORT_ROUNDS, _TURNS = 90, 5
 _FEDAVG = {
     "algorithm": "fedavg",
     "clients-per-round": _COHORT,
@@ -37,19 +37,23 @@ def small_cnn(bench: Bench) -> None:
 def small_mlp(bench: Bench) -> None:
     """The same with a 784-128-10 MLP on Fashion-MNIST, where a round is mostly overhead."""
     job, shares = _small_clients(bench, "fashion-mnist", 70_000, "Mlp")
-    peer = min(
-        bench.run(
-            f"pfl, MLP, {processes} x {threads} threads",
-            pfl(shares, processes=processes, threads=threads, model="Mlp", cohort=_COHORT),
-            _SHORT_ROUNDS if processes == bench.cores else _SHORT_ROUNDS // 2,
-        ).median_of_tens
-        for processes, threads in _layouts(bench)
-    )
-    ours = bench.run("novalayer fedavg, MLP", novalayer(job), _SHORT_ROUNDS).median_of_tens
-    bare = bench.run("250 bare steps on one core", bare_steps(shares, "Mlp", _COHORT), 60)
-    print(f"  a round takes {ours:.3f} s, pfl's {peer:.3f}, the steps {bare.median_of_tens:.3f}")
-    bench.hold("FedAvg / pfl, with the MLP", ours / peer, high=1.0)
-    bench.hold("FedAvg / the bare steps", ours / bare.median_of_tens, high=1.5)
+    contenders = {
+        f"pfl, MLP, {processes} x {threads} threads": pfl(
+            shares, processes=processes, threads=threads, model="Mlp", cohort=_COHORT
+        )
+        for processes, threads in sorted(_layouts(bench))
+    }
+    contenders["novalayer fedavg, MLP"] = novalayer(job)
+    contenders["250 bare steps on one core"] = bare_steps(shares, "Mlp", _COHORT)
+    # A run lasts a few seconds, in which a shared machine may be slow. So they take turns.
+    turns = [
+        [bench.run(name, each, _SHORT_ROUNDS).median_of_tens for name, each in contenders.items()]
+        for _ in range(_TURNS)
+    ]
+    *peers, ours, bare = np.median(turns, axis=0)
+    print(f"  a round takes {ours:.3f} s, pfl's {min(peers):.3f}, the steps {bare:.3f}")
+    bench.hold("FedAvg / pfl, with the MLP", ours / min(peers), high=1.0)
+    bench.hold("FedAvg / the bare steps", ours / bare, high=1.5)
 
 
 def population(bench: Bench) -> None:
@@ -73,7 +77,7 @@ def population(bench: Bench) -> None:
 
 
 def _layouts(bench: Bench) -> set[tuple[int, int]]:
-    """pfl's processes and threads. One process is rarely the best, and gets a shorter trial."""
+    """Return pfl's processes and threads."""
     return {(1, bench.cores), (bench.cores, 1)}
 
 

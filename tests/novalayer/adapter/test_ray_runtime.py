@@ -49,11 +49,13 @@ def main(grid):
     [node] = grid.get_node_ids()
     messages = [Message(RecordDict(), node, "query") for _ in range(count)]
     replies = [dict(r.content["facts"]) for r in grid.send_and_receive(messages, timeout=60)]
-    one, two = (ArrayRecord([np.full(1 << 16, n)]) for n in (1, 2))
+    one, two = (ArrayRecord([np.full(1 << 18, n)]) for n in (1, 2))  # These go through the store.
+    small = ArrayRecord([np.array([5 << 18])])
     sums = []
-    for records in [{"a": one}, {"a": one}, {}, {"a": two}, {"a": two, "b": one}, {"a": one}] * 2:
+    sent = [{"a": one}, {"a": one}, {}, {"a": two}, {"a": two, "b": one}, {"a": small}, {"a": one}]
+    for records in sent * 2:
         [reply] = grid.send_and_receive([Message(RecordDict(records), node, "query")], timeout=60)
-        sums.append(reply.content["facts"]["sum"] >> 16)
+        sums.append(reply.content["facts"]["sum"] >> 18)
     found = {"prepared": prepared, "sums": sums, "replies": replies}
     print("RESULT", json.dumps(found), flush=True)
 
@@ -102,7 +104,7 @@ def test_ray_runs_without_its_dashboard_and_its_autoscaler(result):
 
 
 def test_each_message_gets_its_own_tensors_though_a_broadcast_is_stored_once(result):
-    assert result["sums"] == [1, 1, 0, 2, 3, 1] * 2
+    assert result["sums"] == [1, 1, 0, 2, 3, 5, 1] * 2
 
 
 def test_a_worker_does_not_import_flowers_runtime(result):
