@@ -73,7 +73,7 @@ def introduce(
 
     from task.models import model_for
     from task.training.devices import CPU
-    from task.training.layout import with_format_1_layers
+    from task.training.layout import with_format_1_rules
     from task.training.learner import Learner
 
     algorithm = algorithm_of(strategy, training)
@@ -83,7 +83,7 @@ def introduce(
         if isinstance(own, ClientData):
             assert model is not None
             own = Task.of_data(model, own)
-        own = with_format_1_layers(own) if revision == 1 else own
+        own = with_format_1_rules(own) if revision == 1 else own
         return client, as_scored(own, training, client)
 
     tasks: Iterable[tuple[str, Task]] = (task_of(*each) for each in clients)

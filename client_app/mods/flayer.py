@@ -136,6 +136,9 @@ def fit_head(
 ) -> None:
     """Run FLAYER's head epochs: SGD on the head at `lr` / 5, with the base frozen in eval mode.
 
+    The exception is BatchNorm that is in training mode, or has parameters that train: it runs in
+    training mode.
+
     Args:
         model: The model, with the message's arrays loaded.
         batches: The training batches, such as a `DataLoader`.
@@ -145,6 +148,13 @@ def fit_head(
     """
     import torch
 
+    from task.training.device_model import has_statistics
+
+    norms = [
+        norm
+        for norm in filter(has_statistics, model.modules())
+        if norm.training or any(parameter.requires_grad for parameter in norm.parameters())
+    ]
     client = FlayerClient.of(model)
     head, epochs = client.rule().only_averaged, client.settings.flayer_head_epochs
     trained = [p for name, p in model.named_parameters() if name in head and p.requires_grad]
@@ -155,8 +165,8 @@ def fit_head(
             restoring.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.requires_grad_(parameter.requires_grad and name in head)
         model.eval()
-        for name in head:
-            model.get_submodule(name.rpartition(".")[0]).training = True
+        for module in (*norms, *(model.get_submodule(name.rpartition(".")[0]) for name in head)):
+            module.training = True
         for batch in (batch for _ in range(epochs if trained else 0) for batch in batches):
             if isinstance(batch, list | tuple):
                 *inputs, targets = (part.to(trained[0].device) for part in batch)

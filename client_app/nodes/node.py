@@ -31,7 +31,7 @@ from task.data.schema.spec import DataSpec
 from task.data.sources.client_data import ClientData
 from task.federated_task import Client, find_task
 from task.task import Task
-from task.training.layout import with_format_1_layers
+from task.training.layout import with_format_1_rules
 
 if TYPE_CHECKING:
     from task.training.learner import Learner
@@ -201,7 +201,7 @@ class DataNode(Node):
         if pooled:
             task = self._pooled(task, settings)
         if self.task.reading.revision == 1:
-            task = with_format_1_layers(task)
+            task = with_format_1_rules(task)
         return with_class_weights(task, self.task.class_weights, self.spec)
 
     def label_counts(self, task: Task) -> tuple[int, ...] | None:

@@ -274,6 +274,8 @@ class FLAYER(FederatedStrategy):
         head = A · (own head) + (1 - A) · (global head)
 
     **2. Fit the head** for `flayer-head-epochs` at η/5, with the base frozen and in eval mode.
+    Its BatchNorm layers stay in training mode, as in the released code, unless the model itself
+    freezes them: a small client's statistics lag so far behind that the head would diverge.
 
     **3. Train all layers.** The first batch of each epoch sets each block's rate. Block 0 gets η,
     and block D gets η/5. A model of one block trains at η. Block i between them gets the mean, over

@@ -86,6 +86,10 @@ class DeviceModel:
             layer.dropout = dropout if layer.training else 0.0
             layer.training = True
 
+    def norms_that_train(self) -> list[nn.Module]:
+        """Return the normalisation layers whose running statistics training updates."""
+        return [m for m in self.model.modules() if has_statistics(m) and m not in self._in_eval]
+
     def load(self, weights: Mapping[str, Tensor]) -> None:
         """Overwrite the tensors that `weights` names, and keep the others."""
         state, shared = self.model.state_dict(), self.shared_base.array_of
@@ -235,7 +239,7 @@ def _modules_kept_in_eval(model: nn.Module) -> list[nn.Module]:
             if module.training or module in kept:
                 continue
             trains = [parameter.requires_grad for parameter in module.parameters()]
-            if (trains and not any(trains)) or (parent.training and _has_statistics(module)):
+            if (trains and not any(trains)) or (parent.training and has_statistics(module)):
                 kept |= dict.fromkeys(inner for inner in module.modules() if not inner.training)
     return list(kept)
 
@@ -243,11 +247,12 @@ def _modules_kept_in_eval(model: nn.Module) -> list[nn.Module]:
 def _frozen_names(model: nn.Module) -> tuple[str, ...]:
     """Name the parameters that do not train, and the statistics that are not updated."""
     frozen = {id(parameter) for parameter in model.parameters() if not parameter.requires_grad}
-    for module in filter(_has_statistics, _modules_kept_in_eval(model)):
+    for module in filter(has_statistics, _modules_kept_in_eval(model)):
         frozen.update(map(id, module.buffers(recurse=False)))
     state = model.state_dict(keep_vars=True) if frozen else {}
     return tuple(name for name, tensor in state.items() if id(tensor) in frozen)
 
 
-def _has_statistics(module: nn.Module) -> bool:
+def has_statistics(module: nn.Module) -> bool:
+    """Tell whether a module keeps running statistics, as BatchNorm does."""
     return getattr(module, "running_mean", None) is not None

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from task.task import Task
 
-_BY_SUBMODULE = "_novalayer_layers_by_submodule"
+_FORMAT_1 = "_novalayer_format_1"
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Layout:
         norms = {name for name, module in modules if isinstance(module, _BatchNorm)}
         of_norms = tuple(name for name in state if name.rpartition(".")[0] in norms)
         blocks = tuple(getattr(model, "novalayer_blocks", ()))
-        composite = {} if hasattr(model, _BY_SUBMODULE) else _composite_layers(model)
+        composite = {} if has_format_1_rules(model) else _composite_layers(model)
         return cls(positions, buffers, blocks, of_norms, composite)
 
     def layer_of(self, name: str) -> str:
@@ -117,15 +117,20 @@ def _composite_layers(model: nn.Module) -> dict[str, str]:
     return layers
 
 
-def with_format_1_layers(task: Task) -> Task:
-    """Return `task` with a model in which each submodule counts as a layer of its own.
+def has_format_1_rules(model: nn.Module) -> bool:
+    """Tell whether the model is from `with_format_1_rules`."""
+    return _FORMAT_1 in vars(model)
 
-    That is the rule of runs in format 1, which must resume with the head that they began with.
+
+def with_format_1_rules(task: Task) -> Task:
+    """Return `task` with a model that trains by the rules that a run in format 1 began with.
+
+    Each submodule counts as a layer of its own, and a head is fitted with BatchNorm in eval mode.
     """
 
     def build() -> nn.Module:
         model = task.model()
-        vars(model)[_BY_SUBMODULE] = True
+        vars(model)[_FORMAT_1] = True
         return model
 
     return replace(task, model=build)

@@ -31,6 +31,7 @@ from task.training.devices import seeded_torch
 from task.training.evaluation import Evaluator
 from task.training.fast import FastPath, SplitModel
 from task.training.fast.paths import choose_paths
+from task.training.layout import has_format_1_rules
 from task.training.loop import Autograd, BatchGradients, Forward, GradientFunction, train
 from task.training.optimizers import LocalOptimizer, Sgd
 from task.training.passes import (
@@ -196,13 +197,20 @@ class Learner(DeviceModel):
     def fit_head(
         self, head: Collection[str], plan: Plan, rng: Generator, *, base_in_eval: bool = True
     ) -> None:
-        """Train the parameters in `head` on a base that is frozen, and by default in eval mode."""
+        """Train the parameters in `head` on a base that is frozen, and by default in eval mode.
+
+        Even then, a BatchNorm layer that is not frozen for good uses each batch's statistics and
+        updates its own. After few steps those fit the weights so badly that the head would diverge.
+        """
         trained = self._trainable(head)
         if not trained or not self.samples:
             return
-        is_base_fixed = base_in_eval or self._ignores_its_mode()
+        of_head = self._modules_of(head)
+        norms = [] if has_format_1_rules(self.model) else self.norms_that_train()
+        norms = [norm for norm in norms if norm not in of_head]
+        is_base_fixed = not norms if base_in_eval else self._ignores_its_mode()
         with self.frozen_base(trained, rng, cache=is_base_fixed) as (step, samples, split):
-            self.start_training(self._modules_of(head) if is_base_fixed else None)
+            self.start_training([*of_head, *norms] if base_in_eval or is_base_fixed else None)
             with self._allowing_lone_samples(plan):
                 optimizer = self._optimizer(trained, plan, None)
                 if not (split and split.fit and split.fit(optimizer, self.objective, samples, rng)):

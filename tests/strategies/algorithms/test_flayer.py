@@ -188,7 +188,21 @@ def test_batch_norm_statistics_stay_personal_and_are_also_averaged(tmp_path):
     model = train(FLAYER(), tasks, tmp_path, 2).model
     own = [load_file(path)["1.running_mean"] for path in tmp_path.glob("*/*/personal.*")]
     assert np.abs(own[0] - own[1]).max() > 0.5
-    np.testing.assert_allclose(model["1.running_mean"], np.mean(own, axis=0), atol=1e-6)
+    trained = [
+        load_file(max(own.glob("state-*")))["1.running_mean"] for own in tmp_path.glob("*/*")
+    ]
+    np.testing.assert_allclose(model["1.running_mean"], np.mean(trained, axis=0), atol=1e-6)
+
+
+def test_statistics_that_lag_behind_the_weights_do_not_blow_up_the_head(tmp_path):
+    def deep():
+        layers = [layer for _ in range(4) for layer in (nn.Linear(4, 4), nn.BatchNorm1d(4))]
+        for linear in layers[::2]:
+            linear.weight.detach().mul_(20)  # In training mode, BatchNorm undoes this.
+        return nn.Sequential(*layers, nn.Linear(4, 3))
+
+    model = train(FLAYER(lr=0.1), blob_tasks((20, 20), deep), tmp_path, 2).model
+    assert np.abs(model["8.weight"]).max() < 1
 
 
 @pytest.mark.parametrize(

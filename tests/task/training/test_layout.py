@@ -13,7 +13,7 @@ from task.config.plan import FineTuning, Plan
 from task.models.freeze_and_lora import apply_fine_tuning
 from task.task import Task
 from task.training.devices import CPU
-from task.training.layout import Layout, with_format_1_layers
+from task.training.layout import Layout, with_format_1_rules
 from task.training.learner import Learner
 
 PLAN = Plan(lr=0.1, batch_size=6, epochs=1)
@@ -57,7 +57,7 @@ def test_a_layer_and_its_adapters_are_one():
 
 
 def test_a_run_of_format_1_keeps_a_head_without_the_bias():
-    head = Layout.of(with_format_1_layers(task_of(normed)).model()).head(1)
+    head = Layout.of(with_format_1_rules(task_of(normed)).model()).head(1)
     assert head == [f"2.parametrizations.weight.original{i}" for i in (0, 1)]
 
 

@@ -27,12 +27,21 @@ class Untraceable(nn.Module):
         return self.inner(inputs) if len(inputs) else inputs
 
 
+def in_eval(model):
+    """Freeze BatchNorm's statistics, since features can be cached only then."""
+    for module in model.modules():
+        module.training = not isinstance(module, nn.BatchNorm2d)
+    return model
+
+
 @pytest.mark.parametrize(("factory", "layers"), [(cnn, 1), (resnet18, 2)])
 def test_cached_features_fit_the_head_as_the_whole_model_would(factory, layers):
     data = rng().normal(size=(24, 1, 8, 8)), np.arange(24) % 3
 
     def fitted(build, is_cut):
-        learner = Learner(Task(lambda: build(factory((1, 8, 8), 3).double()), data), CPU, rng())
+        learner = Learner(
+            Task(lambda: build(in_eval(factory((1, 8, 8), 3).double())), data), CPU, rng()
+        )
         head, before = learner.layout.head(layers), learner.weights()
         split = CachedFeatures().split(learner.model.eval(), head, torch.tensor(data[0]))
         assert bool(split) == is_cut
