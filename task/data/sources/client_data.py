@@ -211,7 +211,7 @@ class StoredClient:
     def __init__(self, folder: Path, position: int) -> None:
         with (folder / _PACKED_INDEX).open("rb", buffering=0) as file:
             entry = os.pread(file.fileno(), _INDEX_ENTRY.itemsize, position * _INDEX_ENTRY.itemsize)
-        client, self._start, self._size = np.frombuffer(entry, _INDEX_ENTRY).item()
+        client, self._start, self._size = np.frombuffer(entry, _INDEX_ENTRY)[0].item()
         self._path = folder / _PACKED_SAMPLES
         self.id: str = client.decode()
 
