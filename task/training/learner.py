@@ -188,7 +188,7 @@ class Learner(DeviceModel):
             step = with_augmentation(step, early)
             optimizer = self._optimizer(trained, plan, anchor)
             stack.enter_context(seeded_torch(rng, self.device))
-            stack.enter_context(self._allowing_lone_samples(plan))
+            stack.enter_context(self._allowing_lone_samples(plan.batch_size))
             is_usual = objective.score is top1_correct and not (rates or shift)
             if is_usual and (done := fast.fit(step, optimizer, self._train, rng)):
                 return done
@@ -197,21 +197,15 @@ class Learner(DeviceModel):
     def fit_head(
         self, head: Collection[str], plan: Plan, rng: Generator, *, base_in_eval: bool = True
     ) -> None:
-        """Train the parameters in `head` on a base that is frozen, and by default in eval mode.
-
-        Even then, a BatchNorm layer that is not frozen for good uses each batch's statistics and
-        updates its own. After few steps those fit the weights so badly that the head would diverge.
-        """
+        """Train the parameters in `head` on a `frozen_base`, or on one in training mode."""
         trained = self._trainable(head)
         if not trained or not self.samples:
             return
-        of_head = self._modules_of(head)
-        norms = [] if has_format_1_rules(self.model) else self.norms_that_train()
-        norms = [norm for norm in norms if norm not in of_head]
-        is_base_fixed = not norms if base_in_eval else self._ignores_its_mode()
+        is_base_fixed = base_in_eval or self._ignores_its_mode()
         with self.frozen_base(trained, rng, cache=is_base_fixed) as (step, samples, split):
-            self.start_training([*of_head, *norms] if base_in_eval or is_base_fixed else None)
-            with self._allowing_lone_samples(plan):
+            training = [*self._modules_of(head), *self._norms_for_head()]
+            self.start_training(training if is_base_fixed else None)
+            with self._allowing_lone_samples(plan.batch_size):
                 optimizer = self._optimizer(trained, plan, None)
                 if not (split and split.fit and split.fit(optimizer, self.objective, samples, rng)):
                     train(step, optimizer, samples, self.objective.score, rng)
@@ -222,11 +216,14 @@ class Learner(DeviceModel):
     ) -> Iterator[HeadTraining]:
         """Put the model in eval mode, with gradients only for the parameters in `head`.
 
-        With `cache`, the base's features are computed once, if the model can be split.
+        A BatchNorm layer that the model itself does not freeze stays in training mode. After few
+        steps its statistics lag so far behind the weights that a head would diverge on them.
+        With `cache`, a base without one computes its features once, if the model can be split.
         """
         trained = {name: p for name, p in self.model.named_parameters() if name in head}
         self.start_training(modules=())
-        samples, split = self._train, None
+        samples, split, norms = self._train, None, self._norms_for_head()
+        cache = cache and set(norms) <= set(self._modules_of(trained))
         with seeded_torch(rng, self.device), ExitStack() as stack:
             if cache and not isinstance(samples, Stream):  # A stream's might not fit in memory.
                 split = self._fast.split(self.model, trained, samples[1])
@@ -234,6 +231,8 @@ class Learner(DeviceModel):
             if split and not isinstance(samples, Stream):
                 with self._autocast():
                     samples = [samples[0], *split.features(samples[1], self.forward_batch)]
+            self.start_training(norms)
+            stack.enter_context(self._allowing_lone_samples(batch_size=1))
             forward = self._in_mixed_precision(split.tail if split else self.model)
             yield HeadTraining(Autograd(forward, self.objective.loss, trained), samples, split)
 
@@ -317,6 +316,9 @@ class Learner(DeviceModel):
         named = self.model.named_parameters()
         return {n: p for n, p in named if p.requires_grad and (among is None or n in among)}
 
+    def _norms_for_head(self) -> list[nn.Module]:
+        return [] if has_format_1_rules(self.model) else self.norms_that_train()
+
     def _modules_of(self, parameters: Collection[str]) -> list[nn.Module]:
         return [self.model.get_submodule(name.rpartition(".")[0]) for name in parameters]
 
@@ -388,14 +390,14 @@ class Learner(DeviceModel):
             yield
 
     @contextmanager
-    def _allowing_lone_samples(self, plan: Plan) -> Iterator[None]:
+    def _allowing_lone_samples(self, batch_size: int) -> Iterator[None]:
         """Let BatchNorm use its running statistics on a batch with one value per channel."""
 
         def choose_mode(norm: nn.Module, args: tuple[torch.Tensor, ...]) -> None:
             norm.training = args[0].numel() > args[0].shape[1] and not self._is_fixed
 
         with ExitStack() as hooks:
-            if min(self.samples, plan.batch_size) == 1:
+            if min(self.samples, batch_size) == 1:
                 for module in self.model.modules():
                     if isinstance(module, _BATCH_NORMS) and module.training:
                         hooks.enter_context(module.register_forward_pre_hook(choose_mode))

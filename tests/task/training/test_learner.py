@@ -82,3 +82,16 @@ def test_mixed_precision_computes_in_16_bits_and_keeps_whole_weights():
     assert torch.bfloat16 in kinds
     assert mixed.dtype == np.float32
     assert 0 < np.abs(mixed - whole).max() < 0.01
+
+
+def test_a_frozen_base_normalises_by_the_batch_and_takes_a_lone_sample_too():
+    def build():
+        return nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 3))
+
+    inputs = 1000 * rng().normal(size=(9, 4)).astype(np.float32)
+    learner = Learner(Task(build, (inputs, np.arange(9) % 3)), CPU, rng())
+    with learner.frozen_base(learner.layout.head(1), rng()) as head:
+        [lone], *_ = head.on_rows(np.array([8]))
+        first, again = (head.on_rows(np.arange(8))[0] for _ in range(2))
+    assert first.abs().max() < 5 < lone.abs().max()
+    assert torch.equal(first, again)
