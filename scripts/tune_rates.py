@@ -38,7 +38,6 @@ _TRIAL = {"seed": 1000, "validation-fraction": 0.2, "eval-every": 0}
 _SMALL_JOB = {"max-samples": 8000, "clients": 5, "rounds": 5}
 # The digits are few, and after five rounds fastText's global model is still at chance.
 _JOBS = {"digits": {"rounds": 20}, "ag-news": _SMALL_JOB | {"rounds": 20}}
-_SHORTER = {("digits", "resnet18"): {"rounds": 12}}  # Even so, it takes over an hour.
 
 
 class Score(NamedTuple):
@@ -118,10 +117,9 @@ def main(
     with Simulator(many=True, reports=False) as simulator:
         for model in models:
             untuned = float(str(presets_for(dataset, model, with_momentum=False)["lr"]))
-            own = {"model": model} | _SHORTER.get((dataset, model), {})
             for algorithm in algorithms.split(","):
                 print(f"{algorithm} with {model} on {dataset}", flush=True)
-                settings = job | own | {"algorithm": algorithm}
+                settings = job | {"model": model, "algorithm": algorithm}
                 try:
                     rate = choose_rate(untuned, partial(run_trial, simulator, settings))
                 except SettingsError as refusal:  # Such as FedRep's, of a model that is all head.
