@@ -8,7 +8,7 @@ from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from client_app.batches.answering import answer_batch
-from client_app.batches.summing import Share
+from client_app.batches.summing import SumSlot
 from client_app.nodes.node import Node, OwnNode
 from client_app.nodes.simulated import SimulatedNode
 from client_app.nodes.site import SiteNode
@@ -23,7 +23,7 @@ from task.task import Task
 
 OpenNode = Callable[[Message, Context, Boundary], Node]
 Handler = Callable[[Message, Context], Message]
-_Work = Callable[[Message, Context, Boundary, Share | None], RecordDict]
+_Work = Callable[[Message, Context, Boundary, SumSlot | None], RecordDict]
 
 
 def build_app(is_simulated: Callable[[], bool] = in_ray_worker) -> ClientApp:
@@ -86,8 +86,8 @@ def _handler(work: _Work, is_simulated: Callable[[], bool]) -> Handler:
     def handle(message: Message, context: Context) -> Message:
         boundary = boundary_for(context, is_simulated())
 
-        def answer(own: Message, share: Share | None = None) -> RecordDict | Error:
-            steps = partial(work, own, context, boundary, share)
+        def answer(own: Message, slot: SumSlot | None = None) -> RecordDict | Error:
+            steps = partial(work, own, context, boundary, slot)
             return answer_safely(steps, own, context, boundary)
 
         is_batch = boundary.is_simulation and BATCH in message.content
@@ -100,16 +100,20 @@ def _handler(work: _Work, is_simulated: Callable[[], bool]) -> Handler:
 
 
 def _answer_steps(
-    open_node: OpenNode, message: Message, context: Context, boundary: Boundary, share: Share | None
+    open_node: OpenNode,
+    message: Message,
+    context: Context,
+    boundary: Boundary,
+    slot: SumSlot | None,
 ) -> RecordDict:
     instruction = wire.unpack_header(message.content, Instruction)
     with time_limit(instruction.seconds):
         boundary.admit_message(message)
-        return run_steps(instruction, open_node(message, context, boundary), share)
+        return run_steps(instruction, open_node(message, context, boundary), slot)
 
 
 def _describe(
-    message: Message, context: Context, boundary: Boundary, _: Share | None
+    message: Message, context: Context, boundary: Boundary, _: SumSlot | None
 ) -> RecordDict:
     """Answer the one step that comes before a run has its settings and its encoding."""
     boundary.admit_message(message)

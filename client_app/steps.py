@@ -8,7 +8,7 @@ from flwr.app import RecordDict
 
 from client_app import buffered
 from client_app.baseline_hazard import baseline_hazard
-from client_app.batches.summing import Share
+from client_app.batches.summing import SumSlot
 from client_app.client import Client, ModelClient
 from client_app.dp import DpClient
 from client_app.nodes.node import Node
@@ -32,7 +32,7 @@ from task.config.training_settings import TrainingSettings
 _Run = Callable[[Any, Outbox], None]
 
 
-def run_steps(instruction: Instruction, node: Node, share: Share | None = None) -> RecordDict:
+def run_steps(instruction: Instruction, node: Node, slot: SumSlot | None = None) -> RecordDict:
     """Run the steps that a message asks for, and return the reply's content."""
     given = tuple(instruction.settings.items())
     kind, settings = _algorithm_and_settings(instruction.stamp, instruction.algorithm, given)
@@ -52,7 +52,7 @@ def run_steps(instruction: Instruction, node: Node, share: Share | None = None) 
 
     asked = _find_steps(instruction, node.message.metadata.message_type, client, code)
     is_secure = settings.sums_securely
-    outbox = Outbox(instruction, node.client, disclosure, client.sums, is_secure, share)
+    outbox = Outbox(instruction, node.client, disclosure, client.sums, is_secure, slot)
     client.prepare(asked)
     for step in asked:
         code[step](client, outbox)
@@ -120,10 +120,10 @@ def upload(client: ModelClient, outbox: Outbox) -> None:
     if update is None:  # On a plain SuperNode this is a new process, which need not import torch.
         held = wire.unflatten(client.store.take_update(client.stamp.token))
         is_whole = held.keys() == {wire.VALUES}
-        if not (is_whole and outbox.add_to_share(lambda: wire.unpack_model(held[wire.VALUES]))):
+        if not (is_whole and outbox.offer_to_sum(lambda: wire.unpack_model(held[wire.VALUES]))):
             outbox.add_arrays("updates", lambda: held)
         return
-    if outbox.add_to_share(partial(client.whole_tensors, update)):
+    if outbox.offer_to_sum(partial(client.whole_tensors, update)):
         return
     withheld_loss = 0.0 if client.disclosure.own_scores else update.fit.loss
     contribution = partial(client.contribution, update, withheld_loss)

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from flwr.app import Error, Message, RecordDict
 
-from client_app.batches.summing import PartialSum, Share
+from client_app.batches.summing import PartialSum, SumSlot
 from strategies.protocol.batches import (
     GROUPS,
     GROUPS_IN_A_SERIES,
@@ -18,8 +18,8 @@ from strategies.protocol.batches import (
 
 _FEWEST_SUMMANDS = 3  # A sum is in float64, and so as large as two updates.
 
-Answer = Callable[[Message, Share | None], RecordDict | Error]
-"""Gives one client's reply. With a share, its update may go there instead."""
+Answer = Callable[[Message, SumSlot | None], RecordDict | Error]
+"""Gives one client's reply. Given a slot, it may put the update there and not in the reply."""
 
 
 def answer_batch(batch: Message, answer: Answer) -> RecordDict:
@@ -48,9 +48,9 @@ def _answer_group(
     for content, summand in zip(contents, summands, strict=True):
         request = copy.copy(batch)
         request.content = content
-        share = Share(summand) if summand and is_worth_it else None
-        replies.append(reply := answer(request, share))
-        if share and isinstance(reply, RecordDict):
-            total.add(share, reply)
+        slot = SumSlot(summand) if summand and is_worth_it else None
+        replies.append(reply := answer(request, slot))
+        if slot and isinstance(reply, RecordDict):
+            total.add(slot, reply)
     total.end_group()
     return replies

@@ -14,8 +14,8 @@ from task.common import Tensors
 
 
 @dataclass
-class Share:
-    """A client's place in a partial sum. Its update waits here until its whole reply is made."""
+class SumSlot:
+    """Holds a client's update for a partial sum, which adds it only if the client then succeeds."""
 
     summand: Summand
     update: Tensors | None = None
@@ -39,9 +39,9 @@ class PartialSum:
         self._sums: Tensors = {}
         self._last: RecordDict | None = None
 
-    def add(self, share: Share, reply: RecordDict) -> None:
-        """Add the share's update, if it has one, and say so in its client's `reply`."""
-        summand, update = share.summand, share.update
+    def add(self, slot: SumSlot, reply: RecordDict) -> None:
+        """Add the slot's update, if it has one, and say so in its client's `reply`."""
+        summand, update = slot.summand, slot.update
         if update is None:
             return
         for name, tensor in update.items():
@@ -65,5 +65,8 @@ class PartialSum:
 
 @np.errstate(all="ignore")
 def _are_finite(tensors: Tensors) -> bool:
-    """Test the sums of squares, which is quicker. If only those overflow, the server decides."""
+    """Tell whether each tensor's sum of squares is finite, which is quicker than testing entries.
+
+    If only that sum overflows, the update goes in the reply, and the server checks it.
+    """
     return all(cmath.isfinite(np.vdot(tensor, tensor)) for tensor in tensors.values())

@@ -136,8 +136,7 @@ def fit_head(
 ) -> None:
     """Run FLAYER's head epochs: SGD on the head at `lr` / 5, with the base frozen in eval mode.
 
-    The exception is BatchNorm that is in training mode, or has parameters that train: it runs in
-    training mode.
+    BatchNorm runs in training mode, unless you have frozen its parameters and put it in eval mode.
 
     Args:
         model: The model, with the message's arrays loaded.

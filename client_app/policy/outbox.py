@@ -5,7 +5,7 @@ from typing import Any
 
 from flwr.app import RecordDict
 
-from client_app.batches.summing import Share
+from client_app.batches.summing import SumSlot
 from client_app.held_out import HeldOut
 from client_app.policy.boundary import Disclosure
 from client_app.policy.rules import PolicyError
@@ -26,7 +26,7 @@ class Outbox:
 
     Args:
         sums_securely: Whether the run allows arrays to leave only in a secure sum.
-        share: A simulated client's place in its worker's partial sum, if it has one.
+        slot: Where a simulated client may leave its update for its worker's partial sum.
     """
 
     def __init__(
@@ -36,10 +36,10 @@ class Outbox:
         disclosure: Disclosure,
         sums: SecureSums,
         sums_securely: bool,
-        share: Share | None = None,
+        slot: SumSlot | None = None,
     ) -> None:
         self._instruction, self._client, self._allowed = instruction, client, disclosure
-        self._sums, self._sums_securely, self._share = sums, sums_securely, share
+        self._sums, self._sums_securely, self._slot = sums, sums_securely, slot
         self._info: ClientInfo | None = None
         self._fields: dict[str, Any] = {}
         self._records: Records = {}
@@ -93,11 +93,11 @@ class Outbox:
         else:
             self._sums.offer(purpose, contribution(self._sums.members(purpose)))
 
-    def add_to_share(self, update: Callable[[], Tensors | None]) -> bool:
-        """Offer the update to a partial sum, if it is whole tensors. Tell whether that took it."""
-        if self._share is None or self._sums_securely or (tensors := update()) is None:
+    def offer_to_sum(self, update: Callable[[], Tensors | None]) -> bool:
+        """Offer the update to the worker's partial sum, and tell whether it was accepted."""
+        if self._slot is None or self._sums_securely or (tensors := update()) is None:
             return False
-        return self._share.accept(tensors, self._fields.get("training"))
+        return self._slot.accept(tensors, self._fields.get("training"))
 
     def add_own_statistics(self, records: Records) -> None:
         """Send statistics of this site alone, such as its column of Table 1, outside any sum."""

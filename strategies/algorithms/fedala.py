@@ -151,9 +151,9 @@ class FedALA(FederatedStrategy):
         T = L + W (x - L)
         W = clip(W - fedala-rate · ∂loss/∂T · (x - L), 0, 1)
 
-    W is learned in eval mode, but for BatchNorm, in one pass over a random contiguous run of
-    `fedala-share` of the samples. The first time it takes 11 to 100 passes, until the last batches'
-    losses of ten passes have a standard deviation under 0.1.
+    W is learned in one pass over a random contiguous run of `fedala-share` of the samples. The
+    first time it takes 11 to 100 passes, until the last batches' losses of ten passes have a
+    standard deviation under 0.1. Meanwhile only BatchNorm is in training mode.
 
     The blend is the personal model. The client trains all of it, and the server takes
     x = Σ p_i y_i. Buffers stay at the client. Unlike in PFLlib, a client that is not selected keeps

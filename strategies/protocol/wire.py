@@ -70,7 +70,7 @@ def pack_header(header: Header) -> ConfigRecord:
 
 
 class HeaderPacker:
-    """Packs headers in turn. One that equals the last gets its record, which a batch holds once."""
+    """Packs headers, and reuses the last record for an equal one, so a batch sends it once."""
 
     def __init__(self) -> None:
         self._last: tuple[Header, ConfigRecord] | None = None

@@ -16,6 +16,5 @@ def derive_rng(seed: int, purpose: str, round: int = 0, client: str = "") -> np.
     >>> first.random() == again.random()
     True
     """
-    digest = hashlib.sha256(json.dumps([seed, purpose, round, client]).encode()).digest()
-    # The digest as a big-endian number, in the words that NumPy would take longer to cut it into.
-    return np.random.default_rng(np.frombuffer(digest[::-1], "<u4"))
+    key = json.dumps([seed, purpose, round, client]).encode()
+    return np.random.default_rng(int.from_bytes(hashlib.sha256(key).digest(), "big"))

@@ -55,7 +55,7 @@ class SharedBase:
         arrays: The parameters by name, read-only. Every model gets the same array objects, so
             `is` tells that a tensor is unchanged.
         checksums: The results of `checksum`, which last as long as the arrays do.
-        facts: What `once` has found out. The copies of a `PlainTemplate` all have the same.
+        facts: The results of `once`, which all the copies of a `PlainTemplate` share.
     """
 
     arrays: Tensors = field(default_factory=dict)
@@ -63,7 +63,7 @@ class SharedBase:
     facts: dict[object, Any] = field(default_factory=dict)
 
     def once(self, find: Callable[[nn.Module], _Fact], model: nn.Module) -> _Fact:
-        """Return what `find` says of a newly built model, or has said of one just like it."""
+        """Return `find(model)`, computed only once for all the copies of one new model."""
         if find not in self.facts:
             self.facts[find] = find(model)
         fact: _Fact = self.facts[find]

@@ -28,7 +28,7 @@ class DeviceModel:
     Args:
         build: Returns the `nn.Module`.
         device: Where the model computes.
-        rng: Seeds the initial weights. A function is called only if they have to be drawn.
+        rng: Seeds the initial weights. It may be a function, which a copied model never calls.
         share_base: Whether a `SharingFactory` may share its frozen parameters with other models.
 
     Attributes:
@@ -57,7 +57,8 @@ class DeviceModel:
         once = self.shared_base.once
         once(_require_trainable, model)
         is_there = device == CPU and once(_is_on_cpu, model)  # Even moving nothing is slow.
-        self.model, self.device = model if is_there else model.to(device), device
+        self.model = model if is_there else model.to(device)
+        self.device = device
         self.layout, self.frozen = once(Layout.of, self.model), once(_frozen_names, self.model)
         self._real_dtype = once(_real_dtype, self.model)
         modules = list(self.model.modules())

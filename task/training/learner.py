@@ -197,7 +197,7 @@ class Learner(DeviceModel):
     def fit_head(
         self, head: Collection[str], plan: Plan, rng: Generator, *, base_in_eval: bool = True
     ) -> None:
-        """Train the parameters in `head` on a `frozen_base`, or on one in training mode."""
+        """Train only the parameters in `head`. By default the base runs as in `frozen_base`."""
         trained = self._trainable(head)
         if not trained or not self.samples:
             return

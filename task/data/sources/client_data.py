@@ -5,7 +5,6 @@
 - A simulation packs all its clients into one file with an index, because it may have thousands.
 """
 
-import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -210,8 +209,9 @@ class StoredClient:
 
     def __init__(self, folder: Path, position: int) -> None:
         with (folder / _PACKED_INDEX).open("rb", buffering=0) as file:
-            entry = os.pread(file.fileno(), _INDEX_ENTRY.itemsize, position * _INDEX_ENTRY.itemsize)
-        client, self._start, self._size = np.frombuffer(entry, _INDEX_ENTRY)[0].item()
+            file.seek(position * _INDEX_ENTRY.itemsize)
+            entry = np.frombuffer(file.read(_INDEX_ENTRY.itemsize), _INDEX_ENTRY)
+        client, self._start, self._size = entry[0].item()
         self._path = folder / _PACKED_SAMPLES
         self.id: str = client.decode()
 

@@ -67,7 +67,7 @@ class FastPath:
         samples: DeviceSamples,
         rng: Generator,
     ) -> Fit | None:
-        """Do all that `train` would with a `step` from `differentiate`, and with top-1 accuracy."""
+        """Run the whole training loop, given a `step` from `differentiate`. It scores by top-1."""
         return None
 
     def with_tail(

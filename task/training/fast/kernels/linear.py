@@ -146,7 +146,7 @@ def add_sparse_product(
 
 @compiled_with_any_sum_order
 def softmax_loss(logits: Tensor, labels: Tensor, d_logits: Tensor) -> float:
-    """Return the mean cross-entropy of a row for each label, and write its gradient."""
+    """Return the mean cross-entropy of the first `len(labels)` rows, and write its gradient."""
     classes, count, loss = logits.shape[1], len(labels), 0.0
     for n in range(count):
         if labels[n] >= classes:

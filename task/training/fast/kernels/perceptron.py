@@ -97,7 +97,7 @@ def _sgd_epoch(
 
 @compiled
 def _clear_where_inactive(values: Tensor, outputs: Tensor) -> None:
-    """Apply a ReLU with these `outputs` to themselves or to their gradient. A NaN passes."""
+    """Zero `values` where `outputs` <= 0. That is both a ReLU and its backward pass."""
     for n in range(len(values)):
         for unit in range(values.shape[1]):
             values[n, unit] = 0 if outputs[n, unit] <= 0 else values[n, unit]
