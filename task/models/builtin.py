@@ -59,7 +59,7 @@ def resnet18(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
         stem = nn.Conv2d(channels, 64, kernel_size=7, stride=2, padding=3, bias=False)
         nn.init.kaiming_normal_(stem.weight, mode="fan_out", nonlinearity="relu")
         model.conv1 = stem
-    return model
+    return _channels_last(model)
 
 
 def vgg11(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:

@@ -2,12 +2,13 @@
 
 The model's own `forward` runs on every step, so nothing is assumed about what it does. Its calls
 into torch are intercepted. A large linear layer's gradient stays two factors, which SGD adds to the
-weights without storing their product, and `fusion` takes the convolutions and max-pooling.
+weights without storing their product. `small_maps` does the same for large convolutions of small
+maps, and `fusion` takes the small convolutions and max-pooling.
 """
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from task.training.fast.fusion import ConvPoolFuser
 from task.training.fast.manual_backward import SMALLEST_FACTORED
 from task.training.fast.recognition import is_torch_layer
+from task.training.fast.small_maps import ConvolutionByTaps, TapGradient, geometry_if_small
 from task.training.loop import Autograd, BatchGradients
 from task.training.optimizers import FactoredGradient, Gradient
 
@@ -32,15 +34,18 @@ _GRADIENT_OBSERVERS = {
     torch.Tensor.retain_grad,
 }
 
+_Factoring = Callable[[torch.Tensor, torch.Tensor], FactoredGradient]
+"""Makes a weight's gradient from that of its layer's outputs, and the layer's inputs."""
 
-class _LinearCall(NamedTuple):
-    """A call of a large linear layer. Autograd finds the gradient of its outputs at `edge`."""
+
+class _LayerCall(NamedTuple):
+    """A call of a large layer. Autograd finds the gradient of its outputs at `edge`."""
 
     weight_name: str
     inputs: torch.Tensor
     inputs_version: int
     edge: GradientEdge
-    gradient_type: type[FactoredGradient]
+    factoring: _Factoring
 
 
 class _Interceptor(TorchFunctionMode):
@@ -48,13 +53,13 @@ class _Interceptor(TorchFunctionMode):
 
     Attributes:
         is_sound: Whether the step still gives what plain PyTorch would.
-        linear: The calls of large linear layers.
+        factored: The calls of the layers whose gradients stay factors.
     """
 
     def __init__(self, parameters: Mapping[str, torch.Tensor], fuser: ConvPoolFuser | None) -> None:
         super().__init__()
         self.fuser, self.is_sound = fuser, True
-        self.linear: list[_LinearCall] = []
+        self.factored: list[_LayerCall] = []
         self.trained = {id(parameter): name for name, parameter in parameters.items()}
 
     def __torch_function__(
@@ -62,19 +67,32 @@ class _Interceptor(TorchFunctionMode):
     ) -> Any:
         self.is_sound &= function not in _GRADIENT_OBSERVERS
         kwargs = kwargs or {}
-        if function is functional.linear and len(args) == 3 and self._can_factor(*args):
+        if function is functional.linear and len(args) == 3 and self._can_factor_linear(*args):
             inputs, weight, bias = args
             layer, form = self._linear_layer(inputs, weight, bias)
             outputs = layer(inputs, weight.detach(), bias)
-            # An edge still names these outputs after an in-place operation has changed them.
-            name, edge = self.trained[id(weight)], get_gradient_edge(outputs)
-            self.linear.append(_LinearCall(name, inputs.detach(), inputs._version, edge, form))
-            return outputs
+            return self._record(inputs, weight, outputs, lambda d, x: form(d.t(), x))
+        is_convolution = function is torch.conv2d and len(args) == 7 and self._can_factor(*args[:2])
+        if is_convolution and (geometry := geometry_if_small(*args)):
+            inputs, weight, bias = args[:3]
+            outputs = self._call(ConvolutionByTaps.apply, (inputs, weight, bias, geometry), {})
+            factoring = partial(TapGradient, geometry=geometry, weight=weight.detach())
+            return self._record(inputs, weight, outputs, factoring)
         if function is functional.dropout and _has_quicker_dropout(*args, **kwargs):
             function = _dropout
-        if self.fuser:
-            return self.fuser.call(function, args, kwargs)
-        return function(*args, **kwargs)
+        return self._call(function, args, kwargs)
+
+    def _call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        return self.fuser.call(function, args, kwargs) if self.fuser else function(*args, **kwargs)
+
+    def _record(
+        self, inputs: torch.Tensor, weight: torch.Tensor, outputs: Any, factoring: _Factoring
+    ) -> Any:
+        """Keep what the weight's gradient needs, and return the outputs."""
+        # An edge still names these outputs after an in-place operation has changed them.
+        name, edge = self.trained[id(weight)], get_gradient_edge(outputs)
+        self.factored.append(_LayerCall(name, inputs.detach(), inputs._version, edge, factoring))
+        return outputs
 
     def _linear_layer(
         self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor
@@ -90,11 +108,13 @@ class _Interceptor(TorchFunctionMode):
                 return SparseLinear.apply, SparseFactoredGradient
         return functional.linear, FactoredGradient
 
-    def _can_factor(self, inputs: torch.Tensor, weight: torch.Tensor, bias: object) -> bool:
+    def _can_factor_linear(self, inputs: torch.Tensor, weight: torch.Tensor, bias: object) -> bool:
+        is_large = weight.numel() >= SMALLEST_FACTORED and inputs.dim() == weight.dim() == 2
+        return is_large and id(bias) in self.trained and self._can_factor(inputs, weight)
+
+    def _can_factor(self, inputs: torch.Tensor, weight: torch.Tensor) -> bool:
         return (
-            weight.numel() >= SMALLEST_FACTORED
-            and {id(weight), id(bias)} <= self.trained.keys()
-            and inputs.dim() == weight.dim() == 2
+            id(weight) in self.trained
             and type(inputs) is torch.Tensor
             and inputs.layout == torch.strided
             and weight.requires_grad
@@ -123,24 +143,24 @@ class FactoredAutograd(Autograd):
     def __call__(self, targets: torch.Tensor, *inputs: torch.Tensor) -> BatchGradients:
         calls = self._interceptor
         if self._is_on:
-            undo, calls.linear = _snapshot(self._stateful), []
+            undo, calls.factored = _snapshot(self._stateful), []
             with suppress(Exception):  # If the fault is the model's own, `plain` raises it again.
                 derivatives = super().__call__(targets, *(tensor.clone() for tensor in inputs))
                 if calls.is_sound:
-                    self._is_on = bool(calls.linear or (calls.fuser and calls.fuser.has_helped))
+                    self._is_on = bool(calls.factored or (calls.fuser and calls.fuser.has_helped))
                     return derivatives
             self._is_on = False
             undo()
         return self._plain(targets, *inputs)
 
     def gradients(self, loss: torch.Tensor, sources: Mapping[Any, Any]) -> dict[Any, Gradient]:
-        calls = self._interceptor.linear
+        calls = self._interceptor.factored
         edges = {call: each.edge for call, each in enumerate(calls)}
         gradients = super().gradients(loss, {**sources, **edges})
-        for call, (name, inputs, version, _, form) in enumerate(calls):
+        for call, (name, inputs, version, _, factoring) in enumerate(calls):
             if call in gradients:
                 self._interceptor.is_sound &= inputs._version == version  # Else changed in place.
-                part: Gradient = form(gradients.pop(call).to_dense().t(), inputs)
+                part: Gradient = factoring(gradients.pop(call).to_dense(), inputs)
                 if name in gradients:  # The weight is tied, or its layer was called twice.
                     part = part.to_dense() + gradients[name].to_dense()
                 gradients[name] = part

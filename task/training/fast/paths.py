@@ -35,6 +35,7 @@ from task.training.fast.recognition import (
     is_unhooked_on_cpu,
     runs_only_known_code,
 )
+from task.training.fast.small_maps import FEWEST_WEIGHTS
 from task.training.loop import Autograd, GradientFunction, train
 from task.training.optimizers import LocalOptimizer, Sgd
 from task.training.passes import with_augmentation
@@ -174,13 +175,16 @@ def _for_built_in(
 
 
 def _for_any_model(model: nn.Module, plain: Autograd, x: torch.Tensor) -> Autograd | None:
-    """Return `FactoredAutograd` if the model convolves images, or has a large linear layer."""
+    """Return `FactoredAutograd` if the model convolves images, or has a large layer."""
     is_image = x.dim() == 4 and min(x.shape[2:]) >= _SMALLEST_SIDE
     is_small_image = x.dim() == 4 and not is_image
-    has_maps = is_image and any(p.dim() == 4 for p in model.parameters())
-    is_large = any(p.dim() == 2 and p.numel() >= SMALLEST_FACTORED for p in model.parameters())
-    if has_maps or (is_large and (not is_small_image or runs_only_known_code(model))):
+    kernels = [p.numel() for p in model.parameters() if p.dim() == 4]
+    has_maps = is_image and bool(kernels)
+    if has_maps or any(size >= FEWEST_WEIGHTS for size in kernels):
         return FactoredAutograd(model, plain, has_maps=has_maps)
+    is_large = any(p.dim() == 2 and p.numel() >= SMALLEST_FACTORED for p in model.parameters())
+    if is_large and (not is_small_image or runs_only_known_code(model)):
+        return FactoredAutograd(model, plain, has_maps=False)
     return None
 
 
