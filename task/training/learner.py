@@ -172,6 +172,8 @@ class Learner(DeviceModel):
         # These two hooks must see the augmented batch and every pass, which a fast path would hide.
         fast, early = (FastPath(), augment) if penalty or direction else (self._fast, None)
         forward = (lambda x, *rest: model(augment(x), *rest)) if augment and not early else model
+        if features or penalty or direction:
+            forward = self._fast.forward(model, forward) or forward
         plain = Autograd(self._in_mixed_precision(forward), objective.loss, trained)
         shift = {name: self.on_device(tensor) for name, tensor in (correction or {}).items()}
         with ExitStack() as stack:
@@ -232,8 +234,9 @@ class Learner(DeviceModel):
                 with self._autocast():
                     samples = [samples[0], *split.features(samples[1], self.forward_batch)]
             self.start_training(norms)
+            whole = self._fast.forward(self.model, self.model) or self.model
             stack.enter_context(self._allowing_lone_samples(batch_size=1))
-            forward = self._in_mixed_precision(split.tail if split else self.model)
+            forward = self._in_mixed_precision(split.tail if split else whole)
             yield HeadTraining(Autograd(forward, self.objective.loss, trained), samples, split)
 
     def fixed_model(self, weights: Mapping[str, Tensor]) -> Callable[[Batch], Batch]:

@@ -72,12 +72,13 @@ class _Interceptor(TorchFunctionMode):
             layer, form = self._linear_layer(inputs, weight, bias)
             outputs = layer(inputs, weight.detach(), bias)
             return self._record(inputs, weight, outputs, lambda d, x: form(d.t(), x))
-        is_convolution = function is torch.conv2d and len(args) == 7 and self._can_factor(*args[:2])
-        if is_convolution and (geometry := geometry_if_small(*args)):
+        if geometry := geometry_if_small(function, args):
             inputs, weight, bias = args[:3]
-            outputs = self._call(ConvolutionByTaps.apply, (inputs, weight, bias, geometry), {})
-            factoring = partial(TapGradient, geometry=geometry, weight=weight.detach())
-            return self._record(inputs, weight, outputs, factoring)
+            function, args = ConvolutionByTaps.apply, (inputs, weight, bias, geometry)
+            if inputs.requires_grad and self._can_factor(inputs, weight):  # Or there is no edge.
+                outputs = self._call(function, (inputs, weight.detach(), bias, geometry), {})
+                factoring = partial(TapGradient, geometry=geometry, weight=weight)
+                return self._record(inputs, weight, outputs, factoring)
         if function is functional.dropout and _has_quicker_dropout(*args, **kwargs):
             function = _dropout
         return self._call(function, args, kwargs)

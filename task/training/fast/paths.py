@@ -35,8 +35,8 @@ from task.training.fast.recognition import (
     is_unhooked_on_cpu,
     runs_only_known_code,
 )
-from task.training.fast.small_maps import FEWEST_WEIGHTS
-from task.training.loop import Autograd, GradientFunction, train
+from task.training.fast.small_maps import has_large_kernels, with_taps
+from task.training.loop import Autograd, Forward, GradientFunction, train
 from task.training.optimizers import LocalOptimizer, Sgd
 from task.training.passes import with_augmentation
 
@@ -99,6 +99,9 @@ class CpuPaths(CachedFeatures):
         if augment is None and are_class_labels(y) and (layers := perceptron_layers(model, x)):
             return PerceptronGradients(layers, plain.parameters)
         return _for_built_in(model, augment, x, y) or _for_any_model(model, plain, x)
+
+    def forward(self, model: nn.Module, plain: Forward) -> Forward | None:
+        return with_taps(plain) if has_large_kernels(model) and is_unhooked_on_cpu(model) else None
 
     def fit(
         self,
@@ -178,13 +181,11 @@ def _for_any_model(model: nn.Module, plain: Autograd, x: torch.Tensor) -> Autogr
     """Return `FactoredAutograd` if the model convolves images, or has a large layer."""
     is_image = x.dim() == 4 and min(x.shape[2:]) >= _SMALLEST_SIDE
     is_small_image = x.dim() == 4 and not is_image
-    kernels = [p.numel() for p in model.parameters() if p.dim() == 4]
-    has_maps = is_image and bool(kernels)
-    if has_maps or any(size >= FEWEST_WEIGHTS for size in kernels):
-        return FactoredAutograd(model, plain, has_maps=has_maps)
+    has_maps = is_image and any(p.dim() == 4 for p in model.parameters())
     is_large = any(p.dim() == 2 and p.numel() >= SMALLEST_FACTORED for p in model.parameters())
-    if is_large and (not is_small_image or runs_only_known_code(model)):
-        return FactoredAutograd(model, plain, has_maps=False)
+    is_worth_it = is_large and (not is_small_image or runs_only_known_code(model))
+    if has_maps or is_worth_it or has_large_kernels(model):
+        return FactoredAutograd(model, plain, has_maps=has_maps)
     return None
 
 

@@ -5,18 +5,20 @@ Torch's convolution then spends most of its time on reordering the weights, and 
 padding's zeros. Here the weights stay where they are, and a tap sees only the pixels under it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from task.training.loop import Forward
 from task.training.optimizers import FactoredGradient
 
-FEWEST_WEIGHTS, _MOST_PIXELS = 1 << 18, 16
+_FEWEST_WEIGHTS, _MOST_PIXELS = 1 << 18, 16
 """With fewer weights, or more pixels in an output map, torch's own convolution is as quick."""
 
 Window = tuple[slice, slice]
@@ -42,18 +44,42 @@ class Geometry(NamedTuple):
     taps: tuple[_Tap, ...]
 
 
-def geometry_if_small(
-    maps: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Sequence[int],
-    padding: Sequence[int] | str,
-    dilation: Sequence[int],
-    groups: int,
-) -> Geometry | None:
-    """Return the geometry of a call of `torch.conv2d`, if `ConvolutionByTaps` is the quicker."""
+def has_large_kernels(model: nn.Module) -> bool:
+    """Tell whether any of a model's convolutions would go by taps, if its maps were small."""
+    return any(p.dim() == 4 and p.numel() >= _FEWEST_WEIGHTS for p in model.parameters())
+
+
+def with_taps(forward: Forward) -> Forward:
+    """Return `forward` with its large convolutions of small maps by taps, under plain autograd."""
+
+    def by_taps(*inputs: Tensor) -> Tensor:
+        with _ByTaps():
+            return forward(*inputs)
+
+    return by_taps
+
+
+class _ByTaps(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if geometry := geometry_if_small(function, args):
+            return ConvolutionByTaps.apply(*args[:3], geometry)
+        return function(*args, **(kwargs or {}))
+
+
+def geometry_if_small(function: Callable[..., Any], args: Sequence[Any]) -> Geometry | None:
+    """Return the geometry of a call into torch, if it is a convolution that is quicker by taps."""
+    if function is not torch.conv2d or len(args) != 7:  # As `nn.Conv2d` calls it.
+        return None
+    maps, weight, _, stride, padding, dilation, groups = args
     is_usual = (
-        weight.numel() >= FEWEST_WEIGHTS
+        weight.numel() >= _FEWEST_WEIGHTS
+        and type(maps) is Tensor
+        and type(weight) in (Tensor, nn.Parameter)
+        and maps.layout == weight.layout == torch.strided
+        and maps.is_floating_point()
+        and not torch.is_autocast_enabled("cpu")
         and (maps.dim(), weight.dim(), groups, dilation) == (4, 4, 1, (1, 1))
         and type(stride) is type(padding) is tuple
         and len(stride) == len(padding) == 2
@@ -91,14 +117,14 @@ def _along_axis(
 
 
 class ConvolutionByTaps(torch.autograd.Function):
-    """`torch.conv2d`, whose backward pass leaves the weight's gradient to `TapGradient`."""
+    """`torch.conv2d` for a `Geometry`."""
 
     @staticmethod
     def forward(
         context: Any, maps: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
     ) -> Tensor:
-        context.save_for_backward(weight)
-        context.taps, context.size = geometry.taps, maps.shape[2:]
+        context.save_for_backward(maps, weight)
+        context.geometry = geometry
         inputs, outputs = _by_pixel(maps), maps.new_zeros(*geometry.size, len(maps), len(weight))
         for tap in geometry.taps:
             outputs[tap.outputs].add_(inputs[tap.inputs].contiguous() @ tap.of(weight).t())
@@ -110,13 +136,20 @@ class ConvolutionByTaps(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        (weight,), outputs = context.saved_tensors, _by_pixel(incoming[0])
-        needs_maps, _, needs_bias, _ = context.needs_input_grad
-        inputs = outputs.new_zeros(*context.size, outputs.shape[2], weight.shape[1])
-        for tap in context.taps if needs_maps else ():
-            inputs[tap.inputs].add_(outputs[tap.outputs].contiguous() @ tap.of(weight))
-        d_bias = outputs.sum((0, 1, 2)) if needs_bias else None
-        return inputs.permute(2, 3, 0, 1), None, d_bias, None
+        (maps, weight), geometry = context.saved_tensors, context.geometry
+        needs_maps, needs_weight, needs_bias, _ = context.needs_input_grad
+        d_maps = d_weight = d_bias = None
+        if needs_maps:
+            outputs = _by_pixel(incoming[0])
+            inputs = maps.new_zeros(*maps.shape[2:], *maps.shape[:2])
+            for tap in geometry.taps:
+                inputs[tap.inputs].add_(outputs[tap.outputs].contiguous() @ tap.of(weight))
+            d_maps = inputs.permute(2, 3, 0, 1)
+        if needs_weight:
+            d_weight = TapGradient(incoming[0], maps, geometry, weight).to_dense()
+        if needs_bias:
+            d_bias = incoming[0].sum((0, 2, 3))
+        return d_maps, d_weight, d_bias, None
 
 
 @dataclass(frozen=True)

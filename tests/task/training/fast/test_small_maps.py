@@ -13,7 +13,7 @@ from task.task import Task
 from task.training.devices import CPU
 from task.training.fast import small_maps
 from task.training.fast.factored import FactoredAutograd
-from task.training.fast.small_maps import TapGradient
+from task.training.fast.small_maps import ConvolutionByTaps, TapGradient, with_taps
 from task.training.learner import Learner
 from task.training.loop import Autograd
 
@@ -22,7 +22,7 @@ FORMATS = (torch.contiguous_format, torch.channels_last)
 
 @pytest.fixture
 def any_size(monkeypatch):
-    monkeypatch.setattr(small_maps, "FEWEST_WEIGHTS", 0)
+    monkeypatch.setattr(small_maps, "_FEWEST_WEIGHTS", 0)
 
 
 def compare(model, images):
@@ -39,6 +39,9 @@ def compare(model, images):
         outputs.is_contiguous(memory_format=order) for order in FORMATS
     ]
     torch.testing.assert_close({name: each.to_dense() for name, each in own.items()}, gradients)
+    torch.testing.assert_close(
+        Autograd(with_taps(model), loss, plain.parameters)(images, images)[2], gradients
+    )
     return {name for name, gradient in own.items() if isinstance(gradient, TapGradient)}
 
 
@@ -70,22 +73,48 @@ def test_any_geometry_in_either_memory_format(size, kernel, stride, padding, any
     ids=str,
 )
 def test_other_convolutions_are_left_to_torch(options, any_size):
-    layer = nn.Conv2d(4, 6, 3, **{"padding": 1} | options).double()
-    assert not compare(layer, torch.randn(2, 4, 3, 3).double())
+    model = nn.Sequential(nn.PReLU(), nn.Conv2d(4, 6, 3, **{"padding": 1} | options)).double()
+    assert not compare(model, torch.randn(2, 4, 3, 3).double())
 
 
 def test_layers_that_are_frozen_repeated_or_changed_in_place(any_size):
     torch.manual_seed(0)
-    once, twice, wrapped = (nn.Conv2d(4, 4, 3, padding=1) for _ in range(3))
+    first, once, twice, wrapped = (nn.Conv2d(4, 4, 3, padding=1) for _ in range(4))
     wrapped.padding_mode = "circular"
-    model = nn.Sequential(once, nn.ReLU(inplace=True), twice, nn.Tanh(), twice, wrapped).double()
-    assert compare(model, torch.randn(2, 4, 2, 2).double()) == {"0.weight", "5.weight"}
+    model = nn.Sequential(first, once, nn.ReLU(inplace=True), twice, twice, wrapped).double()
+    assert compare(model, torch.randn(2, 4, 2, 2).double()) == {"1.weight", "5.weight"}
 
     once.weight.requires_grad_(False)
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     plain = Autograd(model, lambda outputs, _: outputs.sum(), trained)
     images = torch.randn(2, 4, 2, 2).double()
     assert set(FactoredAutograd(model, plain, has_maps=True)(images, images)[2]) == set(trained)
+
+
+def test_second_derivatives(any_size):
+    layer = nn.Conv2d(2, 3, 3, padding=1).double()
+    images = torch.randn(2, 2, 2, 3).double().requires_grad_()
+
+    def convolve(images, weight):
+        return torch.func.functional_call(layer, {"weight": weight}, images)
+
+    assert torch.autograd.gradgradcheck(with_taps(convolve), (images, layer.weight))
+
+
+def test_a_head_and_a_penalty_train_as_without_fast_paths(monkeypatch):
+    data = np.random.default_rng(0).normal(size=(4, 1, 32, 32)), np.arange(4) % 3
+    calls, apply = [], ConvolutionByTaps.apply
+    monkeypatch.setattr(ConvolutionByTaps, "apply", lambda *a: calls.append(1) or apply(*a))
+
+    def trained(fast):
+        rng, task = np.random.default_rng(0), Task(lambda: resnet18((1, 32, 32), 3).double(), data)
+        learner, plan = Learner(task, CPU, rng, fast=fast), Plan(lr=0.001, batch_size=4, epochs=1)
+        learner.fit_head(learner.layout.head(1), plan, rng)
+        learner.fit(plan, rng, penalty=lambda batch: batch.features.square().mean())
+        return np.hstack([tensor.ravel() for tensor in learner.weights().values()])
+
+    assert np.abs(trained(fast=True) - trained(fast=False)).max() < 1e-9
+    assert len(calls) == 2 * 8
 
 
 @pytest.mark.parametrize(
