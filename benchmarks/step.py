@@ -38,13 +38,19 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def bare_epoch(model: torch.nn.Module, inputs: torch.Tensor, labels: torch.Tensor) -> None:
+def bare_epoch(model: torch.nn.Module, x: torch.Tensor, y: torch.Tensor, plan: Plan) -> None:
     """Train for an epoch in the usual PyTorch loop."""
-    optimiser = torch.optim.SGD(model.parameters(), PLAN.lr)
-    for rows in torch.randperm(len(labels)).split(PLAN.batch_size):
+    optimiser = torch.optim.SGD(model.parameters(), plan.lr)
+    for rows in torch.randperm(len(y)).split(plan.batch_size):
         optimiser.zero_grad()
-        functional.cross_entropy(model(inputs[rows]), labels[rows]).backward()
+        functional.cross_entropy(model(x[rows]), y[rows]).backward()
         optimiser.step()
+
+
+def use_a_runs_allocator() -> None:
+    """Restart this program with a run's settings of malloc, which glibc reads only at the start."""
+    if ALLOCATOR_SETTINGS.keys() - os.environ.keys():
+        os.execve(sys.executable, sys.orig_argv, {**os.environ, **ALLOCATOR_SETTINGS})
 
 
 def main() -> None:
@@ -57,7 +63,7 @@ def main() -> None:
     stock, compiled = (Learner(task, CPU, rng, fast=False) for _ in range(2))
     compiled.model.compile()
     own, bare = Learner(Task(lambda: usual_model("cnn"), data), CPU, rng), usual_model("cnn")
-    tensors = [own.on_device(values) for values in data]
+    inputs, labels = map(own.on_device, data)
     print(f"Numba starts in {seconds(lambda: learner.fit(PLAN, rng)):.0f} s")
     print(f"torch.compile starts in {seconds(lambda: compiled.fit(PLAN, rng)):.0f} s")
 
@@ -66,7 +72,7 @@ def main() -> None:
         "training with autograd": lambda: stock.fit(PLAN, rng),
         "training with torch.compile": lambda: compiled.fit(PLAN, rng),
         "training your own CNN": lambda: own.fit(PLAN, rng),
-        "training it in a bare loop": lambda: bare_epoch(bare, *tensors),
+        "training it in a bare loop": lambda: bare_epoch(bare, inputs, labels, PLAN),
         "the head epoch": lambda: learner.fit_head(learner.layout.head(1), PLAN, rng),
         "scoring": lambda: learner.score(rng),
         "peak": lambda: [square @ square for _ in range(10)],
@@ -88,10 +94,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    if (
-        ALLOCATOR_SETTINGS.keys() - os.environ.keys()
-    ):  # glibc reads these only when a process starts.
-        os.execve(sys.executable, sys.orig_argv, {**os.environ, **ALLOCATOR_SETTINGS})
+    use_a_runs_allocator()
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["NUMBA_CACHE_DIR"] = cache
         main()
