@@ -50,7 +50,7 @@ def resnet(
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d):
             nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
-    return model
+    return model.to(memory_format=torch.channels_last)
 
 
 def batchnorm(shape: tuple[int, ...], classes: int) -> nn.Module:

@@ -109,7 +109,9 @@ class LocalTrainingSettings(Section):
         form=_RATE_FORM,
     )
     batch_order: Literal["shuffled", "file"] = setting("shuffled", "The order of each epoch.")
-    last_batch: Literal["keep", "drop"] = setting("keep", "What to do with a partial last batch.")
+    last_batch: Literal["keep", "drop"] = setting(
+        "keep", "What to do with a partial last batch. For BatchNorm, a kept one is filled up."
+    )
     mixed_precision: Literal["none", "bfloat16"] = setting(
         "none", "Compute in 16 bits while training, for GPUs. The weights keep their precision."
     )

@@ -26,6 +26,7 @@ from task.training.patches import patches_at_once, random_patch, segment_volume,
 
 Augment = Callable[[torch.Tensor], torch.Tensor] | None
 """A random change to a batch of training inputs, such as `crop_and_flip`."""
+_Bounds = list[tuple[int, int]]
 
 # Small batches are gathered several at a time, because each call into torch has a fixed cost.
 _GATHERED_BYTES = 1 << 18
@@ -165,11 +166,23 @@ def count_samples(samples: DeviceSamples) -> int:
     return len(samples) if isinstance(samples, Stream) else len(samples[0])
 
 
-def training_batches(samples: DeviceSamples, plan: Plan, rng: Generator) -> Iterator[TrainingBatch]:
-    """Yield the batches of epoch after epoch, without end."""
+def training_batches(
+    samples: DeviceSamples, plan: Plan, rng: Generator, *, fill_last: bool = False
+) -> Iterator[TrainingBatch]:
+    """Yield the batches of epoch after epoch, without end.
+
+    With `fill_last`, a partial batch that follows a full one is filled up with the epoch's first
+    samples. The number of steps stays the plan's.
+    """
+    count = count_samples(samples)
+    bounds, orders = plan.batch_bounds(count), plan.orders(count, rng)
+    if fill_last and len(bounds) > 1:
+        start, end = bounds[-1]
+        bounds[-1] = start, max(end, start + plan.batch_size)
+        orders = (np.resize(order, bounds[-1][1]) for order in orders)
     if isinstance(samples, Stream):
-        return _streamed(samples, plan, rng)
-    return _gathered(samples, plan, rng)
+        return _streamed(samples, bounds, orders)
+    return _gathered(samples, bounds, orders, plan)
 
 
 def batches_in_order(samples: DeviceSamples, size: int) -> Iterator[tuple[int, list[Any]]]:
@@ -195,20 +208,18 @@ def crop_and_flip(images: torch.Tensor) -> torch.Tensor:
     return padded[each, :, rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2).contiguous()
 
 
-def _streamed(stream: Stream, plan: Plan, rng: Generator) -> Iterator[TrainingBatch]:
-    for order in plan.orders(len(stream), rng):
-        for start, end in plan.batch_bounds(len(stream)):
+def _streamed(stream: Stream, bounds: _Bounds, orders: Iterator[Tensor]) -> Iterator[TrainingBatch]:
+    for order in orders:
+        for start, end in bounds:
             yield TrainingBatch(start == 0, end - start, stream.batch(order[start:end]))
 
 
 def _gathered(
-    tensors: Sequence[torch.Tensor], plan: Plan, rng: Generator
+    tensors: Sequence[torch.Tensor], bounds: _Bounds, orders: Iterator[Tensor], plan: Plan
 ) -> Iterator[TrainingBatch]:
-    samples = len(tensors[0])
-    bounds = plan.batch_bounds(samples)
-    batch_bytes = sum(tensor.nbytes for tensor in tensors) // samples * plan.batch_size
+    batch_bytes = sum(tensor.nbytes for tensor in tensors) // len(tensors[0]) * plan.batch_size
     at_once = min(max(_GATHERED_BYTES // max(batch_bytes, 1), 1), plan.steps or len(bounds))
-    for epoch_order in plan.orders(samples, rng):
+    for epoch_order in orders:
         order = torch.from_numpy(epoch_order).to(tensors[0].device)
         for first in range(0, len(bounds), at_once):
             group = bounds[first : first + at_once]

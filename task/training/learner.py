@@ -45,6 +45,9 @@ from task.training.passes import (
 )
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+# At first, ResNet-18's gradient on 1x1 maps is ten times its usual size with three samples in a
+# batch, and 600 times with two.
+_FEWEST_FOR_STATISTICS = 5
 
 
 class FeatureHook(Protocol):
@@ -149,7 +152,9 @@ class Learner(DeviceModel):
     ) -> Fit:
         """Train every parameter that is not frozen.
 
-        Where a batch gives BatchNorm only one value per channel, it uses its running statistics.
+        BatchNorm's gradient explodes on the statistics of very few values. So if the model has
+        one that trains, a partial last batch is filled up with the epoch's first samples. Where
+        there are still too few, it uses its running statistics.
 
         Args:
             plan: The hyper-parameters, and how long to train.
@@ -190,11 +195,12 @@ class Learner(DeviceModel):
             step = with_augmentation(step, early)
             optimizer = self._optimizer(trained, plan, anchor)
             stack.enter_context(seeded_torch(rng, self.device))
-            stack.enter_context(self._allowing_lone_samples(plan.batch_size))
+            stack.enter_context(self._allowing_few_samples(plan.batch_size))
             is_usual = objective.score is top1_correct and not (rates or shift)
             if is_usual and (done := fast.fit(step, optimizer, self._train, rng)):
                 return done
-            return train(step, optimizer, self._train, objective.score, rng, rates, shift)
+            score, fill = objective.score, bool(self._batch_norms())
+            return train(step, optimizer, self._train, score, rng, rates, shift, fill_last=fill)
 
     def fit_head(
         self, head: Collection[str], plan: Plan, rng: Generator, *, base_in_eval: bool = True
@@ -207,10 +213,11 @@ class Learner(DeviceModel):
         with self.frozen_base(trained, rng, cache=is_base_fixed) as (step, samples, split):
             training = [*self._modules_of(head), *self._norms_for_head()]
             self.start_training(training if is_base_fixed else None)
-            with self._allowing_lone_samples(plan.batch_size):
+            with self._allowing_few_samples(plan.batch_size):
                 optimizer = self._optimizer(trained, plan, None)
                 if not (split and split.fit and split.fit(optimizer, self.objective, samples, rng)):
-                    train(step, optimizer, samples, self.objective.score, rng)
+                    fill = bool(self._batch_norms())
+                    train(step, optimizer, samples, self.objective.score, rng, fill_last=fill)
 
     @contextmanager
     def frozen_base(
@@ -235,7 +242,7 @@ class Learner(DeviceModel):
                     samples = [samples[0], *split.features(samples[1], self.forward_batch)]
             self.start_training(norms)
             whole = self._fast.forward(self.model, self.model) or self.model
-            stack.enter_context(self._allowing_lone_samples(batch_size=1))
+            stack.enter_context(self._allowing_few_samples(batch_size=1))
             forward = self._in_mixed_precision(split.tail if split else whole)
             yield HeadTraining(Autograd(forward, self.objective.loss, trained), samples, split)
 
@@ -307,7 +314,7 @@ class Learner(DeviceModel):
         """Run a batch, and leave each module in the mode that it had."""
         modes = {module: module.training for module in self.model.modules()}
         self.model.eval()
-        self._is_fixed = True  # For the hook of `_allowing_lone_samples`.
+        self._is_fixed = True  # For the hook of `_allowing_few_samples`.
         try:
             return run_batch(forward, self._last_layer, targets, *inputs)
         finally:
@@ -393,15 +400,27 @@ class Learner(DeviceModel):
             yield
 
     @contextmanager
-    def _allowing_lone_samples(self, batch_size: int) -> Iterator[None]:
-        """Let BatchNorm use its running statistics on a batch with one value per channel."""
+    def _allowing_few_samples(self, batch_size: int) -> Iterator[None]:
+        """Let BatchNorm use its running statistics on a batch with too few values per channel.
+
+        One is always too few. So are up to four, if the client has no more samples to fill a batch.
+        """
+        is_tiny = self.samples < min(batch_size, _FEWEST_FOR_STATISTICS)
+        fewest = _FEWEST_FOR_STATISTICS if is_tiny else 2
 
         def choose_mode(norm: nn.Module, args: tuple[torch.Tensor, ...]) -> None:
-            norm.training = args[0].numel() > args[0].shape[1] and not self._is_fixed
+            values = args[0].numel() // args[0].shape[1]
+            norm.training = values > 1 and not self._is_fixed
+            if norm.training and values < fewest:
+                with torch.no_grad():
+                    norm.forward(args[0])  # The running statistics still follow these samples.
+                norm.training = False
 
         with ExitStack() as hooks:
-            if min(self.samples, batch_size) == 1:
-                for module in self.model.modules():
-                    if isinstance(module, _BATCH_NORMS) and module.training:
-                        hooks.enter_context(module.register_forward_pre_hook(choose_mode))
+            for norm in self._batch_norms() if min(self.samples, batch_size) < fewest else ():
+                hooks.enter_context(norm.register_forward_pre_hook(choose_mode))
             yield
+
+    def _batch_norms(self) -> list[nn.Module]:
+        """Return the layers that now normalise by each batch's own statistics."""
+        return [m for m in self.model.modules() if isinstance(m, _BATCH_NORMS) and m.training]

@@ -39,6 +39,8 @@ def train(
     rng: Generator,
     rate_policy: RatePolicy | None = None,
     correction: Mapping[str, torch.Tensor] | None = None,
+    *,
+    fill_last: bool = False,
 ) -> Fit:
     """Carry out the optimiser's plan on `samples`.
 
@@ -50,6 +52,7 @@ def train(
         rng: Shuffles the samples.
         rate_policy: Sets the parameters' learning rates at the start of each epoch.
         correction: Is added to every step's gradients.
+        fill_last: Whether an epoch's partial last batch is filled up with its first samples.
     """
     plan, count = optimizer.plan, count_samples(samples)
     limit = plan.total_steps(count)
@@ -59,7 +62,7 @@ def train(
     metrics = RunningMetrics(score, window=len(plan.batch_bounds(count)))
     rates: Mapping[str, float] = {}
 
-    for starts_epoch, size, batch in training_batches(samples, plan, rng):
+    for starts_epoch, size, batch in training_batches(samples, plan, rng, fill_last=fill_last):
         outputs, loss, gradients = differentiate(*batch)
         if correction:
             for name in correction.keys() & gradients.keys():

@@ -9,6 +9,7 @@ from torch import nn
 
 from task.common.errors import DataError
 from task.config.plan import Plan
+from task.models.builtin import resnet18
 from task.objectives.losses import top1_correct
 from task.task import Task
 from task.training.batches import crop_and_flip
@@ -27,6 +28,38 @@ def test_batches_use_every_sample_and_none_is_alone(samples, size):
     assert [i for start, end in bounds for i in range(start, end)] == list(range(samples))
     assert all(min(2, samples) <= end - start <= size + 1 for start, end in bounds)
     assert len(Plan(lr=1, batch_size=size, drop_last=True).batch_bounds(samples)) == samples // size
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+@pytest.mark.parametrize(
+    ("norm", "samples", "sizes"),
+    [
+        (nn.BatchNorm1d(1), 22, [10, 10, 10]),
+        (nn.BatchNorm1d(1), 21, [10, 11]),
+        (nn.BatchNorm1d(1), 7, [7]),
+        (nn.BatchNorm1d(1).requires_grad_(False).eval(), 22, [10, 10, 2]),
+        (nn.Identity(), 22, [10, 10, 2]),
+    ],
+)
+def test_only_batch_norm_gets_its_last_batch_filled_up(norm, samples, sizes, is_stream):
+    data = torch.arange(float(samples))[:, None], torch.arange(samples) % 3
+    train = torch.utils.data.TensorDataset(*data) if is_stream else tuple(t.numpy() for t in data)
+    learner = Learner(Task(lambda: nn.Sequential(norm, nn.Linear(1, 3)), train), CPU, rng())
+    batches, plan = [], Plan(lr=0.1, batch_size=10, epochs=2)
+    learner.model.register_forward_pre_hook(lambda _, x: batches.append(x[0].flatten().tolist()))
+    assert learner.fit(plan, rng()).steps == plan.total_steps(samples)
+    assert [len(set(batch)) for batch in batches] == sizes * 2
+    assert {row for batch in batches[: len(sizes)] for row in batch} == set(range(samples))
+
+
+@pytest.mark.parametrize("samples", [2, 3, 12, 13])
+def test_a_few_samples_do_not_blow_up_resnet(samples):
+    data = rng().normal(size=(samples, 1, 8, 8)).astype(np.float32), np.arange(samples) % 3
+    learner = Learner(Task(lambda: resnet18((1, 8, 8), 3), data), CPU, rng())
+    before = learner.weights(["conv1.weight"])["conv1.weight"]
+    learner.fit(Plan(lr=0.01, batch_size=10, epochs=1), rng())
+    change = learner.weights(["conv1.weight"])["conv1.weight"] - before
+    assert np.linalg.norm(change) < 2 * np.linalg.norm(before)
 
 
 def test_training_leaves_the_global_generator_alone():
