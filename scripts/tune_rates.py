@@ -38,7 +38,6 @@ _TRIAL = {"seed": 1000, "validation-fraction": 0.2, "eval-every": 0}
 _SMALL_JOB = {"max-samples": 8000, "clients": 5, "rounds": 5}
 # The digits are few, and after five rounds fastText's global model is still at chance.
 _JOBS = {"digits": {"rounds": 20}, "ag-news": _SMALL_JOB | {"rounds": 20}}
-_FOR_MODELS = {"resnet18": {"max-samples": 4000, "rounds": 4}}  # Or the search takes four hours.
 
 
 class Score(NamedTuple):
@@ -61,8 +60,6 @@ def choose_rate(untuned: float, score_of: Callable[[float], Score]) -> float:
 
     A short trial favours high rates. So a higher rate is taken only if the next one still trains:
     it must keep half of the accuracy, and not be clearly worse than the untuned rate.
-    The lower rates are tried in any case: at too high a rate, a personal model may give only its
-    client's commonest class, and still beat a rate at which it is merely unstable.
     """
     score_of = cache(score_of)
     up, down = ([float(f"{f * untuned:.2g}") for f in (1, *factors)] for factors in (UP, DOWN))
@@ -74,7 +71,7 @@ def choose_rate(untuned: float, score_of: Callable[[float], Score]) -> float:
         if score_of(untuned).beats(beyond) or beyond.accuracy < score_of(rate).accuracy / 2:
             break
         best = rate
-    for rate in down[1:]:
+    for rate in down[1:] if best == untuned else ():
         if score_of(best) != DIVERGED and not score_of(rate).beats(score_of(best)):
             break
         best = rate
@@ -120,10 +117,9 @@ def main(
     with Simulator(many=True, reports=False) as simulator:
         for model in models:
             untuned = float(str(presets_for(dataset, model, with_momentum=False)["lr"]))
-            with_model = job | _FOR_MODELS.get(model, {}) | {"model": model}
             for algorithm in algorithms.split(","):
                 print(f"{algorithm} with {model} on {dataset}", flush=True)
-                settings = with_model | {"algorithm": algorithm}
+                settings = job | {"model": model, "algorithm": algorithm}
                 try:
                     rate = choose_rate(untuned, partial(run_trial, simulator, settings))
                 except SettingsError as refusal:  # Such as FedRep's, of a model that is all head.
