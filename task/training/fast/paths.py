@@ -32,6 +32,7 @@ from task.training.fast.recognition import (
     is_cnn,
     is_fasttext,
     is_small_cnn,
+    is_stack_or_resnet,
     is_unhooked_on_cpu,
     runs_only_known_code,
 )
@@ -101,7 +102,9 @@ class CpuPaths(CachedFeatures):
         return _for_built_in(model, augment, x, y) or _for_any_model(model, plain, x)
 
     def forward(self, model: nn.Module, plain: Forward) -> Forward | None:
-        return with_taps(plain) if has_large_kernels(model) and is_unhooked_on_cpu(model) else None
+        # Other code might recompute its maps in the backward pass, and there is no falling back.
+        is_safe = is_stack_or_resnet(model) and is_unhooked_on_cpu(model)
+        return with_taps(plain) if is_safe and has_large_kernels(model) else None
 
     def fit(
         self,

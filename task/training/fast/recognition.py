@@ -25,6 +25,14 @@ def runs_only_known_code(model: nn.Module) -> bool:
     return is_known and is_unhooked_on_cpu(model)
 
 
+def is_stack_or_resnet(model: nn.Module) -> bool:
+    """Tell whether a model has only torch's layers and the parts of torchvision's ResNets."""
+    return all(
+        is_torch_layer(module) or type(module).__module__ == "torchvision.models.resnet"
+        for module in model.modules()
+    )
+
+
 def is_unhooked_on_cpu(model: nn.Module) -> bool:
     """Tell whether a model is on the CPU and `has_no_hooks`."""
     return has_no_hooks(model) and all(parameter.is_cpu for parameter in model.parameters())

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from task.config.plan import Plan
 from task.models.builtin import resnet18, vgg11
@@ -99,6 +100,29 @@ def test_second_derivatives(any_size):
         return torch.func.functional_call(layer, {"weight": weight}, images)
 
     assert torch.autograd.gradgradcheck(with_taps(convolve), (images, layer.weight))
+
+
+class Checkpointed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = nn.Sequential(nn.Conv2d(2, 2, 3, padding=1), nn.Tanh(), nn.Flatten())
+        self.fc = nn.Linear(8, 3)
+
+    def forward(self, images):
+        return self.fc(checkpoint(self.block, images, use_reentrant=False))
+
+
+@pytest.mark.parametrize("penalty", [None, lambda batch: batch.features.sum()])
+def test_a_model_that_recomputes_its_maps_trains_as_without_fast_paths(penalty, any_size):
+    data = np.random.default_rng(0).normal(size=(4, 2, 2, 2)), np.arange(4) % 3
+
+    def trained(fast):
+        rng = np.random.default_rng(0)
+        learner = Learner(Task(Checkpointed, data), CPU, rng, fast=fast)
+        learner.fit(Plan(lr=0.1, batch_size=2, epochs=1), rng, penalty=penalty)
+        return learner.weights()
+
+    np.testing.assert_equal(trained(fast=True), trained(fast=False))
 
 
 def test_a_head_and_a_penalty_train_as_without_fast_paths(monkeypatch):
