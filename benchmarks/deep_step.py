@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from benchmarks.step import bare_epoch, seconds, use_a_runs_allocator
+from benchmarks.step import bare_epoch, restart_with_allocator_settings, seconds
 from task.config.plan import Plan
 from task.models.builtin import resnet18, vgg11
 from task.task import Task
@@ -21,7 +21,7 @@ STEPS, REPEATS, SHAPE = 8, 5, (3, 32, 32)
 
 
 def main() -> None:
-    """Time each model at its default batch size. The bare loop gets its quicker memory format."""
+    """Time each model at its default batch size, and the bare loop in both memory formats."""
     torch.set_num_threads(1)
     rng = np.random.default_rng(0)
     for build, batch_size in ((resnet18, 10), (vgg11, 32)):
@@ -39,5 +39,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    use_a_runs_allocator()
+    restart_with_allocator_settings()
     main()

@@ -47,7 +47,7 @@ def bare_epoch(model: torch.nn.Module, x: torch.Tensor, y: torch.Tensor, plan: P
         optimiser.step()
 
 
-def use_a_runs_allocator() -> None:
+def restart_with_allocator_settings() -> None:
     """Restart this program with a run's settings of malloc, which glibc reads only at the start."""
     if ALLOCATOR_SETTINGS.keys() - os.environ.keys():
         os.execve(sys.executable, sys.orig_argv, {**os.environ, **ALLOCATOR_SETTINGS})
@@ -94,7 +94,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    use_a_runs_allocator()
+    restart_with_allocator_settings()
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["NUMBA_CACHE_DIR"] = cache
         main()

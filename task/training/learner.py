@@ -45,8 +45,8 @@ from task.training.passes import (
 )
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-# At first, ResNet-18's gradient on 1x1 maps is ten times its usual size with three samples in a
-# batch, and 600 times with two.
+# With 32x32 images, an untrained ResNet-18's gradient is 10 times larger on a batch of three than
+# on a batch of ten, and 600 times larger on a batch of two.
 _FEWEST_FOR_STATISTICS = 5
 
 
@@ -152,9 +152,9 @@ class Learner(DeviceModel):
     ) -> Fit:
         """Train every parameter that is not frozen.
 
-        BatchNorm's gradient explodes on the statistics of very few values. So if the model has
-        one that trains, a partial last batch is filled up with the epoch's first samples. Where
-        there are still too few, it uses its running statistics.
+        If the model trains BatchNorm, a partial last batch is filled up with the epoch's first
+        samples, because a tiny batch makes the gradient explode. A layer that still gets too few
+        values per channel uses its running statistics.
 
         Args:
             plan: The hyper-parameters, and how long to train.
@@ -241,9 +241,10 @@ class Learner(DeviceModel):
                 with self._autocast():
                     samples = [samples[0], *split.features(samples[1], self.forward_batch)]
             self.start_training(norms)
-            whole = self._fast.forward(self.model, self.model) or self.model
+            plain = split.tail if split else self.model
+            quicker = None if split else self._fast.forward(self.model, plain)
             stack.enter_context(self._allowing_few_samples(batch_size=1))
-            forward = self._in_mixed_precision(split.tail if split else whole)
+            forward = self._in_mixed_precision(quicker or plain)
             yield HeadTraining(Autograd(forward, self.objective.loss, trained), samples, split)
 
     def fixed_model(self, weights: Mapping[str, Tensor]) -> Callable[[Batch], Batch]:
@@ -403,7 +404,7 @@ class Learner(DeviceModel):
     def _allowing_few_samples(self, batch_size: int) -> Iterator[None]:
         """Let BatchNorm use its running statistics on a batch with too few values per channel.
 
-        One is always too few. So are up to four, if the client has no more samples to fill a batch.
+        A layer needs two values. It needs five if the client has too few samples to fill a batch.
         """
         is_tiny = self.samples < min(batch_size, _FEWEST_FOR_STATISTICS)
         fewest = _FEWEST_FOR_STATISTICS if is_tiny else 2
@@ -417,8 +418,9 @@ class Learner(DeviceModel):
                 norm.training = False
 
         with ExitStack() as hooks:
-            for norm in self._batch_norms() if min(self.samples, batch_size) < fewest else ():
-                hooks.enter_context(norm.register_forward_pre_hook(choose_mode))
+            if min(self.samples, batch_size) < fewest:
+                for norm in self._batch_norms():
+                    hooks.enter_context(norm.register_forward_pre_hook(choose_mode))
             yield
 
     def _batch_norms(self) -> list[nn.Module]:

@@ -6,9 +6,10 @@ answer may always be `None`, and `fast-paths = off` makes it so. `paths` chooses
 - **A frozen base runs once** for all of a head's epochs, and once for two models that share it
   (`paths.CachedFeatures`). This takes any model that `torch.fx` can trace, on any device.
 - **A large linear layer's gradient** is added to its weights without being stored (`factored`).
-  On images under 16 pixels, this takes only models made of torch's own layers.
-- **A large convolution of small maps** is a matrix product for each tap (`small_maps`). In a
-  ResNet or a stack of torch's layers, it also serves an algorithm's hooks, and a frozen base.
+  On images under 16 pixels, the model needs a large convolution, or only torch's own layers.
+- **A large convolution of small maps** is one matrix product for each kernel position
+  (`small_maps`). A ResNet, or a model of only torch's layers, gets this under an algorithm's hooks
+  and while its head is fitted too.
 - **A perceptron skips autograd and its own `forward`**, whoever wrote its class (`perceptron`). For
   a large one on small batches, plain SGD is one compiled loop for each epoch.
 - **A convolution, its ReLU and a 2x2 max-pool** run as one loop (`fusion`), on images of 16 pixels

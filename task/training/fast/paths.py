@@ -102,9 +102,11 @@ class CpuPaths(CachedFeatures):
         return _for_built_in(model, augment, x, y) or _for_any_model(model, plain, x)
 
     def forward(self, model: nn.Module, plain: Forward) -> Forward | None:
-        # Other code might recompute its maps in the backward pass, and there is no falling back.
-        is_safe = is_stack_or_resnet(model) and is_unhooked_on_cpu(model)
-        return with_taps(plain) if is_safe and has_large_kernels(model) else None
+        # Only known code: with activation checkpointing, the backward pass would rerun a
+        # convolution in torch's own way, and this path cannot fall back to plain PyTorch.
+        if has_large_kernels(model) and is_stack_or_resnet(model) and is_unhooked_on_cpu(model):
+            return with_taps(plain)
+        return None
 
     def fit(
         self,

@@ -1,4 +1,4 @@
-"""Convolves small feature maps with one matrix product for each tap of the kernel.
+"""Convolves small feature maps with one matrix product for each kernel position, or tap.
 
 On small images, the last layers of a ResNet or a VGG have millions of weights for a few pixels.
 Torch's convolution then spends most of its time on reordering the weights, and on multiplying the
@@ -7,7 +7,7 @@ padding's zeros. Here the weights stay where they are, and a tap sees only the p
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -45,12 +45,12 @@ class Geometry(NamedTuple):
 
 
 def has_large_kernels(model: nn.Module) -> bool:
-    """Tell whether any of a model's convolutions would go by taps, if its maps were small."""
+    """Tell whether a model has a convolution with enough weights to gain from this path."""
     return any(p.dim() == 4 and p.numel() >= _FEWEST_WEIGHTS for p in model.parameters())
 
 
 def with_taps(forward: Forward) -> Forward:
-    """Return `forward` with its large convolutions of small maps by taps, under plain autograd."""
+    """Wrap `forward` so that it uses `ConvolutionByTaps` where that is quicker."""
 
     def by_taps(*inputs: Tensor) -> Tensor:
         with _ByTaps():
@@ -93,7 +93,7 @@ def geometry_if_small(function: Callable[..., Any], args: Sequence[Any]) -> Geom
     return geometry if geometry.taps and height * width <= _MOST_PIXELS else None
 
 
-@cache
+@lru_cache(maxsize=256)
 def _geometry(
     size: Sequence[int], kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int]
 ) -> Geometry:
@@ -117,7 +117,7 @@ def _along_axis(
 
 
 class ConvolutionByTaps(torch.autograd.Function):
-    """`torch.conv2d` for a `Geometry`."""
+    """Computes `torch.conv2d` as a sum of matrix products, one for each tap."""
 
     @staticmethod
     def forward(
@@ -179,5 +179,6 @@ def _by_pixel(maps: Tensor) -> Tensor:
 
 
 def _is_channels_last(tensor: Tensor) -> bool:
-    """Go by the strides, as torch does. To `is_contiguous`, one pixel is in both formats."""
+    """Tell whether a tensor is stored channels-last."""
+    # By the strides, as torch decides it: `is_contiguous` accepts a 1x1 map in both formats.
     return tensor.stride(1) < tensor.stride(3)
