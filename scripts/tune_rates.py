@@ -8,7 +8,7 @@ docs/reference/results.md has the method.
 
 import math
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from functools import cache, partial
 from io import StringIO
@@ -31,9 +31,9 @@ from task.common.storage import write_atomically
 from task.config.presets import TUNED_RATES_FILE, presets_for
 
 HEADER = "# Written by scripts/tune_rates.py: the default lr, by data set, model and algorithm.\n\n"
-UP, DOWN = (3, 10, 30, 100), (0.3, 0.1)
+UP, DOWN = (3, 10, 30, 100), (0.3, 0.1, 0.03)
 """The rates that may be tried, as multiples of the untuned one."""
-_TRIAL = {"seed": 1000, "validation-fraction": 0.2, "eval-every": 0}
+_TRIAL = {"seed": 1000, "validation-fraction": 0.2, "eval-every": 0, "workers": 0}
 # A whole default job takes minutes, and each model needs about seventy trials.
 _SMALL_JOB = {"max-samples": 8000, "clients": 5, "rounds": 5}
 # The digits are few, and after five rounds fastText's global model is still at chance.
@@ -55,27 +55,38 @@ class Score(NamedTuple):
 DIVERGED = Score(0.0, 1)
 
 
-def choose_rate(untuned: float, score_of: Callable[[float], Score]) -> float:
-    """Move away from the `untuned` rate for as long as each step is a clear gain.
+def choose_rate(
+    untuned: float, score_of: Callable[[float], Score], up: Sequence[float] = UP
+) -> float:
+    """Move away from the `untuned` rate, both ways, for as long as each step is a clear gain.
 
-    A short trial favours high rates. So a higher rate is taken only if the next one still trains:
-    it must keep half of the accuracy, and not be clearly worse than the untuned rate.
+    A short trial favours high rates. So a higher rate must clearly beat the best lower one, and
+    the next one must still train: it must keep half of the accuracy, and not be clearly worse
+    than the untuned rate.
     """
     score_of = cache(score_of)
-    up, down = ([float(f"{f * untuned:.2g}") for f in (1, *factors)] for factors in (UP, DOWN))
-    best = untuned
-    for rate, next_rate in pairwise(up[1:]):
-        if not score_of(rate).beats(score_of(best)):
+    above, below = ([float(f"{f * untuned:.2g}") for f in factors] for factors in (up, DOWN))
+    low = high = untuned
+    for rate in below:
+        if score_of(low) != DIVERGED and not score_of(rate).beats(score_of(low)):
+            break
+        low = rate
+    for rate, next_rate in pairwise(above):
+        if not score_of(rate).beats(score_of(high)):
             break
         beyond = score_of(next_rate)
         if score_of(untuned).beats(beyond) or beyond.accuracy < score_of(rate).accuracy / 2:
             break
-        best = rate
-    for rate in down[1:] if best == untuned else ():
-        if score_of(best) != DIVERGED and not score_of(rate).beats(score_of(best)):
-            break
-        best = rate
-    return best
+        high = rate
+    return high if score_of(high).beats(score_of(low)) else low
+
+
+def trial_settings(dataset: str, model: str, algorithm: str) -> dict[str, object]:
+    """Return the job in which this algorithm's rates are compared."""
+    job = _TRIAL | _JOBS.get(dataset, _SMALL_JOB)
+    if algorithm == "fedbuff":  # Its round is one buffer, which holds half of the clients.
+        job["rounds"] *= 2
+    return job | {"dataset": dataset, "model": model, "algorithm": algorithm}
 
 
 def run_trial(simulator: Simulator, settings: dict[str, object], rate: float) -> Score:
@@ -111,17 +122,17 @@ def main(
     table: Annotated[Path, typer.Option(help="The file to write to.")] = TUNED_RATES_FILE,
 ) -> None:
     """Tune the rate of each algorithm with each of the models, in this process."""
-    job = _TRIAL | _JOBS.get(dataset, _SMALL_JOB) | {"dataset": dataset, "workers": 0}
-    if dataset != "digits":  # They come with scikit-learn.
-        job["data-dir"] = data_dir
+    source = {} if dataset == "digits" else {"data-dir": data_dir}  # scikit-learn has the digits.
     with Simulator(many=True, reports=False) as simulator:
         for model in models:
             untuned = float(str(presets_for(dataset, model, with_momentum=False)["lr"]))
+            # ResNet-18's trials are slow, and its untuned rate is already too high for most.
+            up = () if model == "resnet18" else UP
             for algorithm in algorithms.split(","):
                 print(f"{algorithm} with {model} on {dataset}", flush=True)
-                settings = job | {"model": model, "algorithm": algorithm}
+                settings = trial_settings(dataset, model, algorithm) | source
                 try:
-                    rate = choose_rate(untuned, partial(run_trial, simulator, settings))
+                    rate = choose_rate(untuned, partial(run_trial, simulator, settings), up)
                 except SettingsError as refusal:  # Such as FedRep's, of a model that is all head.
                     print(f"  left out: {refusal}", flush=True)
                     continue

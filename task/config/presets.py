@@ -21,6 +21,9 @@ VOLUMES, MASKS, LARGE_SCANS = "volumes", "masks", "masks of large volumes"
 _MOMENTUM, _ADAM = "sgd with momentum", "adam or adamw"
 _FEWEST_ROUNDS_TO_DECAY = 10
 _MOST_VOXELS = {2: 256**2, 3: 96**3}  # Of a patch, by its number of axes.
+# ResNet-18 takes hours to tune, so these take its rates from CIFAR-10. The digits do not, since
+# FLAYER does worse there with them.
+_TUNED_LIKE_CIFAR10 = ("mnist", "fashion-mnist", "cifar100", "tiny-imagenet")
 
 
 class DataForm(Protocol):
@@ -143,7 +146,8 @@ def presets_for(
 
 def tuned_rate_of(algorithm: str, dataset: str | None, model: str) -> dict[str, float]:
     """Return the `lr` of plain SGD that scripts/tune_rates.py chose, if it has tuned this case."""
-    rates = tuned_rates().get(dataset or OWN_DATA, {}).get(model, {})
+    borrowed = tuned_rates()["cifar10"] if dataset in _TUNED_LIKE_CIFAR10 else {}
+    rates = (borrowed | tuned_rates().get(dataset or OWN_DATA, {})).get(model, {})
     return {"lr": rates[algorithm]} if algorithm in rates else {}
 
 

@@ -3,10 +3,11 @@ import tomllib
 import pytest
 
 from scripts import tune_rates
-from scripts.tune_rates import DIVERGED, Score, choose_rate
+from scripts.tune_rates import DIVERGED, Score, choose_rate, trial_settings
 from server_app.data.simulated_data import SimulatedData
 from server_app.data.splitting import DataCache
 from strategies.registry import ALGORITHMS
+from strategies.run_settings import RunSettings
 from task.config.presets import tuned_rates
 
 
@@ -20,6 +21,10 @@ from task.config.presets import tuned_rates
         ({0.003: 0.54, 0.01: 0.5, 0.03: 0.54, 0.1: 0.9}, 0.01),  # The standard error is 0.05.
         ({0.001: 0.6, 0.003: 0.6, 0.01: 0.5}, 0.003),
         ({0.003: 0.8, 0.01: 0.3, 0.03: 0.4}, 0.003),
+        ({0.003: 0.7, 0.01: 0.3, 0.03: 0.5, 0.1: 0.5}, 0.003),  # Both sides gain.
+        ({0.003: 0.4, 0.01: 0.3, 0.03: 0.7, 0.1: 0.5}, 0.03),
+        ({0.003: 0.5, 0.01: 0.3, 0.03: 0.54, 0.1: 0.5}, 0.003),
+        ({0.0003: 0.8, 0.001: 0.7, 0.003: 0.6, 0.01: 0.5}, 0.0003),
         ({0.001: 0.6, 0.003: 0.5}, 0.001),
         ({0.001: 0.6}, 0.001),  # It goes on past a rate that diverges too.
         ({0.01: 0.1, 0.03: 0.3, 0.1: 0.5, 0.3: 0.7, 1: 0.9}, 0.3),
@@ -30,6 +35,16 @@ def test_the_search_moves_only_for_a_clear_and_safe_gain(accuracies, chosen):
         return Score(accuracies[rate], samples=100) if rate in accuracies else DIVERGED
 
     assert choose_rate(0.01, score_of) == chosen
+
+
+@pytest.mark.parametrize("dataset", ["digits", "cifar10"])
+def test_fedbuffs_trial_has_at_least_as_many_local_fits_as_the_others(dataset):
+    plain, buffered = (
+        RunSettings.resolve(trial_settings(dataset, "cnn", name)) for name in ("fedavg", "fedbuff")
+    )
+    clients = plain.flat()["clients"]
+    fits = buffered.flat()["rounds"] * buffered.training.buffer(clients, fewest_sites=0)
+    assert 1 <= fits / (plain.flat()["rounds"] * clients) <= 1.2
 
 
 def test_the_command_adds_its_choice_to_the_table(tmp_path, monkeypatch):

@@ -96,6 +96,9 @@ def test_a_setting_is_judged_with_the_presets_that_it_depends_on():
         ({"dp_epsilon": 3}, 0.005),
         ({"optimizer": "adam"}, 0.001),
         ({"dataset": "tiny-imagenet"}, 0.005),
+        ({"dataset": "cifar10", "model": "resnet18"}, 0.01),
+        ({"dataset": "cifar100", "model": "resnet18"}, 0.01),  # CIFAR-10's.
+        ({"dataset": "digits", "model": "resnet18"}, 0.1),
     ],
 )
 def test_plain_sgd_on_a_named_data_set_has_its_algorithms_tuned_rate(given, rate):
