@@ -40,8 +40,8 @@ data set has the setting of FLAYER's paper, and `vgg11` on `cifar10` that of Fed
 _RATES_INTRODUCTION = """\
 On a named data set, these [tuned rates](results.md#tuned-default-rates) replace the `lr` above.
 They hold for plain SGD, so not if you give `momentum`, `server-momentum`, `server-lr`,
-`flayer-gain` or `dp-epsilon`. With `resnet18`, the other image data sets but the digits take the
-rates of `cifar10`."""
+`flayer-gain` or `dp-epsilon`. With `resnet18`, the rates of `cifar10` also apply to `mnist`,
+`fashion-mnist`, `cifar100` and `tiny-imagenet`."""
 
 _COMMANDS_INTRODUCTION = """\
 Each command with its arguments, its own options, and the settings that it takes as flags. Where

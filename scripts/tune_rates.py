@@ -58,11 +58,11 @@ DIVERGED = Score(0.0, 1)
 def choose_rate(
     untuned: float, score_of: Callable[[float], Score], up: Sequence[float] = UP
 ) -> float:
-    """Move away from the `untuned` rate, both ways, for as long as each step is a clear gain.
+    """Search below and above the `untuned` rate for as long as each step is a clear gain.
 
-    A short trial favours high rates. So a higher rate must clearly beat the best lower one, and
-    the next one must still train: it must keep half of the accuracy, and not be clearly worse
-    than the untuned rate.
+    `up` holds the multiples to try above it. A short trial favours high rates, so a higher rate
+    must clearly beat the best lower one. The rate one step higher still must also train: it must
+    keep half of the accuracy, and not be clearly worse than the untuned rate.
     """
     score_of = cache(score_of)
     above, below = ([float(f"{f * untuned:.2g}") for f in factors] for factors in (up, DOWN))
