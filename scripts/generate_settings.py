@@ -40,8 +40,12 @@ data set has the setting of FLAYER's paper, and `vgg11` on `cifar10` that of Fed
 _RATES_INTRODUCTION = """\
 On a named data set, these [tuned rates](results.md#tuned-default-rates) replace the `lr` above.
 They hold for plain SGD, so not if you give `momentum`, `server-momentum`, `server-lr`,
-`flayer-gain` or `dp-epsilon`. With `resnet18`, the rates of `cifar10` also apply to `mnist`,
-`fashion-mnist`, `cifar100` and `tiny-imagenet`."""
+`flayer-gain` or `dp-epsilon`. With `resnet18` and `vgg11`, the rates of `cifar10` also apply to the
+named data sets that have no column.
+
+A number in brackets is the default `server-lr`. With `resnet18` it holds only together with its
+`lr`. With other models it always holds, also for another built-in algorithm with that
+`server-optimizer`. On your own data, `cnn` and `vgg11` take that of `cifar10`."""
 
 _COMMANDS_INTRODUCTION = """\
 Each command with its arguments, its own options, and the settings that it takes as flags. Where
@@ -104,14 +108,17 @@ def _presets_table() -> str:
 
 
 def _rates_tables() -> str:
-    by_model: dict[str, dict[str, dict[str, float]]] = {}
-    for dataset, models in tuned_rates().items():
-        for model, rates in models.items():
-            by_model.setdefault(model, {})[dataset] = rates
+    by_model: dict[str, dict[str, dict[str, str]]] = {}
+    for setting, cases in tuned_rates().items():
+        for dataset, models in cases.items():
+            for model, rates in models.items():
+                cells = by_model.setdefault(model, {}).setdefault(dataset, {})
+                for name, rate in rates.items():
+                    cells[name] = as_text(rate) if setting == "lr" else f"{cells[name]} ({rate})"
     tables = []
     for model, columns in sorted(by_model.items()):
         rows = [
-            [f"`{name}`", *(as_text(rates.get(name, "")) for rates in columns.values())]
+            [f"`{name}`", *(cells.get(name, "") for cells in columns.values())]
             for name in ALGORITHMS
         ]
         tables.append(_table([f"With `{model}`", *columns], rows))

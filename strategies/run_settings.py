@@ -86,7 +86,7 @@ class RunSettings:
         """Check the flat values that are `given`, and fill in the rest.
 
         The default model, and what follows from it, is only a guess without the data's `spec`.
-        Without `tuned_rate`, the default `lr` is the model's, whatever the algorithm.
+        Without `tuned_rate`, the default rates are the model's and the server optimiser's.
 
         Raises:
             SettingsError: If a value is unknown, out of range, or would have no effect.
@@ -113,8 +113,8 @@ class RunSettings:
         elif not spec and not asked.task:
             dataset = compatibility.named_dataset(values)
         defaults = _presets(values, asked, algorithm, dataset, spec)
-        if tuned_rate and _is_plain_sgd(values, defaults, algorithm.settings_type):
-            defaults |= tuned_rate_of(asked.algorithm, dataset, str(defaults["model"]))
+        if tuned_rate and asked.algorithm in ALGORITHMS:
+            defaults |= _tuned_rates(values, defaults, asked.algorithm, dataset)
         is_program = not issubclass(algorithm, FederatedStrategy)
         if is_program:  # It may have an lr of its own, to which a model's presets do not apply.
             for_training = TrainingSettings.declarations()
@@ -224,6 +224,23 @@ def _presets(
     if values.get("fold"):
         presets["test-set"] = "clients"
     return presets
+
+
+def _tuned_rates(
+    values: Mapping[str, object], presets: Mapping[str, object], algorithm: str, dataset: str | None
+) -> dict[str, float]:
+    """Return the tuned rates that hold for a run of this built-in algorithm."""
+    model = str(presets["model"])
+    is_plain = _is_plain_sgd(values, presets, ALGORITHMS[algorithm].settings_type)
+    rates = tuned_rate_of("lr", algorithm, dataset, model) if is_plain else {}
+    if model == "resnet18":
+        # Its low server-lr needs the low lr: the clients' BatchNorm statistics do not fit a global
+        # model that lags far behind theirs.
+        if not rates or is_given(values, "lr"):
+            return rates
+    elif is_given(values, "server-optimizer"):
+        algorithm = f"fed{values['server-optimizer']}"
+    return rates | tuned_rate_of("server-lr", algorithm, dataset, model)
 
 
 def _is_plain_sgd(

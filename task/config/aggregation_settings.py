@@ -49,7 +49,7 @@ class PartSettings(Section):
     server_lr: float = _part_setting(
         1.0,
         "The server's learning rate.",
-        auto="1 with sgd, 0.01 with adam and yogi, and 0.1 with adagrad.",
+        auto="1 with sgd. Unless a lower one is tuned, 0.01 with adam and yogi, 0.1 with adagrad.",
         gt=0,
     )
     server_momentum: float = _part_setting(

@@ -1,7 +1,7 @@
 """The defaults behind `auto` that depend on the data and the model.
 
 They are each paper's setting on its data sets, and what works on small data elsewhere. On a
-named data set, each built-in algorithm has a tuned learning rate of its own.
+named data set, each built-in algorithm has tuned learning rates of its own.
 """
 
 import math
@@ -9,7 +9,7 @@ import tomllib
 from collections.abc import Sequence, Sized
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from task.config.round_settings import ADAM_LR
 
@@ -21,9 +21,10 @@ VOLUMES, MASKS, LARGE_SCANS = "volumes", "masks", "masks of large volumes"
 _MOMENTUM, _ADAM = "sgd with momentum", "adam or adamw"
 _FEWEST_ROUNDS_TO_DECAY = 10
 _MOST_VOXELS = {2: 256**2, 3: 96**3}  # Of a patch, by its number of axes.
-# ResNet-18 takes hours to tune, so these take its rates from CIFAR-10. The digits do not, since
-# FLAYER does worse there with them.
+# ResNet-18 and VGG-11 take hours to tune, so these take their rates from CIFAR-10.
 _TUNED_LIKE_CIFAR10 = ("mnist", "fashion-mnist", "cifar100", "tiny-imagenet")
+# An adaptive server's usual step is as large as their weights, so their tuned one suits any data.
+_LOW_SERVER_RATE_MODELS = ("cnn", "vgg11")
 
 
 class DataForm(Protocol):
@@ -144,16 +145,21 @@ def presets_for(
     return values
 
 
-def tuned_rate_of(algorithm: str, dataset: str | None, model: str) -> dict[str, float]:
-    """Return the `lr` of plain SGD that scripts/tune_rates.py chose, if it has tuned this case."""
-    borrowed = tuned_rates()["cifar10"] if dataset in _TUNED_LIKE_CIFAR10 else {}
-    rates = (borrowed | tuned_rates().get(dataset or OWN_DATA, {})).get(model, {})
-    return {"lr": rates[algorithm]} if algorithm in rates else {}
+def tuned_rate_of(
+    setting: Literal["lr", "server-lr"], algorithm: str, dataset: str | None, model: str
+) -> dict[str, float]:
+    """Return the setting with the value that scripts/tune_rates.py chose, if any fits this case."""
+    cases = tuned_rates()[setting]
+    rates = cases.get(dataset or OWN_DATA, {}).get(model, {})
+    is_for_any_data = setting == "server-lr" and model in _LOW_SERVER_RATE_MODELS
+    if not rates and (dataset in _TUNED_LIKE_CIFAR10 or is_for_any_data):
+        rates = cases["cifar10"].get(model, {})
+    return {setting: rates[algorithm]} if algorithm in rates else {}
 
 
 @cache
-def tuned_rates() -> dict[str, dict[str, dict[str, float]]]:
-    """Return the table of tuned rates, by data set, model and algorithm."""
+def tuned_rates() -> dict[str, dict[str, dict[str, dict[str, float]]]]:
+    """Return the table of tuned rates, by setting, data set, model and algorithm."""
     return tomllib.loads(TUNED_RATES_FILE.read_text())
 
 

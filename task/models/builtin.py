@@ -62,15 +62,16 @@ def resnet18(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
     return _channels_last(model)
 
 
-def vgg11(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
+def vgg11(input_shape: tuple[int, ...], num_classes: int, *, units: int = 512) -> nn.Module:
     """Build VGG-11 without BatchNorm, for images of 32x32 or more.
 
     After `conv1` to `conv8` come `fc1` and `fc2`, each after dropout, and `fc`. The first two have
-    512 units, as is usual for CIFAR.
+    512 `units`, as is usual for CIFAR. With fewer, the convolutions are narrower in proportion.
     """
     channels, height, width = _image_shape("vgg11", input_shape, smallest=32)
     model = nn.Sequential()
-    for number, size in enumerate((64, 128, 256, 256, 512, 512, 512, 512), start=1):
+    for number, divisor in enumerate((8, 4, 2, 2, 1, 1, 1, 1), start=1):
+        size = units // divisor
         convolution = nn.Conv2d(channels, size, kernel_size=3, padding=1)
         nn.init.kaiming_normal_(convolution.weight, mode="fan_out", nonlinearity="relu")
         nn.init.zeros_(cast(torch.Tensor, convolution.bias))
@@ -80,11 +81,11 @@ def vgg11(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
         model.add_module(f"relu{number}", nn.ReLU())
         channels = size
     model.add_module("flatten", nn.Flatten())
-    for number, inputs in enumerate((512 * (height // 32) * (width // 32), 512), start=1):
+    for number, inputs in enumerate((units * (height // 32) * (width // 32), units), start=1):
         model.add_module(f"dropout{number}", nn.Dropout())
-        model.add_module(f"fc{number}", nn.Linear(inputs, 512))
+        model.add_module(f"fc{number}", nn.Linear(inputs, units))
         model.add_module(f"fc{number}_relu", nn.ReLU())
-    model.add_module("fc", nn.Linear(512, num_classes))
+    model.add_module("fc", nn.Linear(units, num_classes))
     return _channels_last(model)
 
 

@@ -105,6 +105,31 @@ def test_plain_sgd_on_a_named_data_set_has_its_algorithms_tuned_rate(given, rate
     assert resolved(**{"algorithm": "fedavg", "dataset": "fashion-mnist"} | given)["lr"] == rate
 
 
+@pytest.mark.parametrize(
+    ("given", "rate"),
+    [
+        ({}, 0.003),
+        ({"algorithm": "fedadagrad"}, 0.03),
+        ({"server_lr": 0.5}, 0.5),
+        ({"momentum": 0.9, "lr": 0.1}, 0.003),
+        ({"dataset": "digits"}, 0.01),
+        ({"dataset": "cifar100", "model": "vgg11"}, 0.00075),  # At 0.003 it diverges.
+        ({"dataset": "photos/", "model": "vgg11"}, 0.00075),
+        ({"dataset": "a.csv", "model": "mlp"}, 0.01),
+        ({"model": "own.py:build"}, 0.01),
+        ({"model": "resnet18"}, 0.003),
+        ({"model": "resnet18", "lr": 0.1}, 0.01),  # At 0.003 it would stay at chance.
+        ({"model": "resnet18", "momentum": 0.9}, 0.01),
+        ({"model": "resnet18", "dataset": "photos/"}, 0.01),
+        ({"algorithm": "fednova", "server_optimizer": "yogi"}, 0.003),
+        ({"algorithm": "fednova", "server_optimizer": "sgd"}, 1),
+        ({"algorithm": "fednova"}, 1),
+    ],
+)
+def test_an_adaptive_server_has_the_rate_that_was_tuned_for_the_model(given, rate):
+    assert resolved(**{"algorithm": "fedadam", "dataset": "cifar10"} | given)["server-lr"] == rate
+
+
 def test_one_reading_lists_every_setting_that_would_be_ignored():
     given = {"momentum": 0.5, "partition": "iid", "alpha": 1, "lr-decay": 0.5, "decimal": "comma"}
     assert RunSettings.read(given).ignored.keys() == given.keys() - {"partition"}
