@@ -40,8 +40,8 @@ data set has the setting of FLAYER's paper, and `vgg11` on `cifar10` that of Fed
 _RATES_INTRODUCTION = """\
 On a named data set, these [tuned rates](results.md#tuned-default-rates) replace the `lr` above.
 They hold for plain SGD, so not if you give `momentum`, `server-momentum`, `server-lr`,
-`flayer-gain` or `dp-epsilon`. With `resnet18` and `vgg11`, the rates of `cifar10` also apply to the
-named data sets that have no column.
+`flayer-gain` or `dp-epsilon`. With `resnet18` and `vgg11`, the rates of `cifar10` also apply to
+`mnist`, `fashion-mnist`, `cifar100` and `tiny-imagenet`.
 
 A number in brackets is the default `server-lr`. With `resnet18` it holds only together with its
 `lr`. With other models it always holds, also for another built-in algorithm with that

@@ -15,7 +15,7 @@ from io import StringIO
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import filelock
 import tomli_w
@@ -90,7 +90,7 @@ def choose_rate(
 
 def trial_settings(dataset: str, model: str, algorithm: str) -> dict[str, object]:
     """Return the job in which this algorithm's rates are compared."""
-    job = _TRIAL | _JOBS.get(dataset, _SMALL_JOB) | {"model": model}
+    job: dict[str, Any] = {**_TRIAL, **_JOBS.get(dataset, _SMALL_JOB), "model": model}
     if (dataset, model) == ("digits", "resnet18"):  # Twenty rounds would take two core-hours.
         job["rounds"] = 10
     if model == "vgg11":  # The presets of `vgg11` do not apply to a model of another name.

@@ -21,7 +21,8 @@ VOLUMES, MASKS, LARGE_SCANS = "volumes", "masks", "masks of large volumes"
 _MOMENTUM, _ADAM = "sgd with momentum", "adam or adamw"
 _FEWEST_ROUNDS_TO_DECAY = 10
 _MOST_VOXELS = {2: 256**2, 3: 96**3}  # Of a patch, by its number of axes.
-# ResNet-18 and VGG-11 take hours to tune, so these take their rates from CIFAR-10.
+# ResNet-18 and VGG-11 take hours to tune, so these take their rates from CIFAR-10. The digits do
+# not, since FLAYER does worse there with them.
 _TUNED_LIKE_CIFAR10 = ("mnist", "fashion-mnist", "cifar100", "tiny-imagenet")
 # An adaptive server's usual step is as large as their weights, so their tuned one suits any data.
 _LOW_SERVER_RATE_MODELS = ("cnn", "vgg11")

@@ -117,8 +117,8 @@ def test_plain_sgd_on_a_named_data_set_has_its_algorithms_tuned_rate(given, rate
         ({"dataset": "photos/", "model": "vgg11"}, 0.00075),
         ({"dataset": "a.csv", "model": "mlp"}, 0.01),
         ({"model": "own.py:build"}, 0.01),
-        ({"model": "resnet18"}, 0.003),
-        ({"model": "resnet18", "lr": 0.1}, 0.01),  # At 0.003 it would stay at chance.
+        ({"model": "resnet18"}, 0.001),
+        ({"model": "resnet18", "lr": 0.1}, 0.01),  # A lower one would stay at chance.
         ({"model": "resnet18", "momentum": 0.9}, 0.01),
         ({"model": "resnet18", "dataset": "photos/"}, 0.01),
         ({"algorithm": "fednova", "server_optimizer": "yogi"}, 0.003),
