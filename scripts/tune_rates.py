@@ -31,7 +31,7 @@ from strategies.runtime.failures import DivergedError
 from task.common import SettingsError
 from task.common.storage import write_atomically
 from task.config.presets import TUNED_RATES_FILE, presets_for
-from task.models import vgg11
+from task.models.builtin import vgg11
 
 HEADER = "# Written by scripts/tune_rates.py: rates by setting, data set, model and algorithm.\n\n"
 UP, DOWN = (3, 10, 30, 100), (0.3, 0.1, 0.03)
