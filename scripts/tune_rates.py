@@ -41,7 +41,7 @@ _TRIAL = {"seed": 1000, "validation-fraction": 0.2, "eval-every": 0, "workers": 
 _SMALL_JOB = {"max-samples": 8000, "clients": 5, "rounds": 5}
 # The digits are few, and after five rounds fastText's global model is still at chance.
 _JOBS = {"digits": {"rounds": 20}, "ag-news": _SMALL_JOB | {"rounds": 20}}
-# Their trials are slow, and their papers' rates are at the upper end of what trains.
+# These models are searched only downwards: trials are slow, and the papers' rates are already high.
 _DEEP_MODELS = ("resnet18", "vgg11")
 # VGG-11 stays at chance for about ten rounds, and thirty take over 20 minutes at its full width.
 _VGG_JOB = {"model": f"{__file__}:narrow_vgg11", "rounds": 30}

@@ -234,11 +234,12 @@ def _tuned_rates(
     is_plain = _is_plain_sgd(values, presets, ALGORITHMS[algorithm].settings_type)
     rates = tuned_rate_of("lr", algorithm, dataset, model) if is_plain else {}
     if model == "resnet18":
-        # Its low server-lr needs the low lr: the clients' BatchNorm statistics do not fit a global
-        # model that lags far behind theirs.
+        # Its tuned server-lr holds only with its tuned lr. At a high lr the clients move much
+        # further than the server, so their BatchNorm statistics do not fit the global model.
         if not rates or is_given(values, "lr"):
             return rates
     elif is_given(values, "server-optimizer"):
+        # Take the rate of the algorithm that is named after this optimiser, such as fedadam.
         algorithm = f"fed{values['server-optimizer']}"
     return rates | tuned_rate_of("server-lr", algorithm, dataset, model)
 

@@ -21,10 +21,11 @@ VOLUMES, MASKS, LARGE_SCANS = "volumes", "masks", "masks of large volumes"
 _MOMENTUM, _ADAM = "sgd with momentum", "adam or adamw"
 _FEWEST_ROUNDS_TO_DECAY = 10
 _MOST_VOXELS = {2: 256**2, 3: 96**3}  # Of a patch, by its number of axes.
-# ResNet-18 and VGG-11 take hours to tune, so these take their rates from CIFAR-10. The digits do
-# not, since FLAYER does worse there with them.
+# These data sets use CIFAR-10's rates for ResNet-18 and VGG-11, which take hours to tune. The
+# digits do not, since FLAYER does worse there with those rates.
 _TUNED_LIKE_CIFAR10 = ("mnist", "fashion-mnist", "cifar100", "tiny-imagenet")
-# An adaptive server's usual step is as large as their weights, so their tuned one suits any data.
+# These models use CIFAR-10's server-lr on data that has none. An adaptive server's untuned step is
+# about as large as their weights.
 _LOW_SERVER_RATE_MODELS = ("cnn", "vgg11")
 
 
@@ -149,7 +150,7 @@ def presets_for(
 def tuned_rate_of(
     setting: Literal["lr", "server-lr"], algorithm: str, dataset: str | None, model: str
 ) -> dict[str, float]:
-    """Return the setting with the value that scripts/tune_rates.py chose, if any fits this case."""
+    """Return `{setting: rate}` as scripts/tune_rates.py chose it, or `{}` for an untuned case."""
     cases = tuned_rates()[setting]
     rates = cases.get(dataset or OWN_DATA, {}).get(model, {})
     is_for_any_data = setting == "server-lr" and model in _LOW_SERVER_RATE_MODELS
