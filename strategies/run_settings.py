@@ -21,7 +21,7 @@ from task.config.data_settings import ReadingSettings, SplitSettings
 from task.config.declarations import AUTO, Declaration, Section, hyphenated, is_given
 from task.config.flat_values import Scalar
 from task.config.job_settings import JobSettings, MachineSettings
-from task.config.presets import default_model, presets_for, segmentation_schedule, tuned_rate_of
+from task.config.presets import default_model, presets_for, segmentation_schedule, tuned_rates_of
 from task.config.program_settings import MODEL_SETTINGS, TRAINS_NO_MODEL
 from task.config.round_settings import (
     SITE_ROUND_TIMEOUT,
@@ -232,16 +232,19 @@ def _tuned_rates(
     """Return the tuned rates that hold for a run of this built-in algorithm."""
     model = str(presets["model"])
     is_plain = _is_plain_sgd(values, presets, ALGORITHMS[algorithm].settings_type)
-    rates = tuned_rate_of("lr", algorithm, dataset, model) if is_plain else {}
+    rates = tuned_rates_of(algorithm, dataset, model)
     if model == "resnet18":
         # Its tuned server-lr holds only with its tuned lr. At a high lr the clients move much
         # further than the server, so their BatchNorm statistics do not fit the global model.
-        if not rates or is_given(values, "lr"):
-            return rates
-    elif is_given(values, "server-optimizer"):
+        return rates if is_plain and not is_given(values, "lr") else {}
+    if is_given(values, "server-optimizer"):
         # Take the rate of the algorithm that is named after this optimiser, such as fedadam.
-        algorithm = f"fed{values['server-optimizer']}"
-    return rates | tuned_rate_of("server-lr", algorithm, dataset, model)
+        named = tuned_rates_of(f"fed{values['server-optimizer']}", dataset, model)
+        if "server-lr" in named:
+            rates["server-lr"] = named["server-lr"]
+    if not (is_plain and dataset):
+        rates.pop("lr", None)
+    return rates
 
 
 def _is_plain_sgd(

@@ -9,7 +9,7 @@ import tomllib
 from collections.abc import Sequence, Sized
 from functools import cache
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from task.config.round_settings import ADAM_LR
 
@@ -21,12 +21,11 @@ VOLUMES, MASKS, LARGE_SCANS = "volumes", "masks", "masks of large volumes"
 _MOMENTUM, _ADAM = "sgd with momentum", "adam or adamw"
 _FEWEST_ROUNDS_TO_DECAY = 10
 _MOST_VOXELS = {2: 256**2, 3: 96**3}  # Of a patch, by its number of axes.
-# These data sets use CIFAR-10's rates for ResNet-18 and VGG-11, which take hours to tune. The
-# digits do not, since FLAYER does worse there with those rates.
+# These data sets use CIFAR-10's rates for ResNet-18 and VGG-11, which take hours to tune.
 _TUNED_LIKE_CIFAR10 = ("mnist", "fashion-mnist", "cifar100", "tiny-imagenet")
-# These models use CIFAR-10's server-lr on data that has none. An adaptive server's untuned step is
-# about as large as their weights.
-_LOW_SERVER_RATE_MODELS = ("cnn", "vgg11")
+# With these models, an adaptive server uses CIFAR-10's rates on any data that has none. Its
+# untuned step is about as large as their weights.
+_LOW_SERVER_RATE_MODELS = ("cnn", "resnet18", "vgg11")
 
 
 class DataForm(Protocol):
@@ -147,16 +146,25 @@ def presets_for(
     return values
 
 
-def tuned_rate_of(
-    setting: Literal["lr", "server-lr"], algorithm: str, dataset: str | None, model: str
-) -> dict[str, float]:
-    """Return `{setting: rate}` as scripts/tune_rates.py chose it, or `{}` for an untuned case."""
-    cases = tuned_rates()[setting]
-    rates = cases.get(dataset or OWN_DATA, {}).get(model, {})
-    is_for_any_data = setting == "server-lr" and model in _LOW_SERVER_RATE_MODELS
-    if not rates and (dataset in _TUNED_LIKE_CIFAR10 or is_for_any_data):
-        rates = cases["cifar10"].get(model, {})
-    return {setting: rates[algorithm]} if algorithm in rates else {}
+def tuned_rates_of(algorithm: str, dataset: str | None, model: str) -> dict[str, float]:
+    """Return the rates that scripts/tune_rates.py chose, or `{}` for an untuned case.
+
+    >>> tuned_rates_of("fedadam", "cifar10", "cnn")
+    {'lr': 0.015, 'server-lr': 0.003}
+    """
+
+    def chosen_on(data: str) -> dict[str, float]:
+        return {
+            setting: cases[data][model][algorithm]
+            for setting, cases in tuned_rates().items()
+            if algorithm in cases.get(data, {}).get(model, {})
+        }
+
+    if rates := chosen_on(dataset or OWN_DATA):
+        return rates
+    borrowed = chosen_on("cifar10")
+    is_for_any_data = "server-lr" in borrowed and model in _LOW_SERVER_RATE_MODELS
+    return borrowed if dataset in _TUNED_LIKE_CIFAR10 or is_for_any_data else {}
 
 
 @cache

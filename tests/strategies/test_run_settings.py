@@ -98,7 +98,7 @@ def test_a_setting_is_judged_with_the_presets_that_it_depends_on():
         ({"dataset": "tiny-imagenet"}, 0.005),
         ({"dataset": "cifar10", "model": "resnet18"}, 0.01),
         ({"dataset": "cifar100", "model": "resnet18"}, 0.01),  # CIFAR-10's.
-        ({"dataset": "digits", "model": "resnet18"}, 0.1),
+        ({"dataset": "digits", "model": "resnet18"}, 0.03),
     ],
 )
 def test_plain_sgd_on_a_named_data_set_has_its_algorithms_tuned_rate(given, rate):
@@ -120,7 +120,7 @@ def test_plain_sgd_on_a_named_data_set_has_its_algorithms_tuned_rate(given, rate
         ({"model": "resnet18"}, 0.001),
         ({"model": "resnet18", "lr": 0.1}, 0.01),  # A lower one would stay at chance.
         ({"model": "resnet18", "momentum": 0.9}, 0.01),
-        ({"model": "resnet18", "dataset": "photos/"}, 0.01),
+        ({"model": "resnet18", "dataset": "digits"}, 0.003),
         ({"algorithm": "fednova", "server_optimizer": "yogi"}, 0.003),
         ({"algorithm": "fednova", "server_optimizer": "sgd"}, 1),
         ({"algorithm": "fednova"}, 1),
@@ -128,6 +128,20 @@ def test_plain_sgd_on_a_named_data_set_has_its_algorithms_tuned_rate(given, rate
 )
 def test_an_adaptive_server_has_the_rate_that_was_tuned_for_the_model(given, rate):
     assert resolved(**{"algorithm": "fedadam", "dataset": "cifar10"} | given)["server-lr"] == rate
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "model", "rates"),
+    [
+        ("fedadam", "resnet18", (0.003, 0.001)),
+        ("fedadam", "cnn", (0.02, 0.003)),
+        ("fedavg", "resnet18", (0.1, 1)),
+        ("flayer", "resnet18", (0.1, 1)),
+    ],
+)
+def test_on_a_users_data_only_an_adaptive_server_takes_tuned_rates(algorithm, model, rates):
+    settings = resolved(algorithm=algorithm, model=model, dataset="photos/")
+    assert (settings["lr"], settings["server-lr"]) == rates
 
 
 def test_one_reading_lists_every_setting_that_would_be_ignored():
