@@ -305,7 +305,7 @@ def _read_targets(origin: str, parts: Sequence[_Part], options: ReadOptions) -> 
         names = tuple(columns)
         if part.times is not None:
             columns = {**columns, "time": part.times}
-        texts = pa.table({name: column.astype(str) for name, column in columns.items()})
+        texts = pa.table({name: _as_texts(column) for name, column in columns.items()})
         files.append(TableFile.of_arrow(origin, texts, ReadOptions(decimal="point")))
     if len({tuple(file.columns) for file in files}) > 1:
         raise DataError(f"{origin}: the training and the test labels differ in shape.")
@@ -317,6 +317,13 @@ def _read_targets(origin: str, parts: Sequence[_Part], options: ReadOptions) -> 
     }
     options = options.model_copy(update=changes)
     return read_targets(TableRows(files), options, may_be_rare=parts[0].inputs.ndim > 2)
+
+
+def _as_texts(column: Tensor) -> pa.Array:
+    """Return a column as text. Arrow spells integers as NumPy does, and many times faster."""
+    if column.dtype.kind in "iu" and column.dtype.isnative:
+        return pa.array(column).cast(pa.string())
+    return pa.array(column.astype(str))
 
 
 def _table_file(origin: str, columns: Tensors) -> TableFile:

@@ -47,6 +47,12 @@ def test_the_arrays_shape_and_type_decide_the_kind_of_input(arrays, kind, shape,
     assert (spec.kind, spec.input_shape, spec.classes) == (kind, shape, classes)
 
 
+@pytest.mark.parametrize("dtype", ["i1", "u8", ">i4", "f4"])
+def test_labels_of_any_number_type_give_the_same_classes(dtype, tmp_path):
+    np.savez(tmp_path / "data.npz", x=np.eye(12)[:, :3], y=LABELS.astype(dtype))
+    assert load(tmp_path / "data.npz", clients=2).spec.classes == ("1", "6")
+
+
 class Trap:
     def __reduce__(self):
         return pytest.fail, ("The file was unpickled.",)
