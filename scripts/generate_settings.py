@@ -45,8 +45,8 @@ They hold for plain SGD, so not if you give `momentum`, `server-momentum`, `serv
 
 A number in brackets is the default `server-lr`. With `resnet18` it holds only together with its
 `lr`. With other models it always holds, also for another built-in algorithm with that
-`server-optimizer`. On your own data, `cnn` and `vgg11` take that of `cifar10`, and `resnet18`
-takes it together with its `lr`."""
+`server-optimizer`. On your own data, `fedadam`, `fedyogi` and `fedadagrad` use the `server-lr` of
+`cifar10` with `cnn` and `vgg11`, and both of its rates with `resnet18`."""
 
 _COMMANDS_INTRODUCTION = """\
 Each command with its arguments, its own options, and the settings that it takes as flags. Where

@@ -242,7 +242,7 @@ def _tuned_rates(
         named = tuned_rates_of(f"fed{values['server-optimizer']}", dataset, model)
         if "server-lr" in named:
             rates["server-lr"] = named["server-lr"]
-    if not (is_plain and dataset):
+    if not (is_plain and dataset):  # On a user's data, CIFAR-10's lr did no better than the preset.
         rates.pop("lr", None)
     return rates
 

@@ -23,8 +23,8 @@ _FEWEST_ROUNDS_TO_DECAY = 10
 _MOST_VOXELS = {2: 256**2, 3: 96**3}  # Of a patch, by its number of axes.
 # These data sets use CIFAR-10's rates for ResNet-18 and VGG-11, which take hours to tune.
 _TUNED_LIKE_CIFAR10 = ("mnist", "fashion-mnist", "cifar100", "tiny-imagenet")
-# With these models, an adaptive server uses CIFAR-10's rates on any data that has none. Its
-# untuned step is about as large as their weights.
+# With these models, an adaptive server's untuned step is about as large as the weights. So it may
+# use CIFAR-10's rates on any data that has no tuned rates of its own.
 _LOW_SERVER_RATE_MODELS = ("cnn", "resnet18", "vgg11")
 
 

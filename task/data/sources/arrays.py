@@ -321,7 +321,7 @@ def _read_targets(origin: str, parts: Sequence[_Part], options: ReadOptions) -> 
 
 def _as_texts(column: Tensor) -> pa.Array:
     """Return a column as text. Arrow spells integers as NumPy does, and many times faster."""
-    if column.dtype.kind in "iu" and column.dtype.isnative:
+    if column.dtype.kind in "iu" and column.dtype.isnative:  # Arrow refuses another byte order.
         return pa.array(column).cast(pa.string())
     return pa.array(column.astype(str))
 
